@@ -1,0 +1,21 @@
+"""The decorator that all our components use."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kfp import dsl
+
+DEFAULT_IMAGE = "trainlane"
+
+
+def component(function: Callable[..., Any]) -> Any:
+    """A component that installs nothing when it starts, and that signals reach."""
+    made = dsl.component(
+        function, base_image=DEFAULT_IMAGE, install_kfp_package=False, artifact_previews=False
+    )
+    # KFP runs Python under a shell that would swallow SIGTERM, and leave the step's job running.
+    command = made.component_spec.implementation.container.command
+    command[:] = [
+        part.replace("_KFP_RUNTIME=true python3", "exec env _KFP_RUNTIME=true python3") for part in command
+    ]
+    return made

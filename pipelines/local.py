@@ -1,0 +1,47 @@
+"""Runs the compiled pipeline through kfp.local. The first line of standard input gives its arguments.
+
+This is a process of its own, because kfp.local replaces `print` and the logging handlers as it goes.
+"""
+
+import json
+import os
+import shlex
+import signal
+import sys
+import tempfile
+import warnings
+
+from kfp import components, local
+from kfp.local import subprocess_task_handler
+
+from trainlane import host
+from trainlane.pipelines import COMPILED
+
+
+def _use_interpreter(command: list[str], interpreter: str) -> list[str]:
+    """KFP's own version rewrites `python3` in every argument, users' paths too, and does not quote."""
+    shell, flags, script, *rest = command
+    return [shell, flags, script.replace(" python3 -m ", f" {shlex.quote(interpreter)} -P -u -m ", 1), *rest]
+
+
+def main() -> int:
+    arguments = json.loads(sys.stdin.readline())
+    # Signals go to the whole group. The step cleans up, and we wait for it.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    host.when_closed(0, lambda: os.killpg(0, signal.SIGTERM))
+    subprocess_task_handler.replace_python_executable = _use_interpreter
+    warnings.simplefilter("ignore")  # about images and volumes, which mean nothing here
+    with tempfile.TemporaryDirectory(prefix="trainlane-") as scratch:
+        # KFP deletes its "workspace" afterwards, so that must never be ours.
+        local.init(local.SubprocessRunner(use_venv=False), f"{scratch}/artifacts", f"{scratch}/workspace")
+        try:
+            components.load_component_from_file(str(COMPILED))(**arguments)
+        except RuntimeError as error:
+            print(error)
+            return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,88 @@
+"""The pipeline. `make pipeline` compiles it to train.yaml, which is what runs, here and on a cluster."""
+
+from pathlib import Path
+from typing import Any
+
+from kfp import compiler, dsl, kubernetes
+
+from trainlane.components import download, evaluate, plan, shard, train
+from trainlane.components.base import DEFAULT_IMAGE
+from trainlane.workspace.layout import DEFAULT_VOLUME, MOUNT
+
+
+def build(
+    default_recipe: str = "quickstart",
+    default_overrides: str = "",
+    fixed_image: str = "",
+    fixed_volume: str = "",
+) -> Any:
+    """An image or a volume that is fixed here is no parameter, as older servers cannot take them as such."""
+
+    def pipeline(
+        recipe: str = default_recipe,
+        overrides: str = default_overrides,
+        name: str = "",
+        image: str = fixed_image or DEFAULT_IMAGE,
+        volume: str = fixed_volume or DEFAULT_VOLUME,
+        dataset: str = "",
+        model: str = "",
+        nodes: int = 0,
+        procs_per_node: int = 0,
+        accelerator: str = "",
+        epochs: int = 0,
+        batch_size: int = 0,
+        learning_rate: float = 0.0,
+    ) -> None:
+        """Download data, shard it once, train on several nodes, and evaluate.
+
+        Args:
+            recipe: A shipped recipe's name, the path of a YAML file in the workspace, or YAML text.
+            overrides: Settings as key=value, separated by spaces or lines. They outrank all other fields.
+            name: The run's folder. The same name again continues that run. Empty, or ending in *, it is new each time.
+            image: The Trainlane image for the steps and the training nodes.
+            volume: The ReadWriteMany claim that holds the workspace.
+            dataset: A URL, or a path in the workspace. Empty keeps the recipe's.
+            model: The model's name. Empty keeps the recipe's.
+            nodes: The number of nodes. 0 keeps the recipe's.
+            procs_per_node: Processes on each node, one for each GPU. 0 keeps the recipe's.
+            accelerator: cpu, nvidia or amd. Empty keeps the recipe's.
+            epochs: Passes over the training data. 0 keeps the recipe's.
+            batch_size: Samples that one process handles at a time. 0 keeps the recipe's.
+            learning_rate: The peak learning rate. 0 keeps the recipe's.
+        """
+        planned = plan.plan(
+            recipe=recipe,
+            overrides=overrides,
+            name=name,
+            dataset=dataset,
+            model=model,
+            nodes=nodes,
+            procs_per_node=procs_per_node,
+            accelerator=accelerator,
+            epochs=epochs,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+        )
+        ticket = planned.output
+        downloaded = download.download(ticket=ticket)
+        sharded = shard.shard(ticket=ticket, downloads=downloaded.output)
+        data = sharded.outputs["dataset"]
+        trained = train.train(ticket=ticket, downloads=downloaded.output, dataset=data)
+        evaluated = evaluate.evaluate(ticket=ticket, dataset=data, model=trained.outputs["model"])
+        for task in (planned, downloaded, sharded, trained, evaluated):
+            task.set_caching_options(False)  # KFP's cache cannot see what the volume holds; ours can
+            task.set_container_image(fixed_image or image)
+            kubernetes.mount_pvc(task, fixed_volume or volume, MOUNT)
+
+    return dsl.pipeline(pipeline, name="trainlane")
+
+
+pipeline = build()
+
+
+def write(path: Path, definition: Any = pipeline) -> None:
+    compiler.Compiler().compile(definition, str(path))
+
+
+if __name__ == "__main__":
+    write(Path(__file__).with_suffix(".yaml"))

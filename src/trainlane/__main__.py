@@ -1,0 +1,3 @@
+from trainlane.cli.main import main
+
+main()

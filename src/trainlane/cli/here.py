@@ -1,0 +1,75 @@
+"""Commands that work on this machine."""
+
+import json
+import time
+from typing import Annotated
+
+import typer
+
+from trainlane import client, console
+from trainlane.cli.options import WORKSPACE, Json, Name, Overrides, Recipe, Run, Workspace
+from trainlane.client.here import find_run
+from trainlane.settings import shipped_recipes
+
+app = typer.Typer()
+
+
+@app.command()
+def run(
+    recipe: Recipe, overrides: Overrides = None, workspace: Workspace = WORKSPACE, name: Name = ""
+) -> None:
+    """Run the whole pipeline here: plan, download, shard, train, evaluate."""
+    began = time.monotonic()
+    result = client.run(recipe, overrides or (), workspace=workspace, name=name)
+    folder = find_run(result.name, workspace)
+    minutes, seconds = divmod(round(time.monotonic() - began), 60)
+    typer.secho(
+        f"\n{result.name} {result.status} in {f'{minutes} min ' * bool(minutes)}{seconds} s", bold=True
+    )
+    resumed = f", continued from step {result.resumed_from_step:,}" * bool(result.resumed_from_step)
+    rows = {
+        "evaluation": f"{console.headline(result.evaluation)} on {result.evaluation['samples']:,} samples",
+        "training": f"{console.count(result.steps, 'step')} on {console.count(result.world_size, 'rank')}{resumed}",
+        "model": folder.model,
+        "result": folder.result,
+        "logs": folder.logs,
+    }
+    for label, value in rows.items():
+        print(f"  {label:<11} {value}")
+
+
+@app.command()
+def prepare(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = WORKSPACE) -> None:
+    """Only download and shard, and print the dataset's folder."""
+    print(client.prepare(recipe, overrides or (), workspace=workspace))
+
+
+@app.command()
+def predict(
+    run: Run,
+    inputs: Annotated[list[str], typer.Argument(help="Image files.")],
+    workspace: Workspace = WORKSPACE,
+    as_json: Json = False,
+) -> None:
+    """Apply a run's model."""
+    answers = client.predict(run, inputs, workspace=workspace)
+    if as_json:
+        print(json.dumps(answers, indent=2))
+        return
+    for answer in answers:
+        print(f"{answer['input']}\t{answer['output']}\t{answer['probabilities'][answer['output']]:.3f}")
+
+
+@app.command()
+def recipes(
+    name: Annotated[str, typer.Argument(help="Print this recipe, to start your own from.")] = "",
+) -> None:
+    """List the shipped recipes, or print one."""
+    shipped = shipped_recipes()
+    if name and name not in shipped:
+        raise client.InputError(f"There is no recipe '{name}'. The shipped ones are {', '.join(shipped)}.")
+    if name:
+        print(shipped[name].read_text(), end="")
+        return
+    for key, path in shipped.items():
+        print(f"{key:<19} {path.read_text().splitlines()[0].removeprefix('# ')}")

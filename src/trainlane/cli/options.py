@@ -1,0 +1,17 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Recipe = Annotated[str, typer.Argument(metavar="RECIPE", help="A shipped recipe's name, or a YAML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as train.epochs=3.")
+]
+Workspace = Annotated[Path, typer.Option(help="The folder for downloads, datasets and runs.")]
+Name = Annotated[str, typer.Option(help="The run's name. The same name again continues that run.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or its folder.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+WORKSPACE = Path("workspace")

@@ -1,0 +1,110 @@
+"""What runs on this machine."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import Timeout
+
+from trainlane import console
+from trainlane.client.display import shown_on_stderr
+from trainlane.client.driver import drive
+from trainlane.client.request import Overrides, Recipe, override_items
+from trainlane.data.sources import credentials
+from trainlane.errors import InputError, explain
+from trainlane.settings import Settings, dump, load
+from trainlane.settings.load import find_recipe, suggest
+from trainlane.stages import download, plan, shard
+from trainlane.stages.step import already_running
+from trainlane.tasks.ask import ask
+from trainlane.workspace import RunFolder, Workspace
+from trainlane.workspace.files import lock, remove
+from trainlane.workspace.layout import VARIABLE
+from trainlane.workspace.records import Plan, Result
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Raise a full disk or a missing permission as our own error."""
+    try:
+        yield
+    except OSError as error:
+        raise explain(error) or error from None
+
+
+def _resolve(
+    recipe: Recipe, overrides: Overrides, space: Workspace
+) -> tuple[Settings, Path | None, dict[str, str]]:
+    """The settings, the recipe's file, and the variables that carry what was secret in them."""
+    folders = [Path.cwd(), space.root]
+    file = find_recipe(str(recipe), folders)
+    settings, signed = credentials.separate(load(str(recipe), override_items(overrides), folders=folders))
+    settings = plan.locate(settings, space, [Path.cwd(), *([file.parent] if file else []), space.root])
+    known = os.environ.get(credentials.VARIABLE, "").split()
+    return settings, file, {credentials.VARIABLE: " ".join([*signed, *known])}
+
+
+@explained()
+def run(
+    recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "workspace", name: str = ""
+) -> Result:
+    """Run the whole pipeline from this machine. The same name again continues that run."""
+    space = Workspace.at(workspace)
+    settings, file, variables = _resolve(recipe, overrides, space)
+    folder = space.run(plan.run_name(name, file))
+    is_new = not folder.path.exists()
+    guard = lock(folder.pipeline_lock)
+    try:
+        guard.acquire(timeout=1)
+    except Timeout:
+        raise already_running(folder) from None
+    try:
+        folder.logs.mkdir(exist_ok=True)
+        arguments = {"recipe": dump(settings, brief=True), "name": folder.name}
+        drive(arguments, {VARIABLE: str(space.root), **variables}, folder.logs / "pipeline.log")
+    except InputError:
+        if is_new and not folder.plan.exists():  # refused in planning, so there is no run to keep
+            remove(folder.path)
+        raise
+    finally:
+        guard.release()
+    return Result.load(folder.result)
+
+
+@explained()
+def prepare(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "workspace") -> Path:
+    """Only download and shard. Gives the dataset's folder."""
+    space = Workspace.at(workspace)
+    settings, _, variables = _resolve(recipe, overrides, space)
+    with shown_on_stderr(), credentials.provided(variables):
+        console.step("download")
+        downloads = download.fetch_all(
+            plan.check_model(settings) if settings.model.weights else settings, space
+        )
+        console.step("shard")
+        return shard.make_dataset(settings, space, downloads).path
+
+
+def find_run(run: str | Path, workspace: str | Path) -> RunFolder:
+    """A run by its name, or by its folder's path."""
+    space = Workspace.at(workspace)
+    for folder in (RunFolder(space.root / "runs" / run), RunFolder(Path(run).resolve())):
+        if folder.plan.exists():
+            return folder
+    hint = suggest(str(run), (folder.name for folder in space.runs()))
+    raise InputError(f"There is no run '{run}' in {space.root}.{hint}")
+
+
+@explained()
+def predict(
+    run: str | Path, inputs: list[str], *, workspace: str | Path = "workspace"
+) -> list[dict[str, Any]]:
+    """Apply a run's model. Each answer has `input` and `output`, and for an image `probabilities`."""
+    folder = find_run(run, workspace)
+    if not folder.model.exists():
+        raise InputError(f"The run {folder.name} has no model yet. Run it to its end first.")
+    task = Plan.load(folder.plan).settings["task"]
+    answers: list[dict[str, Any]] = ask("predict", task, str(folder.model), [str(item) for item in inputs])
+    return answers

@@ -1,0 +1,22 @@
+"""A recipe and overrides as callers give them."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from trainlane.settings.text import split_overrides
+
+Recipe = str | Path
+Overrides = Mapping[str, Any] | Iterable[str] | str
+
+
+def override_items(overrides: Overrides) -> list[str]:
+    """Overrides as `key=value` items, from a mapping, a list of such items, or a form's text."""
+    if isinstance(overrides, str):
+        return list(split_overrides(overrides))
+    if isinstance(overrides, Mapping):
+        return [
+            f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in overrides.items()
+        ]
+    return list(overrides)

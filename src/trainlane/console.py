@@ -1,0 +1,121 @@
+"""Lines meant for the user, marked so that a terminal can pick them out of a step's log.
+
+The same lines read well as they are, so a pod's log needs no second format.
+"""
+
+import contextlib
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from trainlane.errors import TrainlaneError
+
+_LINE = re.compile(r"\[trainlane (step|note|warning|progress|error)(?: (\d+))?\] ?(.*)", re.DOTALL)
+_PROGRESS = re.compile(r"(.+?) (\d+)/(\d+) ?(.*)", re.DOTALL)
+
+Kind = Literal["step", "note", "warning", "progress", "error"]
+
+
+@dataclass(frozen=True)
+class Event:
+    """One marked line."""
+
+    kind: Kind
+    text: str
+    exit_code: int = 0
+    done: int = 0
+    total: int = 0
+    detail: str = ""
+
+
+def parse(line: str) -> Event | None:
+    """Read a marked line back. Any other line gives None."""
+    match = _LINE.fullmatch(line.rstrip("\r\n"))
+    if not match:
+        return None
+    kind, code, text = match.groups()
+    if kind == "progress" and (parts := _PROGRESS.fullmatch(text)):
+        return Event("progress", parts[1], done=int(parts[2]), total=int(parts[3]), detail=parts[4])
+    return Event(kind, text, exit_code=int(code or 0))  # type: ignore[arg-type]
+
+
+def write(text: str) -> None:
+    """Pass text to standard output at once. A reader that has gone must not prevent cleaning up."""
+    try:
+        sys.stdout.write(text.encode(errors="backslashreplace").decode())
+        sys.stdout.flush()
+    except OSError:
+        pass
+
+
+_listeners: list[Callable[[Event], None]] = []
+
+
+@contextlib.contextmanager
+def sent_to(listener: Callable[[Event], None]) -> Iterator[None]:
+    """Hand events to a function instead of printing them."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+def _emit(kind: str, text: str) -> None:
+    for line in (f"[trainlane {kind}] {line}\n" for line in text.splitlines()):
+        if _listeners and (event := parse(line)):
+            _listeners[-1](event)
+        else:
+            write(line)
+
+
+def step(name: str) -> None:
+    _emit("step", name)
+
+
+def note(text: str) -> None:
+    _emit("note", text)
+
+
+def warn(text: str) -> None:
+    _emit("warning", text)
+
+
+def error(failure: TrainlaneError) -> None:
+    _emit(f"error {failure.exit_code}", str(failure))
+
+
+class Progress:
+    """Reports often at first and then more rarely, so that a run of days leaves a short log."""
+
+    def __init__(self, label: str, total: int) -> None:
+        self.label, self.total = label, total
+        self._started = self._shown = time.monotonic()
+
+    def update(self, done: int, detail: str = "") -> None:
+        now = time.monotonic()
+        if done == self.total or now - self._shown >= min(max((now - self._started) / 50, 0.5), 30):
+            self._shown = now
+            _emit("progress", f"{self.label} {done}/{self.total} {detail}".rstrip())
+
+
+def headline(evaluation: Mapping[str, Any]) -> str:
+    """An evaluation's main figures in a few words."""
+    forms = {"accuracy": "accuracy {:.4f}", "top5_accuracy": "top-5 {:.4f}", "loss": "loss {:.4f}"}
+    return ", ".join(form.format(evaluation[name]) for name, form in forms.items() if name in evaluation)
+
+
+def size(count: float) -> str:
+    """Bytes, as people read them."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

@@ -1,0 +1,1 @@
+"""From a source to shards, and from shards to a rank's samples. Nothing here imports torch."""

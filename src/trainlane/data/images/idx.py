@@ -1,0 +1,69 @@
+"""MNIST's IDX files."""
+
+import math
+import re
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from trainlane.data.images.source import ImageSource, Labelled, Pixels
+from trainlane.data.sources.archives import CORRUPTION, open_plain
+from trainlane.errors import InputError
+
+_NAME = re.compile(r"(?:.*-)?(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(?:\.gz)?", re.IGNORECASE)
+MAX_BYTES = 16 << 30
+
+
+def _files(folder: Path) -> dict[tuple[str, str], Path]:
+    found: dict[tuple[str, str], Path] = {}
+    for path in sorted(folder.iterdir()):
+        if (match := _NAME.fullmatch(path.name)) and path.is_file() and not path.name.startswith("."):
+            key = ("train" if match[1].lower() == "train" else "t10k", match[2].lower())
+            if key in found and found[key].name != path.name.removesuffix(".gz"):
+                raise InputError(
+                    f"{folder} holds both {found[key].name} and {path.name}. Keep one set there."
+                )
+            found.setdefault(key, path)
+    return found
+
+
+def detect(folder: Path) -> bool:
+    return bool(_files(folder))
+
+
+def parse(path: Path, dimensions: int) -> Pixels:
+    try:
+        with open_plain(path) as file:
+            header = file.read(4 + 4 * dimensions)
+            if len(header) != 4 + 4 * dimensions or header[:4] != bytes([0, 0, 8, dimensions]):
+                raise InputError(f"{path} is not an IDX file of bytes in {dimensions} dimensions.")
+            shape = struct.unpack(f">{dimensions}I", header[4:])
+            size = math.prod(shape)
+            if not 0 < size <= MAX_BYTES:
+                raise InputError(f"{path} claims a shape of {shape}, which is empty or over 16 GiB.")
+            values = np.empty(size, np.uint8)  # untouched pages cost nothing if the header lies
+            if file.readinto(values.data) != size or file.read(1):
+                raise InputError(f"{path} is cut short or too long for its shape of {shape}.")
+    except (*CORRUPTION, MemoryError) as error:
+        raise InputError(f"{path} is damaged or cut short ({error}).") from None
+    return values.reshape(shape)
+
+
+def read(folder: Path) -> ImageSource:
+    files = _files(folder)
+
+    def split(name: str) -> Labelled:
+        for part in ("images", "labels"):
+            if (name, part) not in files:
+                raise InputError(f"{folder} lacks the IDX file {name}-{part}-*.")
+        images, labels = parse(files[name, "images"], 3), parse(files[name, "labels"], 1)
+        if len(images) != len(labels):
+            raise InputError(
+                f"{files[name, 'images']} has {len(images):,} images for {len(labels):,} labels."
+            )
+        return Labelled(images[..., None], labels.astype(np.int64))
+
+    return ImageSource(
+        split("train"), split("t10k") if any(name == "t10k" for name, _ in files) else None, None
+    )

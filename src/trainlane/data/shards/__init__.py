@@ -1,0 +1,1 @@
+"""WebDataset tar shards with an index and a manifest. docs/architecture.md describes the format."""

@@ -1,0 +1,72 @@
+"""The stored form of a dataset: its manifest, and the index beside each shard."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field
+
+from trainlane.workspace.files import key_of
+from trainlane.workspace.records import Record
+
+MANIFEST = "manifest.json"
+DAMAGED = "DAMAGED"  # left by a reader that met a bad shard, so that the next run writes the dataset again
+
+# One row for each sample. A record is all the sample's members, with their tar headers and padding.
+INDEX = np.dtype(
+    [
+        ("start", "<u8"),  # of the record, in the shard
+        ("size", "<u4"),
+        ("offset", "<u4"),  # of the main member's bytes, in the record
+        ("length", "<u4"),
+        ("label", "<u4"),
+        ("checksum", "<u8"),  # XXH3 of the record
+    ]
+)
+
+
+def checksum_seeds(rows: NDArray[np.void]) -> list[int]:
+    """Seeding each checksum with its row makes it cover the index as well as the record."""
+    wide = {name: rows[name].astype(np.uint64) for name in ("offset", "length", "label")}
+    seeds: list[int] = (
+        (wide["length"] << np.uint64(32)) + (wide["offset"] << np.uint64(20)) + wide["label"]
+    ).tolist()
+    return seeds
+
+
+def index_path(shard: Path) -> Path:
+    return shard.with_suffix(".idx")
+
+
+class Shard(BaseModel):
+    name: str
+    samples: int
+    bytes: int
+    sha256: str
+
+
+class Split(BaseModel):
+    samples: int
+    shards: list[Shard]
+
+    @property
+    def bytes(self) -> int:
+        return sum(shard.bytes for shard in self.shards)
+
+
+class Manifest(Record):
+    task: str
+    format: str
+    classes: list[str] = Field(default_factory=list)
+    splits: dict[str, Split]
+    details: dict[str, Any] = Field(default_factory=dict)  # what the task needs to know of the samples
+    notes: list[str] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
+
+    @property
+    def digest(self) -> str:
+        """Equal for two datasets exactly when they hold the same shards and classes."""
+        return key_of(
+            self.classes, {name: [s.sha256 for s in split.shards] for name, split in self.splits.items()}
+        )

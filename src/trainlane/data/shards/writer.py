@@ -1,0 +1,126 @@
+"""Writes samples as WebDataset tars. The same samples always give the same bytes.
+
+`tarfile` spends far longer on a header than a small image takes to write, so headers are packed here,
+a chunk at a time. `pack` is the part that runs in parallel; `write_split` only appends its results.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from trainlane.data.shards.format import INDEX, Shard, Split, checksum_seeds, index_path
+
+BLOCK = 512
+_KEY_DIGITS = 10
+_PADDING = [bytes(-size % BLOCK) for size in range(BLOCK)]
+_END = bytes(2 * BLOCK)
+
+
+@dataclass(frozen=True)
+class Members:
+    """One member of each sample in a chunk."""
+
+    extensions: Sequence[str]  # three letters each
+    contents: Sequence[bytes]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A chunk of samples as tar records, with index rows that count from the chunk's start."""
+
+    records: bytes
+    rows: NDArray[np.void]
+
+
+def _digits(values: NDArray[np.int64], width: int, base: int) -> NDArray[np.int64]:
+    return values[:, None] // base ** np.arange(width - 1, -1, -1) % base + ord("0")
+
+
+def _headers(first: int, extensions: Sequence[str], sizes: NDArray[np.int64]) -> list[bytes]:
+    template = bytearray(BLOCK)
+    template[_KEY_DIGITS] = ord(".")
+    template[100:157] = b"0000644\0" + b"0000000\0" * 2 + b"00000000000\0" * 2 + b" " * 8 + b"0"
+    template[257:265] = b"ustar\x0000"
+    headers = np.tile(np.frombuffer(template, np.uint8), (len(sizes), 1))
+    headers[:, :_KEY_DIGITS] = _digits(first + np.arange(len(sizes)), _KEY_DIGITS, 10)
+    letters = np.frombuffer("".join(extensions).encode(), np.uint8).reshape(len(sizes), 3)
+    headers[:, _KEY_DIGITS + 1 : _KEY_DIGITS + 4] = letters
+    headers[:, 124:135] = _digits(sizes, 11, 8)
+    headers[:, 148:154] = _digits(headers[:, :265].sum(axis=1, dtype=np.int64), 6, 8)
+    headers[:, 154] = 0
+    packed: list[bytes] = headers.view(f"V{BLOCK}").ravel().tolist()
+    return packed
+
+
+def pack(first: int, members: Sequence[Members], labels: Sequence[int]) -> Packed:
+    """Pack the samples numbered from `first`. The index points at each sample's first member."""
+    columns: list[Sequence[bytes]] = []
+    rows = np.zeros(len(labels), INDEX)
+    rows["offset"], rows["label"] = BLOCK, labels
+    for member in members:
+        sizes = np.array([len(content) for content in member.contents], np.int64)
+        if not columns:
+            rows["length"] = sizes
+        rows["size"] += (BLOCK + sizes + -sizes % BLOCK).astype(np.uint32)
+        padding = [_PADDING[remainder] for remainder in (sizes % BLOCK).tolist()]
+        columns += [_headers(first, member.extensions, sizes), member.contents, padding]
+    rows["start"] = np.cumsum(rows["size"]) - rows["size"]
+    records = list(map(b"".join, zip(*columns, strict=True)))
+    rows["checksum"] = list(map(xxh3_64_intdigest, records, checksum_seeds(rows)))
+    return Packed(b"".join(records), rows)
+
+
+class _OpenShard:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._tar = path.open("wb")
+        self._index = index_path(path).open("wb")
+        self._digest = hashlib.sha256()
+        self.bytes = self.samples = 0
+
+    def append(self, records: bytes | memoryview, rows: NDArray[np.void]) -> None:
+        rows = rows.copy()
+        rows["start"] = self.bytes + np.cumsum(rows["size"]) - rows["size"]
+        self._index.write(rows.tobytes())
+        self._tar.write(records)
+        self._digest.update(records)
+        self.bytes += len(records)
+        self.samples += len(rows)
+
+    def close(self) -> Shard:
+        self.append(_END, np.zeros(0, INDEX))
+        for file in (self._tar, self._index):
+            file.flush()
+            os.fsync(file.fileno())
+            file.close()
+        return Shard(
+            name=self._path.name, samples=self.samples, bytes=self.bytes, sha256=self._digest.hexdigest()
+        )
+
+
+def write_split(folder: Path, split: str, chunks: Iterable[Packed], shard_size: int) -> Split:
+    """Append chunks to `SPLIT-000000.tar` and its successors, each as full as `shard_size` allows."""
+    shards: list[Shard] = []
+    current: _OpenShard | None = None
+    for chunk in chunks:
+        rows = chunk.rows
+        while len(rows):
+            current = current or _OpenShard(folder / f"{split}-{len(shards):06}.tar")
+            start = int(rows["start"][0])
+            ends = (rows["start"] + rows["size"]).astype(np.int64)
+            fitting = int(np.searchsorted(ends - start, shard_size - len(_END) - current.bytes, side="right"))
+            if taken := fitting or int(current.samples == 0):  # a sample larger than a shard gets its own
+                current.append(memoryview(chunk.records)[start : ends[taken - 1]], rows[:taken])
+                rows = rows[taken:]
+            if len(rows):
+                shards.append(current.close())
+                current = None
+    if current:
+        shards.append(current.close())
+    return Split(samples=sum(shard.samples for shard in shards), shards=shards)

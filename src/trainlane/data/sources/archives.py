@@ -1,0 +1,159 @@
+"""Unpacks tar and zip archives, which may be hostile or cut short."""
+
+import bz2
+import gzip
+import io
+import lzma
+import os
+import shutil
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from trainlane.errors import InputError
+
+MAX_ENTRIES = 50_000_000
+MAX_EXPANSION = 2000  # times the archive's size, beyond the first gigabyte
+
+_ARCHIVE_NAMES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
+_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh9": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
+}
+CORRUPTION = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
+
+
+def open_plain(path: Path) -> io.BufferedIOBase:
+    """Open a file whether it is compressed or not, whatever its name says."""
+    with path.open("rb") as file:
+        start = file.read(6)
+    opener = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), open)
+    stream: io.BufferedIOBase = opener(path, "rb")
+    return stream
+
+
+def is_web_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(512).lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    return start.startswith((b"<!doctype html", b"<html", b"<head", b"<?xml"))
+
+
+def is_archive(path: Path, name: str) -> bool:
+    """Judge by the content. A file that is only named like an archive is an error."""
+    try:
+        with open_plain(path) as file:
+            start = file.read(512)
+    except CORRUPTION as error:
+        raise InputError(f"{name} is damaged or cut short ({error}).") from None
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")) or start[257:262] == b"ustar":
+        return True
+    if is_web_page(path):
+        raise InputError(f"{name} is an HTML page, not data. Download it again from a direct link.")
+    if name.lower().endswith(_ARCHIVE_NAMES):
+        raise InputError(f"{name} is named like an archive, but is neither tar nor zip.")
+    return False
+
+
+class _StrictInfo(tarfile.TarInfo):
+    """tarfile takes a cut or garbled header for the archive's end, and says nothing."""
+
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Any:  # type: ignore[override]
+        try:
+            return super().fromtarfile(tar)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(str(error)) from None
+
+
+class _Unpacker:
+    def __init__(self, name: str, into: Path, room: int) -> None:
+        self._name, self._into, self._room = name, into.resolve(), room
+        self._entries = 0
+        self._links: list[tuple[Path, str]] = []
+
+    def _refuse(self, entry: str, problem: str) -> InputError:
+        return InputError(f"{self._name} is refused: its entry '{entry}' {problem}.")
+
+    def place(self, entry: str, size: int = 0) -> Path:
+        path = PurePosixPath(entry.replace("\\", "/"))
+        if path.is_absolute() or ".." in path.parts:
+            raise self._refuse(entry, "leaves the archive's folder")
+        self._entries += 1
+        self._room -= size
+        if self._entries > MAX_ENTRIES or self._room < 0:
+            raise self._refuse(entry, f"is beyond {MAX_ENTRIES:,} entries or {MAX_EXPANSION} times its size")
+        target = self._into / path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        return target
+
+    def file(self, entry: str, size: int, content: IO[bytes]) -> None:
+        with self.place(entry, size).open("wb") as file:
+            shutil.copyfileobj(content, file, 1 << 20)
+
+    def link(self, entry: str, target: str) -> None:
+        self._links.append((self.place(entry), target))
+
+    def finish(self) -> None:
+        # Links come last, so that no file is written through one. A later link can redirect an
+        # earlier, so each is checked as it is made and again at the end.
+        for create in (True, False):
+            for path, target in self._links:
+                resolved = (Path(os.path.realpath(place)) for place in (path.parent, path.parent / target))
+                if target.startswith("/") or not all(place.is_relative_to(self._into) for place in resolved):
+                    raise self._refuse(str(path.relative_to(self._into)), "is a link that leaves its folder")
+                if create:
+                    path.symlink_to(target)
+
+    def read_zip(self, archive: Path) -> None:
+        with zipfile.ZipFile(archive) as source:
+            for info in source.infolist():
+                if info.flag_bits & 1:
+                    raise self._refuse(info.filename, "is encrypted")
+                if info.is_dir():
+                    self.place(info.filename).mkdir(exist_ok=True)
+                    continue
+                with source.open(info) as content:
+                    if stat.S_ISLNK(info.external_attr >> 16):
+                        self.link(info.filename, os.fsdecode(content.read(4096)))
+                    else:
+                        self.file(info.filename, info.file_size, content)
+
+    def read_tar(self, archive: Path) -> None:
+        with (
+            open_plain(archive) as stream,
+            tarfile.open(mode="r|", fileobj=stream, tarinfo=_StrictInfo) as tar,
+        ):
+            while info := tar.next():
+                tar.members.clear()  # type: ignore[attr-defined]  # it would remember every entry
+                if info.isdir():
+                    self.place(info.name).mkdir(exist_ok=True)
+                elif info.issym():
+                    self.link(info.name, info.linkname)
+                elif info.islnk():
+                    self.place(info.name).hardlink_to(self.place(info.linkname))
+                elif info.isfile() and (content := tar.extractfile(info)):
+                    self.file(info.name, info.size, content)
+                else:
+                    raise self._refuse(info.name, "is a device or a pipe")
+            while stream.read(1 << 20):  # the compressor's checksum comes last
+                pass
+
+
+def unpack(archive: Path, name: str, into: Path) -> None:
+    unpacker = _Unpacker(name, into, (1 << 30) + MAX_EXPANSION * archive.stat().st_size)
+    with archive.open("rb") as file:
+        is_zip = file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
+    clashes = (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError)
+    try:
+        (unpacker.read_zip if is_zip else unpacker.read_tar)(archive)
+        unpacker.finish()
+    except (*CORRUPTION, *clashes, tarfile.TarError, zipfile.BadZipFile, NotImplementedError) as error:
+        raise InputError(f"{name} cannot be unpacked: it is damaged or cut short ({error}).") from None
+    os.sync()  # one call, where flushing a million files one by one would take hours

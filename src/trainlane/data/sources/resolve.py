@@ -1,0 +1,152 @@
+"""From an address to local files with a digest."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit
+
+from trainlane import console
+from trainlane.data.sources import archives, http
+from trainlane.data.sources.local import content_digest
+from trainlane.errors import InputError
+from trainlane.settings.load import RECIPES
+from trainlane.workspace import Workspace
+from trainlane.workspace.files import exclusive, flush, key_of, staged
+from trainlane.workspace.records import Record
+
+SYNTHETIC = "synthetic"
+_REMOTE = ("http://", "https://")
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    digest: str
+    transferred: bool = False
+
+
+class _Receipt(Record):
+    """What an address gave last time."""
+
+    address: str
+    digest: str
+    stamp: http.Stamp
+
+
+def is_remote(address: str) -> bool:
+    return address.startswith(_REMOTE)
+
+
+def local_path(address: str, folders: Sequence[Path]) -> Path:
+    """Find a source that needs no transfer. A relative path is looked for in each of `folders`."""
+    scheme, separator, rest = address.partition("://")
+    if scheme == "sample" and separator:
+        address = str(RECIPES / "samples" / rest)
+    elif scheme == "file" and separator:
+        address = unquote(urlsplit(address).path)
+    elif separator:
+        raise InputError(f"{scheme}:// is not supported. Give a path, or one of {', '.join(_REMOTE)}.")
+    candidates = dict.fromkeys((folder / Path(address).expanduser()).resolve() for folder in folders)
+    for path in candidates:
+        if path.exists():
+            return path
+    raise InputError(f"{' or '.join(map(str, candidates))} does not exist. Check the path.")
+
+
+def fetch(
+    address: str,
+    workspace: Workspace,
+    sha256: str | dict[str, str] = "",
+    mirrors: Sequence[str] = (),
+    *,
+    unpack: bool = True,
+) -> Source:
+    """Make a source readable here. An archive is unpacked; other local files stay where they are."""
+    if not is_remote(address):
+        return _local(local_path(address, [workspace.root]), workspace, sha256, unpack)
+    if isinstance(sha256, dict):
+        return _listed_files([address, *mirrors], workspace, sha256)
+    return _one_file([address, *mirrors], workspace, sha256, unpack)
+
+
+def _local(path: Path, workspace: Workspace, sha256: str | dict[str, str], unpack: bool) -> Source:
+    if sha256 and isinstance(sha256, dict) != path.is_dir():
+        raise InputError(
+            f"data.sha256 takes one checksum for a file, and one for each name in a folder ({path})."
+        )
+    for name, expected in sha256.items() if isinstance(sha256, dict) else [("", sha256)] * bool(sha256):
+        if (found := content_digest(local_path(str(path / name), [path]), workspace)) != expected:
+            raise InputError(f"{path / name} has the wrong checksum: its SHA-256 is {found}, not {expected}.")
+    digest = content_digest(path, workspace)
+    if path.is_dir() or not unpack or not archives.is_archive(path, str(path)):
+        return Source(path, digest)
+    target = workspace.downloads / digest[:20]
+    with exclusive(target, "unpacking the same archive"):
+        if not target.exists():
+            with staged(target) as staging:
+                archives.unpack(path, str(path), staging)
+    return Source(target, digest)
+
+
+def _listed_files(bases: list[str], workspace: Workspace, digests: dict[str, str]) -> Source:
+    key = key_of(digests)
+    target, partial = workspace.downloads / key, workspace.downloads / ".partial" / key
+    with exclusive(target, "downloading the same files"):
+        if target.exists():
+            return Source(target, key)
+        for name, digest in digests.items():
+            http.download([f"{base.rstrip('/')}/{quote(name)}" for base in bases], partial / name, digest)
+        with staged(target) as staging:
+            for name in digests:
+                flush((partial / name).rename(staging / name))
+        shutil.rmtree(partial)
+    return Source(target, key, transferred=True)
+
+
+def _is_current(receipt: _Receipt) -> bool:
+    try:
+        stamp = http.probe(receipt.address)
+    except http.Fault as fault:
+        if fault.passing:
+            console.warn(f"cannot check {receipt.address} for changes ({fault}); using the earlier download")
+        return fault.passing
+    return stamp.tells_versions and stamp == receipt.stamp
+
+
+def _one_file(addresses: list[str], workspace: Workspace, sha256: str, unpack: bool) -> Source:
+    key = key_of(sha256 or addresses[0])
+    receipt_path = workspace.downloads / ".seen" / f"{key}.json"
+    before = _Receipt.peek(receipt_path)
+    with exclusive(receipt_path, "downloading the same file"):
+        receipt = _Receipt.peek(receipt_path)
+        known = sha256 if len(sha256) == 64 else receipt.digest if receipt else ""
+        # A receipt that appeared while we waited is as fresh as any answer that we could get.
+        if (
+            known
+            and (workspace.downloads / known[:20]).exists()
+            and (sha256 or receipt != before or (receipt and _is_current(receipt)))
+        ):
+            return Source(workspace.downloads / known[:20], known)
+        partial = workspace.downloads / ".partial" / key
+        address, digest, stamp = http.download(addresses, partial, sha256)
+        target = workspace.downloads / digest[:20]
+        try:
+            with exclusive(target, "unpacking the same archive"):
+                if not target.exists():
+                    _install(partial, address, target, unpack)
+        except InputError:
+            partial.unlink()
+            raise
+        partial.unlink(missing_ok=True)
+        _Receipt(address=address, digest=digest, stamp=stamp).save(receipt_path)
+    return Source(target, digest, transferred=True)
+
+
+def _install(file: Path, address: str, target: Path, unpack: bool) -> None:
+    with staged(target) as staging:
+        if unpack and archives.is_archive(file, address):
+            archives.unpack(file, address, staging)
+        else:
+            name = Path(unquote(urlsplit(address).path)).name.lstrip(".") or "data"
+            flush(file.rename(staging / name))

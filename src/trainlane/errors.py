@@ -1,0 +1,49 @@
+"""Errors that a user can act on. Each is shown as its message alone, and carries an exit code."""
+
+import errno
+
+
+class TrainlaneError(Exception):
+    """The run failed."""
+
+    exit_code = 1
+
+
+class InputError(TrainlaneError):
+    """A setting or an input file is wrong."""
+
+    exit_code = 2
+
+
+class RunConflict(InputError):
+    """The run's folder belongs to another process or to other settings, and was left as it was."""
+
+
+class Interrupted(TrainlaneError):
+    """A signal or `trainlane stop` ended the run."""
+
+
+def from_exit_code(code: int, message: str) -> TrainlaneError:
+    """Rebuild an error that another process reported."""
+    return InputError(message) if code == InputError.exit_code else TrainlaneError(message)
+
+
+# torch and safetensors wrap the system's error in types of their own, so only its text survives.
+_DISK_FULL = ("No space left on device", "Disk quota exceeded", "File too large")
+
+
+def explain(error: BaseException) -> TrainlaneError | None:
+    """Give the user's view of an error, or None for a fault that needs its traceback."""
+    if isinstance(error, TrainlaneError):
+        return error
+    cause: BaseException | None = error
+    while cause is not None:
+        where = f" at {cause.filename}" if isinstance(cause, OSError) and cause.filename else ""
+        if reason := next((text for text in _DISK_FULL if text in str(cause)), None):
+            return TrainlaneError(
+                f"The disk is full{where} ({reason}). Free space or enlarge the volume, then run again."
+            )
+        if isinstance(cause, OSError) and cause.errno in (errno.EACCES, errno.EROFS):
+            return TrainlaneError(f"{cause.strerror}{where}. Check its owner, mode and mount options.")
+        cause = cause.__cause__ or cause.__context__
+    return None

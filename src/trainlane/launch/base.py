@@ -1,0 +1,70 @@
+"""What a launcher is. Waiting, retrying and diagnosing are written once, above it."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from trainlane.settings import Settings
+from trainlane.workspace import AttemptFolder
+from trainlane.workspace.files import key_of
+from trainlane.workspace.records import Failure
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    settings: Settings
+    folder: AttemptFolder
+
+
+def job_name(run: str, attempt: str, place: str) -> str:
+    """A DNS-1035 name, short enough for the suffixes of its pods. The hash keeps like names apart."""
+    slug = re.sub(r"[^a-z0-9]+", "-", run.lower())[:22].strip("-")
+    slug = slug if slug[:1].isalpha() else f"run-{slug}"[:22].strip("-")
+    return f"{slug}-{key_of(run, place)[:8]}-{attempt}"
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    state: Literal["waiting", "running", "succeeded", "failed"]
+    failure: Failure | None = None  # what the scheduler knows of a failed node
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """Why a job has not started. A queue's time does not count against the start deadline."""
+
+    reason: str
+    is_queued: bool = False
+    certain_after: float | None = None  # seconds for which this must last to be a failure
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    nodes: list[NodeStatus]
+    waiting: list[Waiting] = field(default_factory=list)
+    failure: Failure | None = None  # of the job as a whole
+
+
+class Unreachable(Exception):
+    """The scheduler did not answer this time. The job may be fine."""
+
+
+class Launcher(Protocol):
+    name: str
+    poll_seconds: float
+
+    def render(self, job: Job) -> str:
+        """What `submit` would send. Contacts nothing."""
+
+    def submit(self, job: Job) -> None:
+        """Start the job. Doing so twice starts it once."""
+
+    def status(self, job: Job) -> JobStatus | None:
+        """None when nothing of the job is left."""
+
+    def logs(self, job: Job, node: int) -> str:
+        """A node's output as the scheduler has it, for nodes that could not write to the workspace."""
+
+    def cancel(self, job: Job) -> None:
+        """Send the nodes SIGTERM and have the job removed. Does not wait."""

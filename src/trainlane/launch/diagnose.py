@@ -1,0 +1,81 @@
+"""From all that a failed job left behind to its one cause, in words, with what to do."""
+
+import time
+
+from trainlane.errors import InputError, Interrupted, TrainlaneError, explain
+from trainlane.launch.base import Job, JobStatus
+from trainlane.workspace.records import Cause, Failure, Outcome
+
+_ADVICE: dict[Cause, str] = {
+    "gpu-memory": "Lower train.batch_size, and raise train.accumulation_steps to keep the global batch.",
+    "host-memory": "Give the node more memory, or lower train.batch_size or cluster.procs_per_node.",
+    "peer": "No rank reported a fault of its own, so check the network between the nodes.",
+    "hang": "If steps may take this long, set cluster.hang_seconds.",
+}
+# A cause that a restart would meet again.
+PERMANENT: tuple[Cause, ...] = ("input", "fatal", "gpu-memory", "host-memory", "stopped")
+
+
+def evidence(job: Job, status: JobStatus | None) -> list[Failure]:
+    """All known failures, the most telling first.
+
+    A rank that loses a peer fails too, often sooner than the loss is recorded, so time comes last.
+    """
+    folder = job.folder
+    found = [failure for path in (*folder.failures(), folder.save_request) if (failure := Failure.peek(path))]
+    if status:
+        told = [status.failure, *(node.failure for node in status.nodes)]
+        found += [failure.model_copy(update={"time": time.time()}) for failure in told if failure]
+    if (outcome := Outcome.peek(folder.outcome)) and not outcome.finished:
+        requests = [failure for failure in found if failure.cause == "preempted"]
+        return requests or [Failure(cause="preempted", message="was asked to stop")]
+    return sorted(found, key=lambda f: (f.cause == "peer", f.cause != "host-memory", f.rank is None, f.time))
+
+
+def from_log(node: int, log: str) -> Failure:
+    """For a node that failed before it could leave a record."""
+    lines = [line for line in log.splitlines() if line.strip()]
+    if known := explain(RuntimeError(log[-20_000:])):
+        return Failure(cause="fatal", message=str(known), node=node)
+    if lines and any(
+        text in lines[-1] for text in ("Permission denied", "Read-only file system", "share one")
+    ):
+        return Failure(cause="fatal", message=f"Node {node} cannot use the workspace: {lines[-1]}", node=node)
+    return Failure(cause="error", message=lines[-1] if lines else "no output", node=node)
+
+
+def describe(failure: Failure) -> str:
+    """One sentence, or a few: who failed, and how."""
+    node = f"node {failure.node}" + (f" ({failure.host})" if failure.host else "")
+    who = (
+        "the job"
+        if failure.node is None
+        else node
+        if failure.rank is None
+        else f"rank {failure.rank} on {node}"
+    )
+    when = "" if failure.step is None else f" in step {failure.step + 1}" * bool(failure.step)
+    match failure.cause:
+        case "input" | "fatal":
+            return failure.message if failure.rank is None else f"{failure.message} (Seen by {who}.)"
+        case "error" | "peer":
+            text = f"{who} failed{when}: {failure.message}"
+        case "gpu-memory":
+            text = f"{who} ran out of GPU memory{when}: {failure.message}"
+        case "host-memory":
+            text = f"{who} ran out of memory on the host{when}: {failure.message}"
+        case _:
+            text = f"{who} {failure.message}"
+    return f"{text[0].upper()}{text[1:].rstrip('.')}."
+
+
+def as_error(job: Job, failure: Failure, ending: str = "") -> TrainlaneError:
+    if failure.cause == "stopped":
+        return Interrupted(failure.message)
+    if failure.cause in ("input", "fatal"):
+        return (InputError if failure.cause == "input" else TrainlaneError)(describe(failure))
+    where = (
+        job.folder.path if failure.cause == "hang" or failure.node is None else job.folder.log(failure.node)
+    )
+    parts = (describe(failure), ending, _ADVICE.get(failure.cause, ""), f"See {where}")
+    return TrainlaneError("\n".join(filter(None, parts)))

@@ -1,0 +1,184 @@
+"""Sees one job through: from submitting it, or attaching to it, until nothing of it is left."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from trainlane import console, host
+from trainlane.errors import TrainlaneError
+from trainlane.launch import diagnose, lease
+from trainlane.launch.base import Job, JobStatus, Launcher, Unreachable
+from trainlane.launch.watchdog import Watchdog
+from trainlane.workspace.records import Failure, Outcome
+
+Answer = TypeVar("Answer")
+
+_OUTAGE_SECONDS = 1800  # how long a scheduler may be unreachable
+_SETTLE_SECONDS = 6  # how long to look for the cause behind a peer's error
+_REMOVAL_SECONDS = 20
+
+
+def patiently(call: Callable[[], Answer], seconds: float = _OUTAGE_SECONDS) -> Answer:
+    """Ride out a scheduler's passing faults."""
+    began, pause = time.monotonic(), 0.0
+    while True:
+        try:
+            return call()
+        except Unreachable as fault:
+            if time.monotonic() - began > seconds:
+                raise TrainlaneError(f"The scheduler has not answered for {seconds:.0f} s: {fault}") from None
+            if not pause:
+                console.warn(f"the scheduler did not answer ({fault}); trying again")
+            pause = min(pause * 2 or 0.25, 5)
+            time.sleep(pause)
+
+
+class Follower:
+    def __init__(self, launcher: Launcher, job: Job) -> None:
+        self._launcher, self._job, self._folder = launcher, job, job.folder
+        self._log_position = 0
+        self._signal = ""
+        self._waiting_since: dict[str, float] = {}
+        self._unqueued = time.monotonic()
+        self._status: JobStatus | None = None
+
+    def run(self) -> Failure | None:
+        """Gives the cause of the job's failure, or None when every node has succeeded."""
+        try:
+            with host.on_signals(self._on_signal, signal.SIGTERM, signal.SIGINT), lease.held(self._job):
+                patiently(self._submit)
+                failure = self._watch()
+                self._keep_logs()
+        finally:
+            with contextlib.suppress(TrainlaneError):
+                self._remove(_REMOVAL_SECONDS)
+        self._relay_log()
+        return failure
+
+    def _on_signal(self, number: int) -> None:
+        self._signal = signal.Signals(number).name
+
+    def _stop_reason(self) -> str:
+        return self._signal or ("`trainlane stop`" if self._folder.run.stop_request.exists() else "")
+
+    def _submit(self) -> None:
+        if not self._stop_reason():
+            self._launcher.submit(self._job)
+
+    def _poll(self) -> None:
+        self._relay_log()
+        if not self._stop_reason():
+            self._status = self._launcher.status(self._job)
+
+    def _watch(self) -> Failure | None:
+        watchdog = Watchdog(self._job)
+        first_sign: float | None = None
+        while True:
+            patiently(self._poll)
+            if reason := self._stop_reason():
+                return self._stop(reason)
+            status = self._status
+            states = {node.state for node in status.nodes} if status else set()
+            outcome = Outcome.peek(self._folder.outcome)
+            if states == {"succeeded"} and outcome and outcome.finished:
+                return None
+            has_ended = status is None or status.failure or "failed" in states or states == {"succeeded"}
+            if watchdog.is_investigating:
+                if hang := watchdog.check():
+                    return next((f for f in diagnose.evidence(self._job, None) if f.cause == "hang"), hang)
+            elif has_ended or any(f.cause != "hang" for f in self._recorded()):
+                first_sign = first_sign or time.monotonic()
+                if failure := self._cause(time.monotonic() - first_sign):
+                    return failure
+            elif status and "waiting" in states:
+                if failure := self._check_start(status):
+                    return failure
+                watchdog = Watchdog(self._job)
+            else:
+                watchdog.check()
+            self._pause()
+
+    def _recorded(self) -> list[Failure]:
+        return [failure for path in self._folder.failures() if (failure := Failure.peek(path))]
+
+    def _pause(self) -> None:
+        until = time.monotonic() + self._launcher.poll_seconds
+        while time.monotonic() < until and not self._signal:
+            time.sleep(0.05)
+
+    def _cause(self, waited: float) -> Failure | None:
+        found = diagnose.evidence(self._job, self._status)
+        if found and (found[0].cause != "peer" or waited > _SETTLE_SECONDS):
+            return found[0]
+        if waited <= _SETTLE_SECONDS:
+            return None
+        if self._status is None:
+            return Failure(cause="fatal", message=f"Somebody deleted the job {self._job.name}.")
+        node = next((index for index, node in enumerate(self._status.nodes) if node.state == "failed"), 0)
+        log = self._folder.log(node)
+        written = log.read_text(errors="replace") if log.exists() else ""
+        return diagnose.from_log(node, written + self._scheduler_log(node))
+
+    def _check_start(self, status: JobStatus) -> Failure | None:
+        now = time.monotonic()
+        for waiting in status.waiting:
+            if waiting.reason not in self._waiting_since:
+                console.note(f"waiting: {waiting.reason}")
+        self._waiting_since = {w.reason: self._waiting_since.get(w.reason, now) for w in status.waiting}
+        if any(waiting.is_queued for waiting in status.waiting):
+            self._unqueued = now
+        for waiting in status.waiting:
+            if (
+                waiting.certain_after is not None
+                and now - self._waiting_since[waiting.reason] >= waiting.certain_after
+            ):
+                return Failure(cause="fatal", message=f"The job cannot start: {waiting.reason}")
+        if now - self._unqueued > (limit := self._job.settings.cluster.start_seconds):
+            reasons = "; ".join(self._waiting_since) or "its nodes have not appeared"
+            return Failure(
+                cause="fatal", message=f"The job did not start in cluster.start_seconds={limit}: {reasons}"
+            )
+        return None
+
+    def _stop(self, reason: str) -> Failure:
+        """Have the nodes save. The job is cancelled first, as we may have only a second to live."""
+        Failure(cause="preempted", message=f"was stopped by {reason}").leave(self._folder.save_request)
+        console.note("stopping")
+        with contextlib.suppress(TrainlaneError):
+            self._remove(self._job.settings.cluster.grace_seconds + 5)
+        steps = self._folder.run.checkpoint_steps()
+        saved = f" Step {steps[-1]:,} is saved." if steps else ""
+        return Failure(
+            cause="stopped",
+            message=f"Stopped by {reason}.{saved} To continue, run again with the name {self._folder.run.name}",
+        )
+
+    def _remove(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        patiently(lambda: self._launcher.cancel(self._job), seconds)
+        while patiently(lambda: self._launcher.status(self._job), seconds) and time.monotonic() < deadline:
+            self._relay_log()
+            time.sleep(min(self._launcher.poll_seconds, 0.5))
+
+    def _relay_log(self) -> None:
+        """Pass on the whole lines that the first node has written since last time."""
+        with contextlib.suppress(OSError), self._folder.log(0).open("rb") as file:
+            file.seek(self._log_position)
+            lines, newline, _ = file.read().rpartition(b"\n")
+            self._log_position += len(lines + newline)
+            console.write((lines + newline).decode(errors="replace"))
+
+    def _scheduler_log(self, node: int) -> str:
+        with contextlib.suppress(Unreachable, TrainlaneError):
+            return self._launcher.logs(self._job, node)
+        return ""
+
+    def _keep_logs(self) -> None:
+        """Nodes write their own logs. Fetch those of the ones that never got that far."""
+        for index, node in enumerate(self._status.nodes if self._status else []):
+            log = self._folder.log(index)
+            if node.state == "failed" and not (log.exists() and log.stat().st_size):
+                with contextlib.suppress(OSError):
+                    log.write_text(self._scheduler_log(index))

@@ -1,0 +1,110 @@
+"""Nodes as processes on this machine, with the variables that the training operator would give them."""
+
+import contextlib
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from typing import IO
+
+import psutil
+
+from trainlane import host
+from trainlane.launch.base import Job, JobStatus, NodeStatus
+from trainlane.workspace.layout import SHARED_HOST
+from trainlane.workspace.records import Failure
+
+
+def _variables(job: Job, node: int, port: int) -> dict[str, str]:
+    cluster = job.settings.cluster
+    return {
+        "PET_MASTER_ADDR": "127.0.0.1",
+        "PET_MASTER_PORT": str(port),
+        "PET_NNODES": str(cluster.nodes),
+        "PET_NPROC_PER_NODE": str(cluster.procs_per_node or 1),
+        "PET_NODE_RANK": str(node),
+        SHARED_HOST: str(job.folder.path),
+    }
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _leftovers(job: Job) -> list[psutil.Process]:
+    """The job's processes, found by their mark, since those of a killed node have lost their parent."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.environ().get(SHARED_HOST) == str(job.folder.path):
+                found.append(process)
+    return found
+
+
+class LocalLauncher:
+    name = "local"
+    poll_seconds = 0.05
+
+    def __init__(self) -> None:
+        self._nodes: dict[str, list[tuple[subprocess.Popen[bytes], IO[bytes]]]] = {}
+        self._cancelled: set[str] = set()
+
+    def render(self, job: Job) -> str:
+        command = shlex.join(host.python("trainlane.node", job.folder.path))
+        lines = [
+            " ".join(f"{key}={shlex.quote(value)}" for key, value in _variables(job, node, 23456).items())
+            + f" {command} &"
+            for node in range(job.settings.cluster.nodes)
+        ]
+        return "\n".join(["# The local launcher starts these, on a free port.", *lines, "wait", ""])
+
+    def submit(self, job: Job) -> None:
+        if job.name in self._nodes:
+            return
+        port, loopback = _free_port(), "lo0" if sys.platform == "darwin" else "lo"
+        nodes = self._nodes[job.name] = []
+        for node in range(job.settings.cluster.nodes):
+            errors = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the launcher)
+            process = subprocess.Popen(
+                host.python("trainlane.node", job.folder.path),
+                env={"GLOO_SOCKET_IFNAME": loopback, **os.environ, **_variables(job, node, port)},
+                stdin=subprocess.PIPE,  # it closes when we die, however that happens
+                stdout=subprocess.DEVNULL,
+                stderr=errors,
+                start_new_session=True,
+            )
+            nodes.append((process, errors))
+
+    def status(self, job: Job) -> JobStatus | None:
+        codes = [process.poll() for process, _ in self._nodes.get(job.name, [])]
+        if not codes or (job.name in self._cancelled and None not in codes):
+            leftovers = _leftovers(job)
+            host.send(leftovers)
+            psutil.wait_procs(leftovers, timeout=2)
+            return None
+        return JobStatus([self._node_status(job, node, code) for node, code in enumerate(codes)])
+
+    def _node_status(self, job: Job, node: int, code: int | None) -> NodeStatus:
+        if not code:
+            return NodeStatus("running" if code is None else "succeeded")
+        if code < 0:
+            message = f"was killed by {signal.Signals(-code).name}"
+            return NodeStatus("failed", Failure(cause="lost", message=message, node=node))
+        return NodeStatus("failed")
+
+    def logs(self, job: Job, node: int) -> str:
+        if job.name not in self._nodes:
+            return ""
+        errors = self._nodes[job.name][node][1]
+        return os.pread(errors.fileno(), 1 << 20, 0).decode(errors="replace")
+
+    def cancel(self, job: Job) -> None:
+        self._cancelled.add(job.name)
+        for process, _ in self._nodes.get(job.name, []):
+            process.terminate()
+            process.send_signal(signal.SIGCONT)  # a stopped process would never see the other signal

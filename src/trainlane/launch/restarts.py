@@ -1,0 +1,129 @@
+"""Runs a stage as a job, and as a fresh job after each failure that a restart can cure.
+
+Ranks that restart one by one miss each other at the rendezvous, so the whole group is always replaced.
+"""
+
+import time
+
+from trainlane import console
+from trainlane.errors import Interrupted
+from trainlane.launch import diagnose, lease
+from trainlane.launch.base import Job, Launcher, job_name
+from trainlane.launch.follow import Follower, patiently
+from trainlane.settings import Settings
+from trainlane.workspace import AttemptFolder, RunFolder
+from trainlane.workspace.records import Attempt, Beat, Failure, JobSpec, Outcome
+
+
+def run_job(launcher: Launcher, run: RunFolder, spec: JobSpec) -> tuple[AttemptFolder, Outcome]:
+    settings = Settings.model_validate(spec.settings)
+    failures: list[Failure] = []
+    job = _find_live_job(launcher, run, settings, spec)
+    while True:
+        hangs = sum(failure.cause == "hang" for failure in failures)
+        job = job or _new_job(launcher, run, settings, spec.model_copy(update={"hangs": hangs}))
+        try:
+            failure = Follower(launcher, job).run()
+        except Exception as error:
+            _close(run, Failure(cause="fatal", message=str(error)))
+            raise
+        _close(run, failure)
+        if failure is None:
+            return job.folder, Outcome.load(job.folder.outcome)
+        if failure.cause in diagnose.PERMANENT:
+            raise diagnose.as_error(job, failure)
+        if failure.cause == "error" and any(_is_same(failure, earlier) for earlier in failures):
+            raise diagnose.as_error(
+                job, failure, "The same error came twice, so another restart would not help."
+            )
+        limit = settings.cluster.max_restarts
+        if failure.cause == "preempted":
+            plan = "Restarting; pre-emption does not count as a failure"
+        else:
+            failures.append(failure)
+            if len(failures) > limit:
+                raise diagnose.as_error(
+                    job, failure, f"cluster.max_restarts={limit} is used up." * bool(limit)
+                )
+            plan = f"Restart {len(failures)} of {limit}"
+        console.warn(f"{diagnose.describe(failure)} {plan}.")
+        _back_off(run, 1 if failure.cause == "preempted" else min(3 ** (len(failures) - 1), 300))
+        job = None
+
+
+def _is_same(one: Failure, other: Failure) -> bool:
+    """The same exception at the same step. The rest of a message often holds addresses or times."""
+    return len({(f.cause, f.step, f.message.partition(":")[0]) for f in (one, other)}) == 1
+
+
+def _back_off(run: RunFolder, seconds: float) -> None:
+    for _ in range(int(seconds * 10)):
+        if run.stop_request.exists():
+            raise Interrupted(f"Stopped by `trainlane stop`. To continue, run again with the name {run.name}")
+        time.sleep(0.1)
+
+
+def _find_live_job(launcher: Launcher, run: RunFolder, settings: Settings, spec: JobSpec) -> Job | None:
+    """The job of a step that died, if it is still doing what we would ask of a new one."""
+    attempts = run.state().attempts
+    if not attempts or attempts[-1].cause != "running":
+        return None
+    last = attempts[-1]
+    job = Job(last.job, settings, run.attempt(last.name))
+    if last.launcher == launcher.name and patiently(lambda: launcher.status(job)):
+        earlier = JobSpec.peek(job.folder.spec)
+        if (
+            earlier
+            and earlier.model_copy(update={"hangs": 0}) == spec
+            and not job.folder.save_request.exists()
+        ):
+            console.note(f"attaching to the running job {job.name}")
+            return job
+        patiently(lambda: launcher.cancel(job))
+    lease.revoke(run)
+    _close(run, Failure(cause="lost", message="lost the step that followed it"), unattended=True)
+    return None
+
+
+def _new_job(launcher: Launcher, run: RunFolder, settings: Settings, spec: JobSpec) -> Job:
+    state = run.state()
+    number = sum(attempt.stage == spec.stage for attempt in state.attempts) + 1
+    while (folder := run.attempt(f"{spec.stage}-{number}")).path.exists():
+        number += 1
+    folder.path.mkdir(parents=True)
+    spec.save(folder.spec)
+    name = job_name(run.name, folder.name, settings.cluster.volume)
+    # Recorded before it is submitted, so that no job can exist which a restarted step does not know of.
+    state.attempts.append(
+        Attempt(
+            stage=spec.stage,
+            number=number,
+            job=name,
+            launcher=launcher.name,
+            world_size=settings.cluster.world_size,
+            started=time.time(),
+        )
+    )
+    run.save_state(state)
+    return Job(name, settings, folder)
+
+
+def _close(run: RunFolder, failure: Failure | None, *, unattended: bool = False) -> None:
+    """Complete the record of the last attempt."""
+    state = run.state()
+    attempt = state.attempts[-1]
+    folder = run.attempt(attempt.name)
+    attempt.cause = failure.cause if failure else "finished"
+    attempt.message = diagnose.describe(failure) if failure else ""
+    attempt.ended = time.time()
+    if unattended:
+        attempt.ended = max((path.stat().st_mtime for path in folder.path.glob("*")), default=attempt.started)
+    if attempt.stage == "train" and (beat := Beat.peek(folder.beat(0))):
+        saved = max(run.checkpoint_steps(), default=0)
+        attempt.first_step, attempt.step_seconds = beat.first_step, beat.step_seconds
+        attempt.last_step = max(beat.step, saved) if beat.phase != "starting" else beat.step
+        attempt.steps_lost = max(attempt.last_step - saved, 0)
+    run.save_state(state)
+    for stack in folder.path.glob("*.stack.txt"):
+        if not stack.stat().st_size:
+            stack.unlink()

@@ -1,0 +1,1 @@
+"""The command that every launcher starts on each node: `python -m trainlane.node ATTEMPT_FOLDER`."""

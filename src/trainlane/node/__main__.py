@@ -1,0 +1,18 @@
+import sys
+from pathlib import Path
+
+from trainlane.errors import explain
+from trainlane.node.supervisor import Supervisor
+from trainlane.workspace import AttemptFolder
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
+        print("usage: python -m trainlane.node ATTEMPT_FOLDER\nLaunchers start this on each node of a job.")
+        sys.exit(0 if "--help" in sys.argv else 2)
+    try:
+        sys.exit(Supervisor(AttemptFolder(Path(sys.argv[1]))).run())
+    except Exception as error:
+        if not (known := explain(error)):
+            raise
+        print(known, file=sys.stderr)
+        sys.exit(known.exit_code)

@@ -1,0 +1,155 @@
+"""Watches over one node's ranks: passes on requests to stop, obeys the lease, and records how they ended."""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+
+import psutil
+
+from trainlane import host
+from trainlane.errors import InputError
+from trainlane.node.torchrun import Torchrun, describe_exit, environment
+from trainlane.settings import Settings
+from trainlane.workspace import AttemptFolder
+from trainlane.workspace.layout import SHARED_HOST
+from trainlane.workspace.records import Beat, Cause, Failure, JobSpec, Lease, Outcome
+
+STOPPED_EARLY = 75  # EX_TEMPFAIL: no scheduler may take a job that was stopped for a finished one
+_FROZEN_SECONDS = 20
+
+
+def _status(process: psutil.Process) -> str:
+    with contextlib.suppress(psutil.Error):
+        if process.is_running():
+            return str(process.status())
+    return psutil.STATUS_ZOMBIE
+
+
+class Supervisor:
+    def __init__(self, attempt: AttemptFolder) -> None:
+        self._attempt = attempt
+        self._node = int(os.environ.get("PET_NODE_RANK", 0))
+        spec = JobSpec.find(attempt.spec)
+        if spec is None:
+            raise InputError(f"{attempt.spec} is missing on this node. All nodes must share one workspace.")
+        self._saves = spec.stage == "train"
+        self._cluster = Settings.model_validate(spec.settings).cluster
+        self._oom_kills = host.oom_kills()
+        self._stop_reason = ""
+        self._deadline: float | None = None
+        self._lease: Lease | None = None
+        self._lease_seen = self._last_moving = time.monotonic()
+        self._stacks_dumped = False
+
+    def run(self) -> int:
+        os.umask(0o002)  # the next job may run under another UID of the same group
+        log = self._attempt.log(self._node)
+        if log.exists():  # the operator has replaced a pod, but a rank cannot join a group that has formed
+            self._record("lost", "was replaced while the job ran")
+            return 1
+        log.touch()
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda got, _: self._ask_to_stop(f"received {signal.Signals(got).name}"))
+        if SHARED_HOST in os.environ:
+            host.when_closed(0, lambda: self._ask_to_stop("lost the step that started it"))
+        torchrun = Torchrun(self._attempt, log, environment(self._cluster.env))
+        try:
+            return self._supervise(torchrun)
+        finally:
+            torchrun.kill()
+
+    def _ask_to_stop(self, reason: str) -> None:
+        self._stop_reason = self._stop_reason or reason
+
+    def _supervise(self, torchrun: Torchrun) -> int:
+        while True:
+            code = torchrun.wait(0.1)
+            ended = {rank: p for rank, p in torchrun.ranks().items() if _status(p) == psutil.STATUS_ZOMBIE}
+            if ended or code is not None:
+                return self._conclude(torchrun, ended)
+            if not self._holds_lease():
+                return 1
+            if self._is_out_of_time():
+                return STOPPED_EARLY
+            self._attend_to_hangs(torchrun)
+
+    def _holds_lease(self) -> bool:
+        lease = Lease.peek(self._attempt.run.lease)
+        if lease and lease != self._lease:
+            self._lease, self._lease_seen = lease, time.monotonic()
+        # Judged by our own clock alone, so clocks need not agree.
+        if time.monotonic() - self._lease_seen > self._cluster.lease_seconds:
+            self._ask_to_stop(f"saw no lease for {self._cluster.lease_seconds} s")
+        return lease is None or lease.attempt == self._attempt.name
+
+    def _is_out_of_time(self) -> bool:
+        attempt = self._attempt
+        if self._deadline is None and (self._stop_reason or attempt.save_request.exists()):
+            if self._stop_reason and not attempt.save_request.exists():
+                print(f"node {self._node} {self._stop_reason}: stopping", flush=True)
+                self._failure("preempted", self._stop_reason).leave(attempt.save_request)
+            beat = Beat.peek(attempt.beat(0))
+            has_work_to_save = self._saves and beat is not None and beat.phase != "starting"
+            self._deadline = time.monotonic() + (self._cluster.grace_seconds if has_work_to_save else 0)
+        return self._deadline is not None and time.monotonic() >= self._deadline
+
+    def _attend_to_hangs(self, torchrun: Torchrun) -> None:
+        ranks = torchrun.ranks()
+        stopped = [
+            rank
+            for rank, p in (*ranks.items(), (None, torchrun.agent))
+            if _status(p) == psutil.STATUS_STOPPED
+        ]
+        if not stopped:
+            self._last_moving = time.monotonic()
+        elif (
+            time.monotonic() - self._last_moving > _FROZEN_SECONDS
+        ):  # certain, even in a phase that may be slow
+            self._attempt.stack_request.touch()
+        if self._attempt.stack_request.exists() and not self._stacks_dumped:
+            self._stacks_dumped = True
+            time.sleep(1.5)  # the ranks that can, say where they are
+            if stopped:
+                what = "is frozen (stopped by a signal)"
+                self._record(
+                    "hang", what if stopped[0] is not None else f"has a torchrun that {what}", stopped[0]
+                )
+            host.send(ranks.values(), signal.SIGUSR2)
+            host.send(ranks.values(), signal.SIGCONT)  # a stopped process prints its stack only when woken
+
+    def _conclude(self, torchrun: Torchrun, ended: dict[int, psutil.Process]) -> int:
+        if outcome := Outcome.peek(self._attempt.outcome):
+            if not outcome.finished:
+                return STOPPED_EARLY
+            if (code := torchrun.wait(60)) == 0:
+                return 0
+        noticed = time.time()
+        code = torchrun.wait(1.5)  # for its account of the exit codes
+        silent = [rank for rank in ended if not self._attempt.rank_failure(rank).exists()]
+        torchrun.kill()
+        if host.oom_kills() > self._oom_kills:
+            self._record("host-memory", "was killed for want of memory", min(silent, default=None), noticed)
+        elif silent:
+            self._record("killed", torchrun.end_of(ended[silent[0]].pid), silent[0], noticed)
+        elif not ended:
+            error = torchrun.last_error()
+            cause: Cause = (
+                "peer" if "Dist" in error or "Rendezvous" in error else "error" if error else "killed"
+            )
+            self._record(cause, error or f"has a torchrun that {describe_exit(code or 0)}", None, noticed)
+        return 1
+
+    def _failure(self, cause: Cause, message: str, rank: int | None = None, when: float = 0) -> Failure:
+        return Failure(
+            cause=cause,
+            message=message,
+            time=when or time.time(),
+            node=self._node,
+            host=socket.gethostname(),
+            rank=rank,
+        )
+
+    def _record(self, cause: Cause, message: str, rank: int | None = None, when: float = 0) -> None:
+        self._failure(cause, message, rank, when).leave(self._attempt.node_failure(self._node))

@@ -1,0 +1,98 @@
+"""This node's torchrun process, its ranks and its output."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import threading
+from collections import deque
+from pathlib import Path
+
+import psutil
+
+from trainlane import console, host
+from trainlane.workspace import AttemptFolder
+
+
+class Torchrun:
+    def __init__(self, attempt: AttemptFolder, log: Path, environment: dict[str, str]) -> None:
+        self._log = log
+        self._tail: deque[str] = deque(maxlen=300)
+        self._ranks: dict[int, psutil.Process] = {}
+        self._expected = int(environment.get("PET_NPROC_PER_NODE", 1))
+        # In a session of its own, so that a signal to our group is ours to act on: torchrun would give the
+        # ranks 30 seconds whatever the grace period. It reads the rendezvous from the PET_* variables.
+        self._process = subprocess.Popen(
+            host.python(
+                "torch.distributed.run", "--no-python", *host.python("trainlane.training", attempt.path)
+            ),
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self.agent = psutil.Process(self._process.pid)
+        self._copier = threading.Thread(target=self._copy_output, daemon=True)
+        self._copier.start()
+
+    def _copy_output(self) -> None:
+        assert self._process.stdout
+        for raw in self._process.stdout:
+            line = raw.decode(errors="replace")
+            self._tail.append(line)
+            console.write(line)
+            # Closing the file each time makes a network file system show the line to the follower.
+            with contextlib.suppress(OSError), self._log.open("ab") as file:
+                file.write(raw)
+
+    def ranks(self) -> dict[int, psutil.Process]:
+        """The ranks started so far, ended ones included."""
+        if len(self._ranks) < self._expected:
+            with contextlib.suppress(psutil.Error):
+                for child in self.agent.children():
+                    if "trainlane.training" in child.cmdline() and "LOCAL_RANK" in (
+                        variables := child.environ()
+                    ):
+                        self._ranks[int(variables["RANK"])] = child
+        return self._ranks
+
+    def wait(self, seconds: float) -> int | None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self._process.wait(seconds)
+        return None
+
+    def kill(self) -> None:
+        host.send(
+            p
+            for root in (*self.ranks().values(), self.agent)
+            if root.is_running()
+            for p in host.family(root.pid)
+        )
+        self._process.wait()
+        self._copier.join(2)
+
+    def end_of(self, pid: int) -> str:
+        """How torchrun says that a rank ended."""
+        output = "".join(self._tail)
+        match = re.search(rf"exitcode\s*: (-?\d+)(?:\) local_rank: \d+)? \(pid: {pid}\)", output)
+        return describe_exit(int(match[1])) if match else "ended suddenly"
+
+    def last_error(self) -> str:
+        errors = [
+            line.strip() for line in self._tail if re.match(r"[\w.]*(Error|Exception)\b|\S+python\S*: ", line)
+        ]
+        return errors[-1] if errors else ""
+
+
+def describe_exit(code: int) -> str:
+    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+
+def environment(extra: dict[str, str]) -> dict[str, str]:
+    defaults = {
+        "OMP_NUM_THREADS": "1",  # each rank raises this to its share of the CPU quota
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+    }
+    return defaults | dict(os.environ) | extra

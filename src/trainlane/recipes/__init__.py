@@ -1,0 +1,1 @@
+"""Shipped recipes, and the samples that they train on. A recipe's first line describes it."""

@@ -1,0 +1,57 @@
+"""The building blocks of the schema: field declarations and value types."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from trainlane.settings.text import typed
+
+IMAGE = "image-classification"
+TEXT = "causal-lm"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
+    )
+
+
+def setting(default: Any, help: str, *, only: str = "", free: bool = False, **limits: Any) -> Any:
+    """Declare a setting.
+
+    `only` names the one task that it applies to. `free` lets it change when a run is continued.
+    """
+    return Field(default, description=help, json_schema_extra={"only": only, "free": free}, **limits)
+
+
+def parse_size(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d+)?) ?(?:([kmgt])(i)?)?b?", value.strip().lower())
+    if not match:
+        raise ValueError("should be a size, such as 500MB or 1Gi")
+    power = " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def _parse_list(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _parse_digest(value: Any) -> Any:
+    if isinstance(value, dict):
+        for name in value:
+            if "/" in name or name.startswith("."):
+                raise ValueError(f"'{name}' should be a plain file name")
+        return {name: _parse_digest(digest or "none") for name, digest in value.items()}
+    digest = str(value).lower().removeprefix("sha256:")
+    if not re.fullmatch(r"([0-9a-f]{64})?", digest):
+        raise ValueError("should be a SHA-256 checksum of 64 hexadecimal digits")
+    return digest
+
+
+Size = Annotated[int, BeforeValidator(parse_size)]
+Names = Annotated[list[str], BeforeValidator(_parse_list)]
+Digests = Annotated[str | dict[str, str], BeforeValidator(_parse_digest)]
+Document = Annotated[dict[str, Any], BeforeValidator(typed)]

@@ -1,0 +1,145 @@
+"""From a recipe and overrides to checked settings. Later layers win."""
+
+import difflib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from trainlane.errors import InputError
+from trainlane.settings.schema import Settings
+from trainlane.settings.text import MAX_BYTES, parse_override, parse_yaml
+
+RECIPES = Path(__file__).parent.parent / "recipes"
+
+_DEFAULTS = {entry.key: entry.value for entry in Settings().entries()}
+_SECTIONS = {key.partition(".")[0] for key in _DEFAULTS if "." in key}
+# These describe one source, and would be wrong for another.
+_BOUND_TO_SOURCE = ("data.sha256", "data.mirrors", "data.classes", "data.format")
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
+
+
+def find_recipe(recipe: str, folders: Sequence[Path] = (Path(),)) -> Path | None:
+    """The file that a recipe's name or path stands for. None when the recipe is YAML text."""
+    shipped = shipped_recipes()
+    if recipe in shipped:
+        return shipped[recipe]
+    for folder in folders:
+        path = folder / os.path.expanduser(recipe)  # noqa: PTH111
+        if os.path.isfile(path):  # noqa: PTH113 (unlike Path's, it accepts any text)
+            return path.absolute()
+    if "\n" in recipe or ": " in recipe or recipe.startswith("{"):
+        return None
+    raise InputError(
+        f"'{recipe}' is neither a file nor a shipped recipe.{suggest(recipe, shipped)} "
+        f"The shipped ones are {', '.join(shipped)}."
+    )
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean '{close[0]}'?" if close else ""
+
+
+def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if key in _SECTIONS:
+        if not isinstance(value, dict | None):
+            raise InputError(f"'{key}' is a section, and takes settings such as {_nearest(key + '.')}.")
+        for inner, item in (value or {}).items():
+            yield from _flatten(f"{key}.{inner}", item)
+    elif key in _DEFAULTS or isinstance(_DEFAULTS.get(".".join(key.split(".")[:2])), dict):
+        yield key, value
+    else:
+        raise InputError(f"Unknown setting '{key}'. Did you mean '{_nearest(key)}'?")
+
+
+def _nearest(key: str) -> str:
+    same_name = [known for known in _DEFAULTS if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    candidates = same_name or [*_DEFAULTS, *(() if "." in key else _SECTIONS)]
+    return difflib.get_close_matches(key, candidates, n=1, cutoff=0)[0]
+
+
+def _recipe_layer(recipe: str, folders: Sequence[Path]) -> dict[str, Any]:
+    path = find_recipe(recipe, folders)
+    origin = str(path or "The recipe")
+    if path:
+        with path.open("rb") as file:
+            document = parse_yaml(file.read(MAX_BYTES + 1), origin)
+    else:
+        document = parse_yaml(recipe, origin)
+    if not isinstance(document, dict):
+        raise InputError(f"{origin} should be a mapping of settings, such as 'train: {{epochs: 3}}'.")
+    layer: dict[str, Any] = {}
+    for key, value in (pair for item in document.items() for pair in _flatten(*item)):
+        if key in layer:
+            raise InputError(f"{origin} gives '{key}' twice. Keep one.")
+        layer[key] = value
+    return layer
+
+
+def _merge(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for layer in layers:
+        if "data.source" in flat and layer.get("data.source", flat["data.source"]) != flat["data.source"]:
+            flat = {key: value for key, value in flat.items() if key not in _BOUND_TO_SOURCE}
+        if layer.get("train.epochs"):
+            flat.pop("train.max_steps", None)  # it would silently outrank the newer wish
+        for key, value in layer.items():
+            if key not in _DEFAULTS:  # one item of a mapping, such as cluster.env.NCCL_DEBUG
+                section, name, item = key.split(".", 2)
+                key = f"{section}.{name}"
+                old = flat.get(key)
+                items = (old if isinstance(old, dict) else {}) | {item: value}
+                value = {name: given for name, given in items.items() if given is not None}
+            flat[key] = value
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, _, name = key.rpartition(".")
+        if value is not None and not (value == "auto" and _DEFAULTS[key] is None):
+            (nested.setdefault(section, {}) if section else nested)[name] = value
+    return nested
+
+
+def _validate(values: dict[str, Any]) -> Settings:
+    try:
+        settings = Settings.model_validate(values)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            key = ".".join(map(str, problem["loc"]))
+            reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            given = "" if isinstance(problem["input"], dict) else f" is {problem['input']!r}, but"
+            problems.append(f"{key}{given or ':'} {reason.partition(', unable to')[0]}.")
+        raise InputError("\n".join(problems)) from None
+    for entry in settings.entries():
+        if entry.only not in ("", settings.task) and entry.value != entry.field.default:
+            raise InputError(
+                f"{entry.key} applies to {entry.only}, and this task is {settings.task}. Remove it."
+            )
+    for key, value in (("data.source", settings.data.source), ("model.name", settings.model.name)):
+        if not value:
+            raise InputError(f"{key} is not set. Give it in the recipe, or add {key}=... to the overrides.")
+    return settings
+
+
+def load(
+    recipe: str,
+    overrides: Iterable[str] = (),
+    form: Mapping[str, Any] | None = None,
+    folders: Sequence[Path] = (Path(),),
+) -> Settings:
+    """Merge defaults, a recipe (a shipped name, a file in `folders`, or YAML), a run form and overrides."""
+    given = dict(pair for item in overrides for pair in _flatten(*parse_override(item)))
+    return _validate(_merge([_recipe_layer(recipe, folders), form or {}, given]))
+
+
+def dump(settings: Settings, *, brief: bool = False) -> str:
+    """Settings as a recipe. A brief one leaves out the defaults."""
+    values = settings.model_dump(mode="json", exclude_defaults=brief)
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,135 @@
+"""Reading YAML and overrides without guessing types.
+
+YAML 1.1 turns `off` into a boolean, `007` into 7 and leaves `2e-5` as text. Here every scalar stays
+text until the schema, which knows each field's type, converts it.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from trainlane.errors import InputError
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+
+_KEY = re.compile(r"[A-Za-z_][^\s=\"'\[\]{}]*=")
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"' r"|'(?:[^']|'')*'", re.DOTALL)
+
+
+class Plain(str):
+    """A scalar that was written without quotes, and so may stand for a number or a boolean."""
+
+
+def typed(value: Any) -> Any:
+    """Give plain scalars their JSON types, for values that are passed on without a schema."""
+    if isinstance(value, dict):
+        return {str(key): typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [typed(item) for item in value]
+    if not isinstance(value, Plain):
+        return value
+    if value.lower() in ("true", "false") or re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", value):
+        return json.loads(value.lower())
+    if re.fullmatch(r"0[0-7]{3}", value):  # a file mode, as Kubernetes reads it
+        return int(value, 8)
+    return str(value)
+
+
+def parse_yaml(text: str | bytes, origin: str) -> Any:
+    """Turn YAML into dicts, lists, None and text."""
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{origin} is larger than 1 MiB. Is it really a recipe?")
+    budget = iter(range(MAX_VALUES))  # aliases can multiply a short text without limit
+
+    def convert(node: yaml.Node, depth: int) -> Any:
+        if depth > MAX_DEPTH or next(budget, None) is None:
+            raise RecursionError
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
+            raise InputError(f"{origin}, line {node.start_mark.line + 1}: YAML tags are not supported.")
+        if isinstance(node, yaml.SequenceNode):
+            return [convert(item, depth + 1) for item in node.value]
+        if isinstance(node, yaml.ScalarNode):
+            if node.style:
+                return node.value
+            return None if node.tag.endswith(":null") else Plain(node.value)
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for key, item in node.value:
+            where = f"{origin}, line {key.start_mark.line + 1}"
+            value = convert(item, depth + 1)
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError(f"{where}: a key must be a name.")
+            if key.value in own:
+                raise InputError(f"{where}: '{key.value}' is given twice. Keep one.")
+            if key.tag.endswith(":merge"):
+                for base in value if isinstance(value, list) else [value]:
+                    if not isinstance(base, dict):
+                        raise InputError(f"{where}: '<<' takes a mapping.")
+                    merged = base | merged
+            else:
+                own[key.value] = value
+        return merged | own
+
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+        return None if root is None else convert(root, 0)
+    except RecursionError:
+        raise InputError(
+            f"{origin} nests deeper than {MAX_DEPTH} or has over {MAX_VALUES:,} values."
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError):
+        raise InputError(f"{origin} is not YAML text. Save it as UTF-8.") from None
+
+
+def split_overrides(text: str) -> Iterator[str]:
+    """Cut a form's text into `key=value` items, at white space that a key follows."""
+    text = re.sub(r"(?m)^\s*#.*$", "", text).strip()
+    start = position = depth = 0
+    while position < len(text):
+        character = text[position]
+        opens_value = depth > 0 or text[position - 1] == "="
+        if opens_value and (quoted := _QUOTED.match(text, position)):
+            position = quoted.end()
+            continue
+        if character in "[{" and opens_value:
+            depth += 1
+        elif character in "]}" and depth:
+            depth -= 1
+        elif not depth and (character == "\n" or (character.isspace() and _KEY.match(text, position + 1))):
+            if item := text[start:position].strip():
+                yield item
+            start = position
+        position += 1
+    if item := text[start:].strip():
+        yield item
+
+
+def parse_override(item: str) -> tuple[str, Any]:
+    """Read one `key=value`. Only lists, mappings and quoted values go through YAML."""
+    key, equals, value = item.partition("=")
+    key = key.strip()
+    if not equals or not key:
+        raise InputError(f"'{item}' is not an override. Write key=value, such as train.epochs=3.")
+    is_template = value.startswith(("{{", "{%"))
+    if _QUOTED.fullmatch(value) or (value[:1] + value[-1:] in ("[]", "{}") and not is_template):
+        return key, parse_yaml(value, f"The value of {key}")
+    return key, None if value in ("", "null") else Plain(value)
+
+
+def join_overrides(items: list[str]) -> str:
+    """The text that `split_overrides` cuts back into these items."""
+    lines = []
+    for item in items:
+        key, value = parse_override(item)
+        if isinstance(value, Plain) and not re.fullmatch(r"[^\s\"'\[\]{}]*", value):
+            item = f"{key}={json.dumps(value, ensure_ascii=False)}"
+        lines.append(item)
+    return "\n".join(lines)

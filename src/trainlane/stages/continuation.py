@@ -1,0 +1,72 @@
+"""Decides whether a run may continue under new settings: only where its result would stay the same."""
+
+from trainlane.errors import RunConflict
+from trainlane.settings import Settings
+from trainlane.workspace import RunFolder
+from trainlane.workspace.records import Basis
+
+
+def _fixed(settings: Settings) -> dict[str, object]:
+    return {entry.key: entry.value for entry in settings.entries() if not entry.free}
+
+
+def _earlier(run: RunFolder) -> Basis | None:
+    return run.state().basis if run.has_progress() else None
+
+
+def _refuse(run: RunFolder, differences: list[str]) -> None:
+    if differences:
+        listed = "".join(f"\n  {difference}" for difference in differences)
+        raise RunConflict(
+            f"The run {run.name} cannot continue, because these changes would alter its result:{listed}\n"
+            "Restore them, or choose another name."
+        )
+
+
+def check_settings(run: RunFolder, settings: Settings) -> int:
+    """Refuse settings that contradict the run's checkpoints. Gives the global batch to train with."""
+    train = settings.train
+    wanted = train.global_batch(settings.cluster.world_size)
+    basis = _earlier(run)
+    if basis is None:
+        return wanted
+    # A setting that is newer than the run had, in effect, its default.
+    before, now = _fixed(Settings()) | basis.settings, _fixed(settings)
+    differences = [
+        f"{key}: {before[key]!r} -> {value!r}" for key, value in now.items() if before[key] != value
+    ]
+    # With only the number of processes changed, the global batch is kept by accumulation or uneven shares.
+    only_resized = not train.global_batch_size and train.global_batch(1) == basis.batch_per_process
+    if wanted != basis.global_batch and not only_resized:
+        differences.append(
+            f"the global batch: {basis.global_batch} -> {wanted} "
+            f"(train.global_batch_size={basis.global_batch} keeps it at any train.batch_size)"
+        )
+    _refuse(run, differences)
+    return basis.global_batch
+
+
+def check(run: RunFolder, settings: Settings, dataset_digest: str, base_model_digest: str) -> Basis:
+    """Also compare the data and the starting weights, by content. Gives the basis to record."""
+    basis = Basis(
+        settings=_fixed(settings),
+        dataset_digest=dataset_digest,
+        base_model_digest=base_model_digest,
+        global_batch=check_settings(run, settings),
+        batch_per_process=settings.train.global_batch(1) if not settings.train.global_batch_size else 0,
+    )
+    if earlier := _earlier(run):
+        compared = (
+            (f"the data (data.source is now {settings.data.source})", earlier.dataset_digest, dataset_digest),
+            ("the starting weights", earlier.base_model_digest, base_model_digest),
+        )
+        _refuse(
+            run,
+            [
+                f"{what}: {old[:12] or 'none'} -> {new[:12] or 'none'}"
+                for what, old, new in compared
+                if old != new
+            ],
+        )
+        basis.batch_per_process = basis.batch_per_process or earlier.batch_per_process
+    return basis

@@ -1,0 +1,134 @@
+"""Merges and checks the settings and claims the run's folder, so that a typo fails before any download."""
+
+import os
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from trainlane import console
+from trainlane.data.sources import SYNTHETIC, credentials, is_remote, local_path
+from trainlane.errors import InputError
+from trainlane.launch.choose import launcher_name
+from trainlane.settings import Settings, dump, load
+from trainlane.settings.load import find_recipe
+from trainlane.settings.text import split_overrides
+from trainlane.stages import continuation
+from trainlane.stages.pointers import Ticket
+from trainlane.stages.step import claim, reporting
+from trainlane.tasks.ask import ask
+from trainlane.tasks.image import BUILT_IN_MODELS
+from trainlane.workspace import Workspace
+from trainlane.workspace.files import write_text
+from trainlane.workspace.layout import new_name
+from trainlane.workspace.records import Plan
+
+# The run form's typed parameters, and the settings that they stand for.
+FORM = {
+    "dataset": "data.source",
+    "model": "model.name",
+    "nodes": "cluster.nodes",
+    "procs_per_node": "cluster.procs_per_node",
+    "accelerator": "cluster.accelerator",
+    "epochs": "train.epochs",
+    "batch_size": "train.batch_size",
+    "learning_rate": "train.learning_rate",
+}
+
+
+def plan(recipe: str, overrides: str, name: str, form: Mapping[str, Any]) -> str:
+    """Gives the ticket that the other steps present."""
+    with reporting("plan"):
+        workspace = Workspace.of_step()
+        folders = [workspace.root]
+        given = {FORM[key]: value for key, value in form.items() if value}  # KFP has no way to say "unset"
+        settings = load(recipe, split_overrides(overrides), given, folders)
+        credentials.refuse_signed(settings)
+        recipe_file = find_recipe(recipe, folders)
+        settings = locate(settings, workspace, [*folders, *([recipe_file.parent] if recipe_file else [])])
+        settings = _fit_to_machine(check_model(settings))
+        run = workspace.run(run_name(name, recipe_file))
+        with claim(run, wait=1):
+            continuation.check_settings(run, settings)
+            ticket = Ticket(name=run.name, owner=secrets.token_hex(8))
+            Plan(owner=ticket.owner, settings=settings.model_dump(mode="json")).save(run.plan)
+            run.stop_request.unlink(missing_ok=True)
+            if not run.has_progress():
+                write_text(run.settings, dump(settings))
+        cluster = settings.cluster
+        processes = console.count(cluster.procs_per_node or 1, "process", "processes")
+        console.note(
+            f"run {run.name}: {settings.model.name} on {console.count(cluster.nodes, 'node')} x {processes}"
+        )
+        return ticket.model_dump_json()
+
+
+def run_name(name: str, recipe_file: Path | None) -> str:
+    """A name that is empty, or ends in `*`, is completed to a new one each time."""
+    if name and not name.endswith("*"):
+        return name
+    return new_name(name[:-1] or f"{recipe_file.stem.lstrip('.') if recipe_file else 'run'}-")
+
+
+def _names_weights(weights: str) -> bool:
+    return bool(re.fullmatch(r"DEFAULT|IMAGENET\w+", weights, re.IGNORECASE))
+
+
+def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) -> Settings:
+    """Check that local paths exist, and write them so that every step finds the same files."""
+
+    def settle(key: str, address: str) -> str:
+        if not address or address == SYNTHETIC or is_remote(address):
+            return address
+        try:
+            path = local_path(address, folders)
+        except InputError as error:
+            raise InputError(f"{key}: {error}") from None
+        return address if address.startswith("sample://") else workspace.portable(path)
+
+    data, weights = settings.data, settings.model.weights
+    if data.mirrors and not all(map(is_remote, (data.source, *data.mirrors))):
+        raise InputError("data.mirrors takes URLs, and applies only where data.source is one.")
+    return settings.replace(
+        data={"source": settle("data.source", data.source)},
+        model={"weights": weights if _names_weights(weights) else settle("model.weights", weights)},
+    )
+
+
+def check_model(settings: Settings) -> Settings:
+    """Refuse an unknown model, and turn torchvision's name for weights into their address."""
+    model = settings.model
+    is_named = _names_weights(model.weights)
+    if model.name in BUILT_IN_MODELS:
+        if is_named:
+            raise InputError(f"torchvision has no weights for {model.name}. Give model.weights a file.")
+        return settings
+    url = ask("weights_url", model.name, model.weights if is_named else "")
+    return settings.replace(model={"weights": url}) if is_named else settings
+
+
+def _fit_to_machine(settings: Settings) -> Settings:
+    """Settle the launcher and, for nodes on this machine, the accelerator and the number of processes."""
+    cluster = settings.cluster
+    launcher = launcher_name(settings)
+    accelerator, processes = cluster.accelerator, cluster.procs_per_node or 1
+    if launcher == "local" and accelerator != "cpu":
+        has_driver = any(os.path.exists(f"/dev/{name}") for name in ("nvidiactl", "kfd", "dxg"))  # noqa: PTH110
+        kind, count = ask("gpus") if has_driver else ("", 0)
+        processes = cluster.procs_per_node or max(count // cluster.nodes, 1)
+        needed = cluster.nodes * processes
+        found = f"{console.count(count, f'{kind} GPU'.strip())} for {console.count(needed, 'process', 'processes')}"
+        if count >= needed and accelerator in ("auto", kind):
+            accelerator = kind
+        elif accelerator != "auto":
+            raise InputError(f"cluster.accelerator is {accelerator}, but this machine has {found}.")
+        else:
+            accelerator = "cpu"
+            if count:
+                console.warn(
+                    f"training on the CPU, as this machine has {found}; lower cluster.nodes to use them"
+                )
+    return settings.replace(
+        cluster={"launcher": launcher, "accelerator": accelerator, "procs_per_node": processes}
+    )

@@ -1,0 +1,85 @@
+"""What every step shares: the claim on the run's folder, and the way that it fails."""
+
+import contextlib
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from filelock import Timeout
+
+from trainlane import console, host
+from trainlane.errors import Interrupted, RunConflict, TrainlaneError, explain
+from trainlane.settings import Settings
+from trainlane.stages import results
+from trainlane.stages.pointers import Ticket
+from trainlane.workspace import RunFolder, Workspace
+from trainlane.workspace.files import lock
+from trainlane.workspace.records import Plan
+
+
+@dataclass(frozen=True)
+class Step:
+    workspace: Workspace
+    run: RunFolder
+    settings: Settings
+
+
+@contextlib.contextmanager
+def reporting(name: str) -> Iterator[None]:
+    """End the step's process with one message and the right exit code, whatever goes wrong."""
+    os.umask(0o002)  # pods of other UIDs in our group write here too
+    console.step(name)
+    try:
+        with host.interruptible():
+            yield
+    except Exception as error:
+        known = explain(error)
+        if known is None:
+            traceback.print_exc()
+            known = TrainlaneError(f"The {name} step failed with {error!r}. Its log has the traceback.")
+        console.error(known)
+        sys.exit(known.exit_code)
+
+
+def already_running(run: RunFolder) -> RunConflict:
+    return RunConflict(
+        f"The run {run.name} is already running. Wait for it, end it with `trainlane stop`, or use another name."
+    )
+
+
+@contextlib.contextmanager
+def claim(run: RunFolder, wait: float) -> Iterator[None]:
+    guard = lock(run.step_lock)
+    try:
+        guard.acquire(timeout=wait)
+    except Timeout:
+        raise already_running(run) from None
+    try:
+        yield
+    finally:
+        guard.release()
+
+
+@contextlib.contextmanager
+def step(name: str, ticket_text: str) -> Iterator[Step]:
+    """Run a step after `plan`, as the only writer of its run."""
+    with reporting(name):
+        ticket, workspace = Ticket.model_validate_json(ticket_text), Workspace.of_step()
+        run = workspace.run(ticket.name)
+        with claim(run, wait=10):
+            # No lock is held between steps, which may be pods on different machines.
+            plan = Plan.load(run.plan)
+            if plan.owner != ticket.owner:
+                raise RunConflict(
+                    f"A later pipeline run has taken over the name {run.name}, so this one ends."
+                )
+            try:
+                if run.stop_request.exists():
+                    raise Interrupted("Stopped by `trainlane stop`.")
+                yield Step(workspace, run, Settings.model_validate(plan.settings))
+            except Exception as error:
+                if not isinstance(error, RunConflict):
+                    results.write_failure(run, str(explain(error) or repr(error)))
+                raise

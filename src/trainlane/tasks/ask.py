@@ -1,0 +1,63 @@
+"""Answers questions that need torch, in a process of its own, so that the asker stays light."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from trainlane import host
+from trainlane.errors import TrainlaneError, explain, from_exit_code
+
+
+def ask(question: str, *arguments: Any) -> Any:
+    """Call one of the functions below, with JSON values."""
+    done = subprocess.run(
+        host.python(__name__),
+        input=json.dumps([question, arguments]),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode != 0:
+        raise TrainlaneError(f"Could not load torch to answer '{question}':\n{done.stderr[-2000:]}")
+    code, answer = json.loads(done.stdout.splitlines()[-1])
+    if code:
+        raise from_exit_code(code, answer)
+    return answer
+
+
+def gpus() -> tuple[str, int]:
+    import torch
+
+    return "amd" if torch.version.hip else "nvidia", torch.cuda.device_count()
+
+
+def weights_url(name: str, weights: str) -> str:
+    from trainlane.tasks.image import models
+
+    return models.weights_url(name, weights)
+
+
+def predict(task: str, folder: str, inputs: list[str]) -> list[dict[str, Any]]:
+    import torch
+
+    from trainlane.tasks.base import task_class
+
+    with torch.no_grad():
+        return task_class(task).predict(Path(folder), inputs)
+
+
+def _main() -> None:
+    question, arguments = json.load(sys.stdin)
+    try:
+        reply = [0, globals()[question](*arguments)]
+    except Exception as error:
+        if not (known := explain(error)):
+            raise
+        reply = [known.exit_code, str(known)]
+    print("\n" + json.dumps(reply))
+
+
+if __name__ == "__main__":
+    _main()

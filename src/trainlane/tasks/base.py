@@ -1,0 +1,66 @@
+"""The protocol between the one training loop and a kind of model."""
+
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from trainlane.data.shards.format import Manifest
+from trainlane.data.shards.reader import Samples
+from trainlane.settings import Settings
+from trainlane.settings.fields import IMAGE
+
+Batch = dict[str, Tensor]
+Totals = dict[str, Tensor]
+Seeds = NDArray[np.uint64]
+
+_TASKS = {IMAGE: "trainlane.tasks.image.task:ImageClassification"}
+
+
+@dataclass(frozen=True)
+class Context:
+    settings: Settings
+    manifest: Manifest
+    base_model: Path | None  # the starting weights, already downloaded
+
+
+class Task(Protocol):
+    unit: str  # what the loss is counted in
+
+    def __init__(self, context: Context) -> None: ...
+
+    def build(self) -> nn.Module:
+        """The model at step 0. The random state is the same on every rank."""
+
+    def collate(self, samples: Samples, seeds: Seeds | None) -> Batch:
+        """Decode a batch, on a loader thread. `seeds`, one for each sample, is all the randomness that it
+        may use, and is None in evaluation."""
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
+        """The loss as a sum, and the number of terms in it. The loop divides by the count of all ranks."""
+
+    def measure(self, model: nn.Module, batch: Batch) -> Totals:
+        """Evaluate a batch. The values are added up over all batches and ranks."""
+
+    def summarize(self, totals: Totals) -> dict[str, Any]:
+        """Turn the totals into metrics, `loss` and `samples` among them."""
+
+    def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
+        """Write the model in a standard form. Only rank 0 is asked, and `weights` are whole tensors."""
+
+    def load(self, folder: Path) -> nn.Module:
+        """Read what `export` wrote."""
+
+    @staticmethod
+    def predict(folder: Path, inputs: list[str]) -> list[dict[str, Any]]:
+        """Apply an exported model to inputs from the command line."""
+
+
+def task_class(name: str) -> type[Task]:
+    module, _, attribute = _TASKS[name].partition(":")
+    found: type[Task] = getattr(importlib.import_module(module), attribute)
+    return found

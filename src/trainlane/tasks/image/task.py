@@ -1,0 +1,192 @@
+"""Image classification as a `Task`."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trainlane.data.images import codec
+from trainlane.data.images.prepare import ImageDetails
+from trainlane.data.images.source import Pixels
+from trainlane.data.shards.reader import Samples
+from trainlane.data.sources import local_path
+from trainlane.errors import InputError
+from trainlane.settings.fields import IMAGE
+from trainlane.tasks.base import Batch, Context, Seeds, Totals
+from trainlane.tasks.image import models, transforms
+from trainlane.tasks.image.transforms import Normalise, Preprocessing
+from trainlane.workspace.records import Record
+
+_MAX_MATRIX_CLASSES = 1000
+
+
+class Config(Record):
+    """config.json, beside the exported weights."""
+
+    task: str = IMAGE
+    model: str
+    pretrained: bool
+    classes: list[str]
+    preprocessing: Preprocessing
+
+    def create(self) -> nn.Module:
+        shape = self.preprocessing
+        return models.create(
+            self.model, shape.channels, len(self.classes), shape.size, pretrained=self.pretrained
+        )
+
+
+@contextlib.contextmanager
+def _stored_statistics(model: nn.Module) -> Iterator[None]:
+    """Have BatchNorm use its running statistics, and leave them alone."""
+    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d) and module.training]
+    for norm in norms:
+        norm.eval()
+    yield
+    for norm in norms:
+        norm.train()
+
+
+def _load(folder: Path) -> tuple[Config, nn.Module]:
+    config = Config.load(folder / "config.json")
+    model = config.create()
+    model.load_state_dict(load_file(folder / "model.safetensors"))
+    return config, model.eval()
+
+
+class ImageClassification:
+    unit = "images"
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        settings = context.settings
+        details = ImageDetails.model_validate(context.manifest.details)
+        self._config = Config(
+            model=settings.model.name,
+            pretrained=bool(context.base_model),
+            classes=context.manifest.classes,
+            preprocessing=Preprocessing.choose(settings, details),
+        )
+        self._input = self._config.preprocessing
+        self._is_small = self._input.resize_shorter is None
+        self._raw_shape = details.shape if details.raw and self._is_small else None
+        # Small grey images are mostly digits and letters, which a flip would turn into others.
+        auto = "none" if self._is_small and details.channels == 1 else "crop-flip"
+        self._augment = auto if settings.data.augment == "auto" else settings.data.augment
+        self.normalise = Normalise(self._input, channels_last=settings.train.channels_last)
+
+    def _arrange(self, model: nn.Module) -> nn.Module:
+        if self._context.settings.train.channels_last:
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return model
+
+    def build(self) -> nn.Module:
+        model = self._config.create()
+        if self._context.base_model:
+            models.load_starting_weights(model, self._context.base_model)
+        return self._arrange(model)
+
+    def collate(self, samples: Samples, seeds: Seeds | None) -> Batch:
+        crop_seeds = seeds if "crop" in self._augment else None
+        if self._raw_shape:
+            pixels = samples.tails(math.prod(self._raw_shape)).reshape(-1, *self._raw_shape)
+            pixels = transforms.resize(pixels, self._input.size)
+        else:
+            pixels = self._decode(samples, None if self._is_small else crop_seeds)
+        if crop_seeds is not None and self._is_small:
+            pixels = transforms.pad_crop(pixels, crop_seeds)
+        if seeds is not None and "flip" in self._augment:
+            pixels = transforms.flip(pixels, seeds)
+        return {"pixels": torch.from_numpy(pixels), "labels": torch.from_numpy(samples.labels)}
+
+    def _decode(self, samples: Samples, crop_seeds: Seeds | None) -> Pixels:
+        batch = np.empty((len(samples), *self._input.size, self._input.channels), np.uint8)
+        draws = None if crop_seeds is None else transforms.crop_draws(crop_seeds)
+        for row in range(len(samples)):
+            name = f"Sample {samples.ids[row]:010} (class {self._config.classes[samples.labels[row]]})"
+            pixels = self._input.pixels(codec.decode(samples.content(row), name))
+            if draws is None:
+                batch[row] = self._input.fit(pixels)
+            else:
+                batch[row] = transforms.resize(
+                    transforms.random_crop(pixels, draws[row])[None], self._input.size
+                )
+        return batch
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
+        labels = batch["labels"]
+        # One image has no batch statistics. This also keeps the loop's stand-in batches from leaving a trace.
+        with _stored_statistics(model) if len(labels) == 1 else contextlib.nullcontext():
+            logits = model(self.normalise(batch["pixels"]))
+        smoothing = self._context.settings.train.label_smoothing
+        return functional.cross_entropy(
+            logits.float(), labels, reduction="sum", label_smoothing=smoothing
+        ), len(labels)
+
+    def measure(self, model: nn.Module, batch: Batch) -> Totals:
+        logits, labels = model(self.normalise(batch["pixels"])).float(), batch["labels"]
+        classes = logits.shape[1]
+        best = logits.argmax(dim=1)
+        totals = {
+            "loss": functional.cross_entropy(logits, labels, reduction="sum"),
+            "top5": (logits.topk(min(5, classes)).indices == labels[:, None]).sum(),
+            "seen": labels.bincount(minlength=classes),
+            "right": labels[best == labels].bincount(minlength=classes),
+        }
+        if classes <= _MAX_MATRIX_CLASSES:
+            totals["confusion"] = (
+                (labels * classes + best).bincount(minlength=classes**2).view(classes, classes)
+            )
+        return totals
+
+    def summarize(self, totals: Totals) -> dict[str, Any]:
+        seen, right = totals["seen"].long().tolist(), totals["right"].long().tolist()
+        samples = sum(seen)
+        return {
+            "samples": samples,
+            "loss": totals["loss"].item() / samples,
+            "accuracy": sum(right) / samples,
+            "top5_accuracy": totals["top5"].item() / samples,
+            "per_class": [
+                {"class": name, "samples": count, "accuracy": hits / count if count else None}
+                for name, count, hits in zip(self._config.classes, seen, right, strict=True)
+            ],
+            "confusion_matrix": totals["confusion"].long().tolist() if "confusion" in totals else None,
+        }
+
+    def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
+        save_file(
+            {name: tensor.contiguous() for name, tensor in weights.items()}, folder / "model.safetensors"
+        )
+        self._config.save(folder / "config.json")
+
+    def load(self, folder: Path) -> nn.Module:
+        return self._arrange(_load(folder)[1])
+
+    @staticmethod
+    def predict(folder: Path, inputs: list[str]) -> list[dict[str, Any]]:
+        config, model = _load(folder)
+        normalise, answers = Normalise(config.preprocessing), []
+        for name in inputs:
+            path = local_path(name, [Path()])
+            if path.is_dir():
+                raise InputError(f"{name} is a folder. Name image files, as in {name}/*.jpg.")
+            pixels = config.preprocessing.fit(
+                config.preprocessing.pixels(codec.decode(path.read_bytes(), name))
+            )
+            chances, labels = (
+                model(normalise(torch.from_numpy(pixels)[None]))[0].softmax(0).sort(descending=True)
+            )
+            top = {
+                config.classes[label]: chance
+                for label, chance in zip(labels[:5], chances.tolist(), strict=False)
+            }
+            answers.append({"input": name, "output": config.classes[labels[0]], "probabilities": top})
+        return answers

@@ -1,0 +1,142 @@
+"""From stored images to batches. Pixels stay uint8 until they reach the model's device."""
+
+import math
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from PIL import Image
+from pydantic import BaseModel
+from torch import Tensor
+from torch.nn import functional
+
+from trainlane.data.images.codec import SMALL
+from trainlane.data.images.prepare import ImageDetails
+from trainlane.data.images.source import Pixels
+from trainlane.data.order import mix
+from trainlane.data.sources import SYNTHETIC
+from trainlane.errors import InputError
+from trainlane.settings import Settings
+from trainlane.tasks.base import Seeds
+from trainlane.tasks.image import BUILT_IN_MODELS, models
+
+_MEAN, _STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # ImageNet's, which pretrained weights expect
+_CROP_TRIES = 10
+
+
+class Preprocessing(BaseModel):
+    """How an image becomes the model's input. It is exported with the model."""
+
+    size: tuple[int, int]  # height, width
+    resize_shorter: int | None  # then crop the centre; None scales the whole image to `size`
+    channels: int
+    mean: list[float]
+    std: list[float]
+
+    @classmethod
+    def choose(cls, settings: Settings, details: ImageDetails) -> Self:
+        name, wanted = settings.model.name, settings.data.image_size
+        is_small = details.longest_side <= SMALL and settings.data.source != SYNTHETIC
+        smallest = models.smallest_input(name)
+        if wanted and wanted < smallest:
+            raise InputError(f"data.image_size is {wanted}, but {name} needs at least {smallest}.")
+        side = wanted or max(
+            details.longest_side if is_small else 32 if name in BUILT_IN_MODELS else 224, smallest
+        )
+        size = (side, side)
+        if not wanted and is_small and details.shape and min(details.shape[:2]) >= smallest:
+            size = details.shape[:2]
+        channels = details.channels if name in BUILT_IN_MODELS else 3
+        return cls(
+            size=size,
+            resize_shorter=None if is_small else round(side * 256 / 224),
+            channels=channels,
+            mean=_MEAN if channels == 3 else [0.449],
+            std=_STD if channels == 3 else [0.226],
+        )
+
+    def pixels(self, image: Image.Image) -> Pixels:
+        mode = "L" if self.channels == 1 else "RGB"
+        return np.array(image if image.mode == mode else image.convert(mode)).reshape(
+            image.height, image.width, -1
+        )
+
+    def fit(self, pixels: Pixels) -> Pixels:
+        """Bring one image to the input size, as torchvision's Resize and CenterCrop do."""
+        if self.resize_shorter is None:
+            return resize(pixels[None], self.size)[0]
+        height, width = (int(self.resize_shorter * side / min(pixels.shape[:2])) for side in pixels.shape[:2])
+        top, left = round((height - self.size[0]) / 2), round((width - self.size[1]) / 2)
+        return resize(pixels[None], (height, width))[0, top : top + self.size[0], left : left + self.size[1]]
+
+
+class Normalise:
+    """From uint8 (image, height, width, channel) to the model's floats, on whichever device they are."""
+
+    def __init__(self, preprocessing: Preprocessing, *, channels_last: bool = True) -> None:
+        mean, std = (
+            torch.tensor(values).view(1, -1, 1, 1) for values in (preprocessing.mean, preprocessing.std)
+        )
+        self._scale, self._shift = 1 / (255 * std), -mean / std
+        self._format = torch.channels_last if channels_last else torch.contiguous_format
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        if self._scale.device != pixels.device:
+            self._scale, self._shift = self._scale.to(pixels.device), self._shift.to(pixels.device)
+        images = pixels.permute(0, 3, 1, 2).expand(-1, self._scale.shape[1], -1, -1)
+        return images.to(torch.float32, memory_format=self._format).mul_(self._scale).add_(self._shift)
+
+
+def resize(batch: Pixels, size: tuple[int, int]) -> Pixels:
+    if batch.shape[1:3] == size:
+        return batch
+    images = torch.from_numpy(np.ascontiguousarray(batch)).permute(0, 3, 1, 2)
+    return functional.interpolate(images, size, mode="bilinear", antialias=True).permute(0, 2, 3, 1).numpy()
+
+
+def pad_crop(batch: Pixels, seeds: Seeds) -> Pixels:
+    """Shift each image by up to an eighth of its size, filling with black."""
+    count, height, width, channels = batch.shape
+    pad = max(round(min(height, width) / 8), 1)
+    padded = np.zeros((count, height + 2 * pad, width + 2 * pad, channels), np.uint8)
+    padded[:, pad:-pad, pad:-pad] = batch
+    top, left = ((seeds >> np.uint64(shift)).astype(np.uint16) % (2 * pad + 1) for shift in (8, 24))
+    # With rows as runs of bytes, each crop is `height` block copies.
+    crops = sliding_window_view(
+        padded.reshape(count, height + 2 * pad, -1), (height, width * channels), (1, 2)
+    )
+    cropped: Pixels = crops[np.arange(count), top, left * channels].reshape(batch.shape)
+    return cropped
+
+
+def flip(batch: Pixels, seeds: Seeds) -> Pixels:
+    """Mirror half the images, in place."""
+    chosen = (seeds & np.uint64(1)).astype(bool)
+    batch[chosen] = torch.from_numpy(batch[chosen]).flip(2).numpy()
+    return batch
+
+
+def crop_draws(seeds: Seeds) -> NDArray[np.float64]:
+    """The uniform numbers that `random_crop` needs, for each sample."""
+    return (mix(seeds[:, None], np.arange(4 * _CROP_TRIES)) / 2.0**64).reshape(len(seeds), _CROP_TRIES, 4)
+
+
+def random_crop(pixels: Pixels, draws: NDArray[np.float64]) -> Pixels:
+    """Inception's crop: 8% to 100% of the area, with sides between 3:4 and 4:3."""
+    height, width = pixels.shape[:2]
+    for share, skew, down, across in draws.tolist():
+        area, ratio = height * width * (0.08 + 0.92 * share), (4 / 3) ** (2 * skew - 1)
+        rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+        if 0 < rows <= height and 0 < columns <= width:
+            break
+    else:
+        rows, columns, down, across = (
+            min(height, round(width * 4 / 3)),
+            min(width, round(height * 4 / 3)),
+            0.5,
+            0.5,
+        )
+    top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
+    return pixels[top : top + rows, left : left + columns]

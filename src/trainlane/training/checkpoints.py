@@ -1,0 +1,181 @@
+"""Checkpoints in torch.distributed.checkpoint's format, which any number of ranks can read.
+
+Training waits only while the state is copied. A thread then writes the copy under a temporary name, and
+rank 0 gives it its final name once every file is on the disk and listed with its checksum.
+"""
+
+import shutil
+import time
+import warnings
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import xxhash
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+
+from trainlane import console
+from trainlane.training.parallel import Parallel
+from trainlane.training.world import World
+from trainlane.workspace import AttemptFolder
+from trainlane.workspace.files import flush, remove
+from trainlane.workspace.records import Record
+
+_COMPLETE = "complete.json"
+
+warnings.filterwarnings("ignore", module=r"torch\.distributed\.checkpoint")
+
+
+class Complete(Record):
+    step: int
+    files: dict[str, tuple[int, str]]  # size and XXH3-128
+    scaler: dict[str, Any]
+
+
+def _fingerprint(path: Path) -> tuple[int, str]:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(4 << 20):
+            digest.update(block)
+        return file.tell(), digest.hexdigest()
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        attempt: AttemptFolder,
+        world: World,
+        parallel: Parallel,
+        optimizer: torch.optim.Optimizer,
+        scaler: torch.GradScaler,
+        keep: int,
+    ) -> None:
+        self._attempt, self._run, self._world, self._keep = attempt, attempt.run, world, keep
+        self._parallel, self._optimizer, self._scaler = parallel, optimizer, scaler
+        # On the training group, the writer's collectives would be mixed up with the gradients'.
+        self._group = dist.new_group(backend="gloo")
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+        self._copies: dict[str, Tensor] = {}
+        self.step = 0  # of the last one saved or restored
+
+    def _gather(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self._world.size
+        dist.all_gather_object(values, value, self._group)
+        return values
+
+    def _model_state(self) -> dict[str, Tensor]:
+        return {f"model/{name}": tensor for name, tensor in self._parallel.state().items()}
+
+    def save(self, step: int) -> None:
+        if step == self.step:
+            return
+        self.wait()
+        state = self._model_state()
+        for name, parameter in self._parallel.model.named_parameters():
+            for key, value in self._optimizer.state.get(parameter, {}).items():
+                state[f"optimizer/{name}/{key}"] = value
+        for key, value in state.items():  # the copies are kept, as fresh memory costs more than filling it
+            if key in self._copies:
+                self._copies[key].copy_(value)
+            else:
+                self._copies[key] = value.detach().to("cpu", copy=True)
+        self.step = step
+        self._pending = self._writer.submit(self._write, step, self._scaler.state_dict())
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def _write(self, step: int, scaler: dict[str, Any]) -> None:
+        target = self._run.checkpoint(step)
+        staging = target.with_name(f".{target.name}.{self._attempt.name}.partial")
+        try:
+            dcp.save(self._copies, storage_writer=dcp.FileSystemWriter(staging), process_group=self._group)
+            mine = [
+                *staging.glob(f"__{self._world.rank}_*"),
+                *[staging / ".metadata"] * (self._world.rank == 0),
+            ]
+            parts = self._gather({path.name: _fingerprint(path) for path in mine})
+            if self._world.rank == 0:
+                files = {name: value for part in parts for name, value in part.items()}
+                Complete(step=step, files=files, scaler=scaler).save(staging / _COMPLETE)
+                flush(staging)
+                self._attempt.check_lease()
+                remove(target)
+                staging.rename(target)
+                flush(target.parent)
+                self._prune()
+        finally:
+            if self._world.rank == 0:
+                shutil.rmtree(staging, ignore_errors=True)
+
+    def _prune(self) -> None:
+        """Called only just after a good one was written, and that one always stays."""
+        steps = self._run.checkpoint_steps()
+        losses = {row["step"]: row["eval_loss"] for row in self._run.metric_rows() if "eval_loss" in row}
+        best = min((step for step in steps if step in losses), key=losses.__getitem__, default=None)
+        for step in steps[: -self._keep]:
+            if step != best:
+                remove(self._run.checkpoint(step))
+
+    def restore(self) -> int:
+        """Load the newest sound checkpoint, and give its step. That is 0 where there is none."""
+        is_first = self._world.rank == 0
+        if is_first:
+            for stale in self._run.checkpoints.glob(".step-*"):
+                console.warn(f"skipping the unfinished checkpoint {stale.name[1:].partition('.')[0]}")
+                shutil.rmtree(stale, ignore_errors=True)
+        for step in reversed(self._gather(self._run.checkpoint_steps())[0]):
+            folder = self._run.checkpoint(step)
+            problem = next(filter(None, self._gather(self._find_damage(folder))), None)
+            if problem is None:
+                self._load(folder)
+                self.step = step
+                break
+            if is_first:  # set aside, so that it neither counts as a recent one nor is lost
+                aside = folder.rename(folder.with_name(f"damaged-{folder.name}-{int(time.time())}"))
+                console.warn(
+                    f"skipping the damaged checkpoint {folder.name}: {problem}. It is kept as {aside}"
+                )
+        return self.step
+
+    def _find_damage(self, folder: Path) -> str | None:
+        """Check this rank's share of the files."""
+        complete = Complete.peek(folder / _COMPLETE)
+        if complete is None:
+            return "it was never marked complete"
+        for name, expected in sorted(complete.files.items())[self._world.rank :: self._world.size]:
+            if not (folder / name).exists():
+                return f"{name} is missing"
+            if _fingerprint(folder / name) != expected:
+                return f"{name} has the wrong size or checksum"
+        return None
+
+    def _load(self, folder: Path) -> None:
+        reader = dcp.FileSystemReader(folder)
+        parameters = dict(self._parallel.model.named_parameters())
+        state = self._model_state()
+        # The optimizer's state is laid out from the checkpoint, not by a trial step, so none can be missed.
+        for key, stored in reader.read_metadata().state_dict_metadata.items():
+            if key.startswith("optimizer/") and isinstance(stored, TensorStorageMetadata):
+                _, name, item = key.split("/")
+                parameter, dtype = parameters[name], stored.properties.dtype
+                if item == "step":
+                    state[key] = torch.zeros((), dtype=dtype, device=parameter.device)
+                else:
+                    state[key] = torch.zeros_like(parameter, dtype=dtype)
+                self._optimizer.state[parameter][item] = state[key]
+        dcp.load(state, storage_reader=reader, process_group=self._group)
+        if scaler := Complete.load(folder / _COMPLETE).scaler:
+            self._scaler.load_state_dict(scaler)

@@ -1,0 +1,40 @@
+"""Evaluation across ranks, with every sample counted exactly once."""
+
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trainlane import console
+from trainlane.tasks.base import Task, Totals
+from trainlane.training.loader import Loader
+from trainlane.training.monitor import Monitor
+from trainlane.training.parallel import Parallel
+
+
+@torch.no_grad()
+def evaluate(
+    task: Task, parallel: Parallel, loader: Loader, monitor: Monitor, *, show: bool
+) -> dict[str, Any]:
+    was_training = parallel.model.training
+    parallel.model.eval()
+    steps = loader.order.steps_per_epoch
+    progress = console.Progress("evaluating", steps)
+    totals: Totals = {}
+    monitor.enter("evaluating", slow=True)
+    began = time.monotonic()
+    for done, (part,) in enumerate(loader.steps(range(steps)), 1):
+        for name, value in parallel(task.measure, loader.to_device(part)).items():
+            totals[name] = totals.get(name, 0) + (
+                value.double() if part.is_real else torch.zeros_like(value).double()
+            )
+        monitor.learn(time.monotonic() - began)
+        began = time.monotonic()
+        monitor.enter("evaluating", slow=done == steps)  # ranks drift apart here, and meet only at the end
+        if show:
+            progress.update(done)
+    for name in sorted(totals):
+        dist.all_reduce(totals[name])
+    parallel.model.train(was_training)
+    return task.summarize(totals)

@@ -1,0 +1,21 @@
+"""metrics.jsonl: a row for every few steps, and one for each evaluation."""
+
+import json
+from typing import Any
+
+from trainlane.workspace import AttemptFolder
+from trainlane.workspace.files import write_text
+
+
+class MetricsLog:
+    def __init__(self, attempt: AttemptFolder, resumed_step: int) -> None:
+        """Rows after the resumed step describe work that was lost, so they go."""
+        self._attempt, self._path = attempt, attempt.run.metrics
+        rows = [row for row in attempt.run.metric_rows() if row["step"] <= resumed_step]
+        attempt.check_lease()
+        write_text(self._path, "".join(json.dumps(row) + "\n" for row in rows))
+
+    def add(self, **row: Any) -> None:
+        self._attempt.check_lease()
+        with self._path.open("a") as file:
+            file.write(json.dumps(row) + "\n")

@@ -1,0 +1,68 @@
+"""A rank's link to the outside: it tells where it is, and hears requests to save or to stop."""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import threading
+import time
+from collections import deque
+
+from trainlane.workspace import AttemptFolder
+from trainlane.workspace.records import Beat, JobSpec, Lease
+
+# How long a phase may last before the follower calls it a hang.
+_STEP_FLOOR = 30
+_STEP_FACTOR = 10
+_SLOW_PHASE = 900  # starting, saving and exporting, whose pace depends on the model and the disk
+_COMPILING = 3600
+
+
+class Monitor:
+    def __init__(self, attempt: AttemptFolder, rank: int) -> None:
+        self._attempt, self._rank = attempt, rank
+        self._spec = JobSpec.load(attempt.spec)
+        self._paces: deque[float] = deque(maxlen=100)
+        self._step_patience: float | None = None
+        self._published = -1
+        self.stop_requested = False
+        self.beat = Beat()
+        self.enter("starting", slow=True)
+        faulthandler.enable()
+        # Written by the interpreter's C handler, so it works even while a thread holds the interpreter lock.
+        faulthandler.register(signal.SIGUSR2, attempt.stack(rank).open("w"))
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(self, "stop_requested", True))
+        threading.Thread(target=self._watch, name="monitor", daemon=True).start()
+
+    def enter(self, phase: str, *, slow: bool = False) -> None:
+        """Mark a point in the program. All ranks pass the same points, so the one behind is the one stuck."""
+        settings = self._spec.settings
+        patience = self._step_patience
+        if slow or patience is None:
+            patience = max(_COMPILING if settings["train"]["compile"] else _SLOW_PHASE, patience or 0)
+        self.beat.phase, self.beat.patience = phase, patience
+        self.beat.ticks += 1
+
+    def learn(self, seconds: float) -> None:
+        """Take note of how long a step or an evaluation batch took."""
+        self._paces.append(seconds)
+        # A hang may have been a false alarm, so each one doubles the patience.
+        learnt = max(_STEP_FLOOR, _STEP_FACTOR * max(self._paces)) * 2**self._spec.hangs
+        self._step_patience = self._spec.settings["cluster"]["hang_seconds"] or learnt
+
+    def publish(self) -> None:
+        if self._published != self.beat.ticks and (self._rank == 0 or self._attempt.stack_request.exists()):
+            with contextlib.suppress(OSError):  # a full disk is for the next checkpoint to report
+                ticks = self.beat.ticks
+                self.beat.save(self._attempt.beat(self._rank), durable=False)
+                self._published = ticks
+
+    def _watch(self) -> None:
+        while True:
+            self.publish()
+            self.stop_requested |= self._attempt.save_request.exists()
+            lease = Lease.peek(self._attempt.run.lease)
+            if lease and lease.attempt != self._attempt.name:
+                os._exit(1)  # the node would end us too, but it may be the one that died
+            time.sleep(0.5)

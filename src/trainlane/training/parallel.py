@@ -1,0 +1,56 @@
+"""Spreads a task's model over the ranks."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainlane.tasks.base import Batch
+from trainlane.training.world import World
+
+
+class _Applied(nn.Module):
+    """Makes a task's function the forward pass, so that the task may call any part of its model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[nn.Module, Batch], Any], batch: Batch) -> Any:
+        return function(self.model, batch)
+
+
+class Parallel:
+    def __init__(self, model: nn.Module, world: World, *, training: bool) -> None:
+        self.model, self._world = model.to(world.device).train(training), world
+        self._plain = _Applied(self.model)
+        self._wrapped: nn.Module = self._plain
+        if training:
+            # Each rank keeps its own BatchNorm statistics between saves, which spares a collective a step.
+            self._wrapped = DistributedDataParallel(
+                self._plain, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
+
+    def __call__(self, function: Callable[[nn.Module, Batch], Any], batch: Batch) -> Any:
+        with self._world.autocast():
+            return (self._wrapped if torch.is_grad_enabled() else self._plain)(function, batch)
+
+    def accumulating(self, active: bool) -> contextlib.AbstractContextManager[Any]:
+        """Keep gradients on this rank until a later pass."""
+        assert isinstance(self._wrapped, DistributedDataParallel)
+        return self._wrapped.no_sync() if active else contextlib.nullcontext()
+
+    def state(self) -> dict[str, Tensor]:
+        """What training changes: trainable weights, and buffers, for which rank 0's stand for all."""
+        frozen = {
+            name for name, p in self.model.named_parameters(remove_duplicate=False) if not p.requires_grad
+        }
+        state = {name: value for name, value in self.model.state_dict().items() if name not in frozen}
+        self._world.take_from_first(buffer for name, buffer in self.model.named_buffers() if name in state)
+        return state
+
+    def whole_state(self) -> dict[str, Tensor]:
+        return {name: tensor.cpu() for name, tensor in self.state().items()}

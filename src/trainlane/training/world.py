@@ -1,0 +1,86 @@
+"""This process's place among the ranks: its device, its share of the cores, and the process group."""
+
+import contextlib
+import os
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from trainlane import host
+from trainlane.data.order import mix
+from trainlane.errors import InputError
+from trainlane.settings import Settings
+from trainlane.workspace.layout import SHARED_HOST
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    dtype: torch.dtype
+    loader_threads: int
+
+    @classmethod
+    def join(cls, settings: Settings) -> Self:
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        if SHARED_HOST in os.environ:
+            neighbours, place = size, rank
+        else:
+            neighbours, place = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
+        device = _device(settings.cluster.accelerator, place, neighbours)
+        cores = max(host.cpu_count() // neighbours, 1)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            torch.backends.cudnn.benchmark = True
+            loaders, threads = max(min(cores - 1, 16), 1), 1
+        else:
+            loaders = cores // 4
+            threads = cores - loaders
+        torch.set_num_threads(threads)
+        if device.type == "cuda":
+            dist.init_process_group("nccl", device_id=device)
+        else:
+            dist.init_process_group("gloo")
+        precision = settings.train.precision
+        if precision == "auto":
+            has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            precision = "bf16" if has_bf16 else "fp32"
+        workers = settings.train.workers
+        return cls(rank, size, device, _DTYPES[precision], loaders if workers is None else workers)
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self.dtype == torch.float32:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, self.dtype)
+
+    def seed(self, *values: int) -> None:
+        """Make every generator's state a function of these values, so that none has to be saved."""
+        seed = int(mix(*values)[0]) >> 1
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+
+    def take_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            dist.broadcast(tensor, 0)
+
+
+def _device(accelerator: str, place: int, neighbours: int) -> torch.device:
+    if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if (found := torch.cuda.device_count()) < neighbours:
+        raise InputError(
+            f"This node runs {neighbours} processes, but torch {torch.__version__} sees {found} GPUs. "
+            "Check cluster.procs_per_node, the driver, and that the image's torch is built for this kind of GPU."
+        )
+    return torch.device("cuda", place)

@@ -1,0 +1,153 @@
+"""Where everything lies in a workspace."""
+
+import contextlib
+import json
+import os
+import secrets
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from trainlane.errors import InputError, TrainlaneError
+from trainlane.workspace.records import Lease, RunState
+
+VARIABLE = "TRAINLANE_WORKSPACE"
+SHARED_HOST = (
+    "TRAINLANE_LOCAL_JOB"  # set for nodes that all run on one machine; it also marks their processes
+)
+MOUNT = "/workspace"  # where pods see the claim
+DEFAULT_VOLUME = "trainlane"
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @classmethod
+    def at(cls, path: str | Path) -> Self:
+        root = Path(path).expanduser().resolve()
+        if any(part.is_file() for part in (root, *root.parents)):
+            raise InputError(f"The workspace {root} is a file, or lies under one. Name a folder.")
+        return cls(root)
+
+    @classmethod
+    def of_step(cls) -> Self:
+        return cls.at(os.environ.get(VARIABLE, MOUNT))
+
+    @property
+    def downloads(self) -> Path:
+        return self.root / "downloads"
+
+    @property
+    def datasets(self) -> Path:
+        return self.root / "datasets"
+
+    def run(self, name: str) -> "RunFolder":
+        if (
+            not name
+            or name.startswith(".")
+            or "/" in name
+            or not name.isprintable()
+            or len(name.encode()) > 200
+        ):
+            raise InputError(
+                f"{name!r} cannot name a run. Use up to 200 printable characters, no '/', and no leading '.'."
+            )
+        return RunFolder(self.root / "runs" / name)
+
+    def runs(self) -> list["RunFolder"]:
+        return [RunFolder(path.parent.parent) for path in sorted(self.root.glob("runs/*/.state/plan.json"))]
+
+    def portable(self, path: Path) -> str:
+        """A path that stays right wherever the workspace is mounted. `root / it` gives it back."""
+        return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)
+
+
+def new_name(prefix: str) -> str:
+    return f"{prefix}{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = path.name
+        self.workspace = Workspace(path.parent.parent)
+        self.settings = path / "settings.yaml"
+        self.result = path / "result.json"
+        self.metrics = path / "metrics.jsonl"
+        self.logs = path / "logs"
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self.plan = path / ".state/plan.json"
+        self.lease = path / ".state/lease.json"
+        self.stop_request = path / ".state/stop"
+        self.step_lock = path / ".state/step.lock"
+        self.pipeline_lock = path / ".state/pipeline.lock"
+        self._state = path / ".state/run.json"
+
+    def state(self) -> RunState:
+        return RunState.find(self._state) or RunState()
+
+    def save_state(self, state: RunState) -> None:
+        state.save(self._state)
+
+    def attempt(self, name: str) -> "AttemptFolder":
+        return AttemptFolder(self.logs / name)
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:09}"
+
+    def checkpoint_steps(self) -> list[int]:
+        return sorted(
+            int(path.name.removeprefix("step-")) for path in self.checkpoints.glob("step-" + "[0-9]" * 9)
+        )
+
+    def has_progress(self) -> bool:
+        return self.model.exists() or bool(self.checkpoint_steps())
+
+    def metric_rows(self) -> list[dict[str, Any]]:
+        rows = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            with contextlib.suppress(ValueError):  # a killed writer may have left half a line
+                rows.append(json.loads(line))
+        return rows
+
+
+class AttemptFolder:
+    """One job's logs and signals. No two attempts share a file, so a late writer harms nothing."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = path.name
+        self.run = RunFolder(path.parent.parent)
+        self.spec = path / "job.json"
+        self.outcome = path / "outcome.json"
+        self.save_request = path / "save-and-stop"
+        self.stack_request = path / "dump-stacks"
+
+    def log(self, node: int) -> Path:
+        return self.path / f"node-{node}.log"
+
+    def node_failure(self, node: int) -> Path:
+        return self.path / f"node-{node}.failure.json"
+
+    def rank_failure(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.failure.json"
+
+    def failures(self) -> list[Path]:
+        return sorted(self.path.glob("*.failure.json"))
+
+    def beat(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.beat.json"
+
+    def stack(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.stack.txt"
+
+    def check_lease(self) -> None:
+        """Refuse to go on once another attempt has taken over. Call it before each write to the run."""
+        lease = Lease.find(self.run.lease)
+        if lease is None or lease.attempt != self.name:
+            raise TrainlaneError(
+                f"Attempt {self.name} has been replaced, and may no longer write to the run."
+            )

@@ -1,0 +1,196 @@
+"""What steps, nodes and ranks tell one another through a run's folder. Each record is typed once, here."""
+
+import contextlib
+import json
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, ValidationError
+
+from trainlane.errors import InputError
+from trainlane.workspace.files import write_text
+
+Stage = Literal["train", "evaluate"]
+Cause = Literal[
+    "error",  # a Python exception that we did not foresee
+    "input",
+    "fatal",  # an error of ours that a restart would only repeat
+    "peer",  # a collective broke because of some other rank
+    "gpu-memory",
+    "host-memory",
+    "killed",
+    "lost",
+    "hang",
+    "preempted",
+    "stopped",
+]
+
+
+class Record(BaseModel):
+    """A JSON file with a format version. Unknown keys are ignored, so adding one needs no new version."""
+
+    version: int = 1
+
+    def save(self, path: Path, *, durable: bool = True) -> None:
+        text = json.dumps(self.model_dump(), indent=2)
+        text = re.sub(
+            r"\[\n[\d,\s]+\]", lambda row: "".join(row[0].split()), text
+        )  # a matrix's row on one line
+        write_text(path, text + "\n", durable=durable)
+
+    @classmethod
+    def find(cls, path: Path) -> Self | None:
+        """The record, or None when there is no such file."""
+        try:
+            values = json.loads(path.read_bytes())
+            if values.get("version", 1) > cls.model_fields["version"].default:
+                raise InputError(f"{path} was written by a newer Trainlane. Upgrade to open it.")
+            return cls.model_validate(values)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (ValueError, ValidationError, AttributeError, TypeError) as error:
+            raise DamagedRecord(f"{path} is damaged: {str(error).splitlines()[0]}") from None
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        record = cls.find(path)
+        if record is None:
+            raise DamagedRecord(f"{path} is missing.")
+        return record
+
+    @classmethod
+    def peek(cls, path: Path) -> Self | None:
+        """Like `find`, for records that can be done without: one that cannot be read counts as absent."""
+        try:
+            return cls.find(path)
+        except (DamagedRecord, OSError):
+            return None
+
+
+class DamagedRecord(InputError):
+    """A record is missing or cannot be read."""
+
+
+class Plan(Record):
+    """Which pipeline run may write this folder, and the settings that its steps share."""
+
+    owner: str
+    settings: dict[str, Any]
+
+
+class JobSpec(Record):
+    """All that the nodes of one attempt need. Paths are relative to the workspace where they lie in it."""
+
+    stage: Stage
+    settings: dict[str, Any]
+    dataset: str
+    base_model: str = ""
+    global_batch: int = 0
+    hangs: int = 0
+
+
+class Lease(Record):
+    """Renewed by whoever follows a job. Only the attempt named here may write to the run."""
+
+    attempt: str
+    beat: float
+
+
+class Beat(Record):
+    """Where a rank is. Rank 0 writes it all the time, and the others when asked."""
+
+    step: int = 0
+    first_step: int = 0
+    phase: str = "starting"
+    ticks: int = 0
+    patience: float = 0
+    step_seconds: float = 0
+
+
+class Failure(Record):
+    """Why a rank, a node or a job ended before its work was done."""
+
+    cause: Cause
+    message: str
+    time: float = 0
+    node: int | None = None
+    host: str = ""
+    rank: int | None = None
+    step: int | None = None
+    traceback: str = ""
+
+    def leave(self, path: Path) -> None:
+        """Save if the disk allows. The failure may well be that it does not."""
+        with contextlib.suppress(OSError):
+            self.save(path, durable=False)
+
+
+class Outcome(Record):
+    """Written by rank 0 when all ranks have stopped in good order."""
+
+    finished: bool
+    step: int = 0
+    evaluation: dict[str, Any] = Field(default_factory=dict)
+
+
+class Attempt(BaseModel):
+    stage: Stage
+    number: int
+    job: str
+    launcher: str
+    world_size: int
+    started: float
+    ended: float | None = None
+    cause: Cause | Literal["running", "finished"] = "running"
+    message: str = ""
+    first_step: int = 0
+    last_step: int = 0
+    steps_lost: int = 0
+    step_seconds: float = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.stage}-{self.number}"
+
+
+class Basis(BaseModel):
+    """What the run's checkpoints were trained from. A continued run must have the same."""
+
+    settings: dict[str, Any]
+    dataset_digest: str
+    base_model_digest: str
+    global_batch: int
+    batch_per_process: int
+
+
+class RunState(Record):
+    """A run's history, kept by the steps."""
+
+    basis: Basis | None = None
+    attempts: list[Attempt] = Field(default_factory=list)
+    trained_steps: int | None = None
+    evaluated_by: str | None = None  # the attempt whose outcome holds the evaluation
+
+
+class DatasetUse(BaseModel):
+    path: str
+    reused: bool
+    digest: str
+
+
+class Result(Record):
+    """result.json: how a run ended."""
+
+    name: str
+    status: Literal["succeeded", "failed", "rejected"]
+    error: str | None = None
+    world_size: int = 0
+    global_batch_size: int = 0
+    steps: int = 0
+    resumed_from_step: int = 0
+    dataset: DatasetUse | None = None
+    model: str | None = None
+    evaluation: dict[str, Any] = Field(default_factory=dict)
+    attempts: list[Attempt] = Field(default_factory=list)
+    useful_time_share: float | None = None
