@@ -10,12 +10,8 @@ DEFAULT_IMAGE = "trainlane"
 
 def component(function: Callable[..., Any]) -> Any:
     """A component that installs nothing when it starts, and that signals reach."""
-    made = dsl.component(
-        function, base_image=DEFAULT_IMAGE, install_kfp_package=False, artifact_previews=False
-    )
+    made = dsl.component(function, base_image=DEFAULT_IMAGE, install_kfp_package=False, artifact_previews=False)
     # KFP runs Python under a shell that would swallow SIGTERM, and leave the step's job running.
     command = made.component_spec.implementation.container.command
-    command[:] = [
-        part.replace("_KFP_RUNTIME=true python3", "exec env _KFP_RUNTIME=true python3") for part in command
-    ]
+    command[:] = [part.replace("_KFP_RUNTIME=true python3", "exec env _KFP_RUNTIME=true python3") for part in command]
     return made

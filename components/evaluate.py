@@ -14,9 +14,7 @@ def evaluate(
     """Evaluate the exported model on the nodes."""
     from trainlane.stages import evaluate, pointers
 
-    scores = evaluate.evaluate(
-        ticket, pointers.DatasetPointer.read(dataset), pointers.ModelPointer.read(model)
-    )
+    scores = evaluate.evaluate(ticket, pointers.DatasetPointer.read(dataset), pointers.ModelPointer.read(model))
     metrics.metadata.update(scores.scalars)
     if scores.classes:
         confusion_matrix.log_confusion_matrix(scores.classes, scores.matrix)

@@ -164,8 +164,8 @@ deploymentSpec:
           \   model: Input[Model],\n    metrics: Output[Metrics],\n    confusion_matrix:\
           \ Output[ClassificationMetrics],\n) -> None:\n    \"\"\"Evaluate the exported\
           \ model on the nodes.\"\"\"\n    from trainlane.stages import evaluate,\
-          \ pointers\n\n    scores = evaluate.evaluate(\n        ticket, pointers.DatasetPointer.read(dataset),\
-          \ pointers.ModelPointer.read(model)\n    )\n    metrics.metadata.update(scores.scalars)\n\
+          \ pointers\n\n    scores = evaluate.evaluate(ticket, pointers.DatasetPointer.read(dataset),\
+          \ pointers.ModelPointer.read(model))\n    metrics.metadata.update(scores.scalars)\n\
           \    if scores.classes:\n        confusion_matrix.log_confusion_matrix(scores.classes,\
           \ scores.matrix)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'

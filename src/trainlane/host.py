@@ -31,9 +31,7 @@ def _cgroup_files(root: Path, controller: str, name: str) -> Iterator[str]:
 def cpu_count(root: Path = Path("/")) -> int:
     """The cores that we may really use: the affinity mask, capped by the container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    v1 = zip(
-        *(_cgroup_files(root, "cpu", f"cpu.cfs_{part}_us") for part in ("quota", "period")), strict=False
-    )
+    v1 = zip(*(_cgroup_files(root, "cpu", f"cpu.cfs_{part}_us") for part in ("quota", "period")), strict=False)
     v2 = (text.split() for text in _cgroup_files(root, "cpu", "cpu.max"))
     for quota, period in (*v1, *v2):
         if quota.strip().isdigit():

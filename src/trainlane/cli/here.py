@@ -15,17 +15,13 @@ app = typer.Typer()
 
 
 @app.command()
-def run(
-    recipe: Recipe, overrides: Overrides = None, workspace: Workspace = WORKSPACE, name: Name = ""
-) -> None:
+def run(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = WORKSPACE, name: Name = "") -> None:
     """Run the whole pipeline here: plan, download, shard, train, evaluate."""
     began = time.monotonic()
     result = client.run(recipe, overrides or (), workspace=workspace, name=name)
     folder = find_run(result.name, workspace)
     minutes, seconds = divmod(round(time.monotonic() - began), 60)
-    typer.secho(
-        f"\n{result.name} {result.status} in {f'{minutes} min ' * bool(minutes)}{seconds} s", bold=True
-    )
+    typer.secho(f"\n{result.name} {result.status} in {f'{minutes} min ' * bool(minutes)}{seconds} s", bold=True)
     resumed = f", continued from step {result.resumed_from_step:,}" * bool(result.resumed_from_step)
     rows = {
         "evaluation": f"{console.headline(result.evaluation)} on {result.evaluation['samples']:,} samples",

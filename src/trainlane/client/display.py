@@ -27,9 +27,7 @@ _PLAIN_SECONDS = 5
 class Display:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
-        self._terminal = (
-            Console(file=stream, highlight=False, force_jupyter=False) if stream.isatty() else None
-        )
+        self._terminal = Console(file=stream, highlight=False, force_jupyter=False) if stream.isatty() else None
         self._bar: Progress | None = None
         self._last_plain = 0.0
 

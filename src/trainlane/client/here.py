@@ -34,9 +34,7 @@ def explained() -> Iterator[None]:
         raise explain(error) or error from None
 
 
-def _resolve(
-    recipe: Recipe, overrides: Overrides, space: Workspace
-) -> tuple[Settings, Path | None, dict[str, str]]:
+def _resolve(recipe: Recipe, overrides: Overrides, space: Workspace) -> tuple[Settings, Path | None, dict[str, str]]:
     """The settings, the recipe's file, and the variables that carry what was secret in them."""
     folders = [Path.cwd(), space.root]
     file = find_recipe(str(recipe), folders)
@@ -47,9 +45,7 @@ def _resolve(
 
 
 @explained()
-def run(
-    recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "workspace", name: str = ""
-) -> Result:
+def run(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "workspace", name: str = "") -> Result:
     """Run the whole pipeline from this machine. The same name again continues that run."""
     space = Workspace.at(workspace)
     settings, file, variables = _resolve(recipe, overrides, space)
@@ -80,9 +76,7 @@ def prepare(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path 
     settings, _, variables = _resolve(recipe, overrides, space)
     with shown_on_stderr(), credentials.provided(variables):
         console.step("download")
-        downloads = download.fetch_all(
-            plan.check_model(settings) if settings.model.weights else settings, space
-        )
+        downloads = download.fetch_all(plan.check_model(settings) if settings.model.weights else settings, space)
         console.step("shard")
         return shard.make_dataset(settings, space, downloads).path
 
@@ -98,9 +92,7 @@ def find_run(run: str | Path, workspace: str | Path) -> RunFolder:
 
 
 @explained()
-def predict(
-    run: str | Path, inputs: list[str], *, workspace: str | Path = "workspace"
-) -> list[dict[str, Any]]:
+def predict(run: str | Path, inputs: list[str], *, workspace: str | Path = "workspace") -> list[dict[str, Any]]:
     """Apply a run's model. Each answer has `input` and `output`, and for an image `probabilities`."""
     folder = find_run(run, workspace)
     if not folder.model.exists():

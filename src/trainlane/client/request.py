@@ -16,7 +16,5 @@ def override_items(overrides: Overrides) -> list[str]:
     if isinstance(overrides, str):
         return list(split_overrides(overrides))
     if isinstance(overrides, Mapping):
-        return [
-            f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in overrides.items()
-        ]
+        return [f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in overrides.items()]
     return list(overrides)

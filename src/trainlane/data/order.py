@@ -115,7 +115,8 @@ class Order:
         moved = np.where(number < len(blocks), blocks[np.minimum(number, len(blocks) - 1)], number)
         # The rotation moves the blocks' edges, and with them the short block at the end.
         rotation = int(mix(seed, epoch)[0]) % self.samples
-        return (moved * block + inside + rotation) % self.samples
+        ids: Ids = (moved * block + inside + rotation) % self.samples
+        return ids
 
 
 _block_order = functools.lru_cache(maxsize=2)(permutation)

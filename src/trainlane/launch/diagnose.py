@@ -37,9 +37,7 @@ def from_log(node: int, log: str) -> Failure:
     lines = [line for line in log.splitlines() if line.strip()]
     if known := explain(RuntimeError(log[-20_000:])):
         return Failure(cause="fatal", message=str(known), node=node)
-    if lines and any(
-        text in lines[-1] for text in ("Permission denied", "Read-only file system", "share one")
-    ):
+    if lines and any(text in lines[-1] for text in ("Permission denied", "Read-only file system", "share one")):
         return Failure(cause="fatal", message=f"Node {node} cannot use the workspace: {lines[-1]}", node=node)
     return Failure(cause="error", message=lines[-1] if lines else "no output", node=node)
 
@@ -47,13 +45,7 @@ def from_log(node: int, log: str) -> Failure:
 def describe(failure: Failure) -> str:
     """One sentence, or a few: who failed, and how."""
     node = f"node {failure.node}" + (f" ({failure.host})" if failure.host else "")
-    who = (
-        "the job"
-        if failure.node is None
-        else node
-        if failure.rank is None
-        else f"rank {failure.rank} on {node}"
-    )
+    who = "the job" if failure.node is None else node if failure.rank is None else f"rank {failure.rank} on {node}"
     when = "" if failure.step is None else f" in step {failure.step + 1}" * bool(failure.step)
     match failure.cause:
         case "input" | "fatal":
@@ -74,8 +66,6 @@ def as_error(job: Job, failure: Failure, ending: str = "") -> TrainlaneError:
         return Interrupted(failure.message)
     if failure.cause in ("input", "fatal"):
         return (InputError if failure.cause == "input" else TrainlaneError)(describe(failure))
-    where = (
-        job.folder.path if failure.cause == "hang" or failure.node is None else job.folder.log(failure.node)
-    )
+    where = job.folder.path if failure.cause == "hang" or failure.node is None else job.folder.log(failure.node)
     parts = (describe(failure), ending, _ADVICE.get(failure.cause, ""), f"See {where}")
     return TrainlaneError("\n".join(filter(None, parts)))

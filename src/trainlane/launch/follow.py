@@ -130,16 +130,11 @@ class Follower:
         if any(waiting.is_queued for waiting in status.waiting):
             self._unqueued = now
         for waiting in status.waiting:
-            if (
-                waiting.certain_after is not None
-                and now - self._waiting_since[waiting.reason] >= waiting.certain_after
-            ):
+            if waiting.certain_after is not None and now - self._waiting_since[waiting.reason] >= waiting.certain_after:
                 return Failure(cause="fatal", message=f"The job cannot start: {waiting.reason}")
         if now - self._unqueued > (limit := self._job.settings.cluster.start_seconds):
             reasons = "; ".join(self._waiting_since) or "its nodes have not appeared"
-            return Failure(
-                cause="fatal", message=f"The job did not start in cluster.start_seconds={limit}: {reasons}"
-            )
+            return Failure(cause="fatal", message=f"The job did not start in cluster.start_seconds={limit}: {reasons}")
         return None
 
     def _stop(self, reason: str) -> Failure:

@@ -33,18 +33,14 @@ def run_job(launcher: Launcher, run: RunFolder, spec: JobSpec) -> tuple[AttemptF
         if failure.cause in diagnose.PERMANENT:
             raise diagnose.as_error(job, failure)
         if failure.cause == "error" and any(_is_same(failure, earlier) for earlier in failures):
-            raise diagnose.as_error(
-                job, failure, "The same error came twice, so another restart would not help."
-            )
+            raise diagnose.as_error(job, failure, "The same error came twice, so another restart would not help.")
         limit = settings.cluster.max_restarts
         if failure.cause == "preempted":
             plan = "Restarting; pre-emption does not count as a failure"
         else:
             failures.append(failure)
             if len(failures) > limit:
-                raise diagnose.as_error(
-                    job, failure, f"cluster.max_restarts={limit} is used up." * bool(limit)
-                )
+                raise diagnose.as_error(job, failure, f"cluster.max_restarts={limit} is used up." * bool(limit))
             plan = f"Restart {len(failures)} of {limit}"
         console.warn(f"{diagnose.describe(failure)} {plan}.")
         _back_off(run, 1 if failure.cause == "preempted" else min(3 ** (len(failures) - 1), 300))
@@ -72,11 +68,7 @@ def _find_live_job(launcher: Launcher, run: RunFolder, settings: Settings, spec:
     job = Job(last.job, settings, run.attempt(last.name))
     if last.launcher == launcher.name and patiently(lambda: launcher.status(job)):
         earlier = JobSpec.peek(job.folder.spec)
-        if (
-            earlier
-            and earlier.model_copy(update={"hangs": 0}) == spec
-            and not job.folder.save_request.exists()
-        ):
+        if earlier and earlier.model_copy(update={"hangs": 0}) == spec and not job.folder.save_request.exists():
             console.note(f"attaching to the running job {job.name}")
             return job
         patiently(lambda: launcher.cancel(job))

@@ -46,15 +46,9 @@ class Watchdog:
         }
         rank = min(keys, key=keys.__getitem__)
         beat = beats[rank]
-        doing = (
-            f"stalled while {beat.phase} in step {beat.step + 1}"
-            if beat and places[rank]
-            else "does not answer"
-        )
+        doing = f"stalled while {beat.phase} in step {beat.step + 1}" if beat and places[rank] else "does not answer"
         if len(keys) > 1 and len(set(keys.values())) == 1:
-            return Failure(
-                cause="hang", message=f"has every rank at one point: each {doing} for {seconds:.0f} s"
-            )
+            return Failure(cause="hang", message=f"has every rank at one point: each {doing} for {seconds:.0f} s")
         return Failure(
             cause="hang",
             message=f"{doing}, and no step finished for {seconds:.0f} s",

@@ -97,25 +97,17 @@ class Supervisor:
 
     def _attend_to_hangs(self, torchrun: Torchrun) -> None:
         ranks = torchrun.ranks()
-        stopped = [
-            rank
-            for rank, p in (*ranks.items(), (None, torchrun.agent))
-            if _status(p) == psutil.STATUS_STOPPED
-        ]
+        stopped = [rank for rank, p in (*ranks.items(), (None, torchrun.agent)) if _status(p) == psutil.STATUS_STOPPED]
         if not stopped:
             self._last_moving = time.monotonic()
-        elif (
-            time.monotonic() - self._last_moving > _FROZEN_SECONDS
-        ):  # certain, even in a phase that may be slow
+        elif time.monotonic() - self._last_moving > _FROZEN_SECONDS:  # certain, even in a phase that may be slow
             self._attempt.stack_request.touch()
         if self._attempt.stack_request.exists() and not self._stacks_dumped:
             self._stacks_dumped = True
             time.sleep(1.5)  # the ranks that can, say where they are
             if stopped:
                 what = "is frozen (stopped by a signal)"
-                self._record(
-                    "hang", what if stopped[0] is not None else f"has a torchrun that {what}", stopped[0]
-                )
+                self._record("hang", what if stopped[0] is not None else f"has a torchrun that {what}", stopped[0])
             host.send(ranks.values(), signal.SIGUSR2)
             host.send(ranks.values(), signal.SIGCONT)  # a stopped process prints its stack only when woken
 
@@ -135,9 +127,7 @@ class Supervisor:
             self._record("killed", torchrun.end_of(ended[silent[0]].pid), silent[0], noticed)
         elif not ended:
             error = torchrun.last_error()
-            cause: Cause = (
-                "peer" if "Dist" in error or "Rendezvous" in error else "error" if error else "killed"
-            )
+            cause: Cause = "peer" if "Dist" in error or "Rendezvous" in error else "error" if error else "killed"
             self._record(cause, error or f"has a torchrun that {describe_exit(code or 0)}", None, noticed)
         return 1
 

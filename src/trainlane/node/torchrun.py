@@ -24,9 +24,7 @@ class Torchrun:
         # In a session of its own, so that a signal to our group is ours to act on: torchrun would give the
         # ranks 30 seconds whatever the grace period. It reads the rendezvous from the PET_* variables.
         self._process = subprocess.Popen(
-            host.python(
-                "torch.distributed.run", "--no-python", *host.python("trainlane.training", attempt.path)
-            ),
+            host.python("torch.distributed.run", "--no-python", *host.python("trainlane.training", attempt.path)),
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -52,9 +50,7 @@ class Torchrun:
         if len(self._ranks) < self._expected:
             with contextlib.suppress(psutil.Error):
                 for child in self.agent.children():
-                    if "trainlane.training" in child.cmdline() and "LOCAL_RANK" in (
-                        variables := child.environ()
-                    ):
+                    if "trainlane.training" in child.cmdline() and "LOCAL_RANK" in (variables := child.environ()):
                         self._ranks[int(variables["RANK"])] = child
         return self._ranks
 
@@ -65,10 +61,7 @@ class Torchrun:
 
     def kill(self) -> None:
         host.send(
-            p
-            for root in (*self.ranks().values(), self.agent)
-            if root.is_running()
-            for p in host.family(root.pid)
+            p for root in (*self.ranks().values(), self.agent) if root.is_running() for p in host.family(root.pid)
         )
         self._process.wait()
         self._copier.join(2)
@@ -80,9 +73,7 @@ class Torchrun:
         return describe_exit(int(match[1])) if match else "ended suddenly"
 
     def last_error(self) -> str:
-        errors = [
-            line.strip() for line in self._tail if re.match(r"[\w.]*(Error|Exception)\b|\S+python\S*: ", line)
-        ]
+        errors = [line.strip() for line in self._tail if re.match(r"[\w.]*(Error|Exception)\b|\S+python\S*: ", line)]
         return errors[-1] if errors else ""
 
 
@@ -93,6 +84,9 @@ def describe_exit(code: int) -> str:
 def environment(extra: dict[str, str]) -> dict[str, str]:
     defaults = {
         "OMP_NUM_THREADS": "1",  # each rank raises this to its share of the CPU quota
+        # glibc would return each step's activations to the kernel and fault them in again: a fifth of a CPU step.
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
         "TORCH_CPP_LOG_LEVEL": "ERROR",
     }
     return defaults | dict(os.environ) | extra

@@ -6,7 +6,7 @@ data:
 model:
   name: resnet8
 train:
-  epochs: 6
+  epochs: 4
   batch_size: 32
   learning_rate: 1e-2
   weight_decay: 0.05

@@ -79,9 +79,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         root = yaml.compose(text, yaml.SafeLoader)
         return None if root is None else convert(root, 0)
     except RecursionError:
-        raise InputError(
-            f"{origin} nests deeper than {MAX_DEPTH} or has over {MAX_VALUES:,} values."
-        ) from None
+        raise InputError(f"{origin} nests deeper than {MAX_DEPTH} or has over {MAX_VALUES:,} values.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{origin}{line} is not valid YAML: {error.problem}.") from None

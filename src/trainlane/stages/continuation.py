@@ -32,9 +32,7 @@ def check_settings(run: RunFolder, settings: Settings) -> int:
         return wanted
     # A setting that is newer than the run had, in effect, its default.
     before, now = _fixed(Settings()) | basis.settings, _fixed(settings)
-    differences = [
-        f"{key}: {before[key]!r} -> {value!r}" for key, value in now.items() if before[key] != value
-    ]
+    differences = [f"{key}: {before[key]!r} -> {value!r}" for key, value in now.items() if before[key] != value]
     # With only the number of processes changed, the global batch is kept by accumulation or uneven shares.
     only_resized = not train.global_batch_size and train.global_batch(1) == basis.batch_per_process
     if wanted != basis.global_batch and not only_resized:
@@ -62,11 +60,7 @@ def check(run: RunFolder, settings: Settings, dataset_digest: str, base_model_di
         )
         _refuse(
             run,
-            [
-                f"{what}: {old[:12] or 'none'} -> {new[:12] or 'none'}"
-                for what, old, new in compared
-                if old != new
-            ],
+            [f"{what}: {old[:12] or 'none'} -> {new[:12] or 'none'}" for what, old, new in compared if old != new],
         )
         basis.batch_per_process = basis.batch_per_process or earlier.batch_per_process
     return basis

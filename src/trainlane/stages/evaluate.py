@@ -42,9 +42,7 @@ def evaluate(ticket: str, data: DatasetPointer, trained: ModelPointer) -> Scores
         results.write(
             run,
             status="succeeded",
-            dataset=DatasetUse(
-                path=str(current.workspace.root / data.path), reused=data.reused, digest=data.digest
-            ),
+            dataset=DatasetUse(path=str(current.workspace.root / data.path), reused=data.reused, digest=data.digest),
             model=str(run.model),
             evaluation=outcome.evaluation,
         )
@@ -59,9 +57,7 @@ def scores(evaluation: dict[str, Any]) -> Scores:
     classes = [row["class"] for row in evaluation["per_class"]]
     matrix = np.array(evaluation["confusion_matrix"])
     if len(classes) > _SHOWN_CLASSES:  # keep those with most mistakes, and merge the rest
-        worst = np.sort(
-            np.argsort(matrix.diagonal() - matrix.sum(axis=1), kind="stable")[: _SHOWN_CLASSES - 1]
-        )
+        worst = np.sort(np.argsort(matrix.diagonal() - matrix.sum(axis=1), kind="stable")[: _SHOWN_CLASSES - 1])
         groups = np.full(len(classes), len(worst))
         groups[worst] = np.arange(len(worst))
         members = np.eye(_SHOWN_CLASSES, dtype=np.int64)[groups]

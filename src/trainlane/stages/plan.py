@@ -58,9 +58,7 @@ def plan(recipe: str, overrides: str, name: str, form: Mapping[str, Any]) -> str
                 write_text(run.settings, dump(settings))
         cluster = settings.cluster
         processes = console.count(cluster.procs_per_node or 1, "process", "processes")
-        console.note(
-            f"run {run.name}: {settings.model.name} on {console.count(cluster.nodes, 'node')} x {processes}"
-        )
+        console.note(f"run {run.name}: {settings.model.name} on {console.count(cluster.nodes, 'node')} x {processes}")
         return ticket.model_dump_json()
 
 
@@ -112,7 +110,8 @@ def _fit_to_machine(settings: Settings) -> Settings:
     """Settle the launcher and, for nodes on this machine, the accelerator and the number of processes."""
     cluster = settings.cluster
     launcher = launcher_name(settings)
-    accelerator, processes = cluster.accelerator, cluster.procs_per_node or 1
+    accelerator: str = cluster.accelerator
+    processes = cluster.procs_per_node or 1
     if launcher == "local" and accelerator != "cpu":
         has_driver = any(os.path.exists(f"/dev/{name}") for name in ("nvidiactl", "kfd", "dxg"))  # noqa: PTH110
         kind, count = ask("gpus") if has_driver else ("", 0)
@@ -126,9 +125,5 @@ def _fit_to_machine(settings: Settings) -> Settings:
         else:
             accelerator = "cpu"
             if count:
-                console.warn(
-                    f"training on the CPU, as this machine has {found}; lower cluster.nodes to use them"
-                )
-    return settings.replace(
-        cluster={"launcher": launcher, "accelerator": accelerator, "procs_per_node": processes}
-    )
+                console.warn(f"training on the CPU, as this machine has {found}; lower cluster.nodes to use them")
+    return settings.replace(cluster={"launcher": launcher, "accelerator": accelerator, "procs_per_node": processes})

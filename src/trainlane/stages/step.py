@@ -72,9 +72,7 @@ def step(name: str, ticket_text: str) -> Iterator[Step]:
             # No lock is held between steps, which may be pods on different machines.
             plan = Plan.load(run.plan)
             if plan.owner != ticket.owner:
-                raise RunConflict(
-                    f"A later pipeline run has taken over the name {run.name}, so this one ends."
-                )
+                raise RunConflict(f"A later pipeline run has taken over the name {run.name}, so this one ends.")
             try:
                 if run.stop_request.exists():
                     raise Interrupted("Stopped by `trainlane stop`.")

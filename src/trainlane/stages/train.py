@@ -29,9 +29,7 @@ def train(ticket: str, downloads: str, data: DatasetPointer) -> ModelPointer:
             console.note(f"already trained for {console.count(total, 'step')}")
         else:
             run.result.unlink(missing_ok=True)
-            run.save_state(
-                state.model_copy(update={"basis": basis, "trained_steps": None, "evaluated_by": None})
-            )
+            run.save_state(state.model_copy(update={"basis": basis, "trained_steps": None, "evaluated_by": None}))
             spec = JobSpec(
                 stage="train",
                 settings=settings.model_dump(mode="json"),
@@ -41,6 +39,4 @@ def train(ticket: str, downloads: str, data: DatasetPointer) -> ModelPointer:
             )
             run_job(launcher_for(settings), run, spec)
             run.save_state(run.state().model_copy(update={"trained_steps": total}))
-        return ModelPointer(
-            path=current.workspace.portable(run.model), base_model=fetched.base_model, steps=total
-        )
+        return ModelPointer(path=current.workspace.portable(run.model), base_model=fetched.base_model, steps=total)

@@ -1,5 +1,6 @@
 """A rank's entry point. Whatever ends it, the follower finds a record of why."""
 
+import gc
 import os
 import socket
 import sys
@@ -31,17 +32,18 @@ def _classify(error: BaseException) -> tuple[Cause, str]:
         return "gpu-memory", message
     if name == "MemoryError" or "can't allocate memory" in message:
         return "host-memory", message
-    return "peer" if name in _PEER_ERRORS or any(
-        text in message for text in _PEER_TEXTS
-    ) else "error", message
+    return "peer" if name in _PEER_ERRORS or any(text in message for text in _PEER_TEXTS) else "error", message
 
 
 def main(attempt: AttemptFolder) -> int:
     rank = int(os.environ["RANK"])
     monitor = Monitor(attempt, rank)  # before torch's slow import, so that signals are already handled
     try:
+        gc.disable()  # imports make many objects and no garbage
         from trainlane.training import stages
 
+        gc.freeze()
+        gc.enable()
         stages.run(attempt, monitor)
     except BaseException as error:  # torch.distributed.checkpoint raises outside Exception
         cause, message = _classify(error)

@@ -57,7 +57,7 @@ class Checkpoints:
         self._attempt, self._run, self._world, self._keep = attempt, attempt.run, world, keep
         self._parallel, self._optimizer, self._scaler = parallel, optimizer, scaler
         # On the training group, the writer's collectives would be mixed up with the gradients'.
-        self._group = dist.new_group(backend="gloo")
+        self._group: Any = dist.new_group(backend="gloo")
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
         self._copies: dict[str, Tensor] = {}
@@ -145,9 +145,7 @@ class Checkpoints:
                 break
             if is_first:  # set aside, so that it neither counts as a recent one nor is lost
                 aside = folder.rename(folder.with_name(f"damaged-{folder.name}-{int(time.time())}"))
-                console.warn(
-                    f"skipping the damaged checkpoint {folder.name}: {problem}. It is kept as {aside}"
-                )
+                console.warn(f"skipping the damaged checkpoint {folder.name}: {problem}. It is kept as {aside}")
         return self.step
 
     def _find_damage(self, folder: Path) -> str | None:

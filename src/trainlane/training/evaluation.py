@@ -14,9 +14,7 @@ from trainlane.training.parallel import Parallel
 
 
 @torch.no_grad()
-def evaluate(
-    task: Task, parallel: Parallel, loader: Loader, monitor: Monitor, *, show: bool
-) -> dict[str, Any]:
+def evaluate(task: Task, parallel: Parallel, loader: Loader, monitor: Monitor, *, show: bool) -> dict[str, Any]:
     was_training = parallel.model.training
     parallel.model.eval()
     steps = loader.order.steps_per_epoch
@@ -26,9 +24,7 @@ def evaluate(
     began = time.monotonic()
     for done, (part,) in enumerate(loader.steps(range(steps)), 1):
         for name, value in parallel(task.measure, loader.to_device(part)).items():
-            totals[name] = totals.get(name, 0) + (
-                value.double() if part.is_real else torch.zeros_like(value).double()
-            )
+            totals[name] = totals.get(name, 0) + (value.double() if part.is_real else torch.zeros_like(value).double())
         monitor.learn(time.monotonic() - began)
         began = time.monotonic()
         monitor.enter("evaluating", slow=done == steps)  # ranks drift apart here, and meet only at the end

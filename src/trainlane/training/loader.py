@@ -55,9 +55,7 @@ class Loader:
 
     def _pieces(self, steps: range) -> Iterator[tuple[Samples, Seeds | None]]:
         windows = self.order.windows(steps, self._world.rank, self._world.size)
-        for window, samples in ordered_map(
-            self._read, windows, workers=1
-        ):  # the next is read during this one
+        for window, samples in ordered_map(self._read, windows, workers=1):  # the next is read during this one
             seeds = None if self.order.seed is None else mix(self.order.seed, window.epoch, window.ids, 1)
             for step in range(max(steps.start, window.steps.start), min(steps.stop, window.steps.stop)):
                 mine = window.at(step)

@@ -51,9 +51,7 @@ class Loop:
         self._optimizer = optim.create(parallel.model, train)
         self._parameters = [p for group in self._optimizer.param_groups for p in group["params"]]
         self._scaler = torch.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-        self._checkpoints = Checkpoints(
-            attempt, world, parallel, self._optimizer, self._scaler, train.keep_checkpoints
-        )
+        self._checkpoints = Checkpoints(attempt, world, parallel, self._optimizer, self._scaler, train.keep_checkpoints)
         self._saved_at = time.monotonic()
         self._tally = _Tally()
         self._progress = console.Progress("training", self.total)
@@ -125,9 +123,7 @@ class Loop:
         total, count, stop, save = shared.tolist()
         self._scaler.unscale_(self._optimizer)
         if count != guess:
-            torch._foreach_mul_(
-                [p.grad for p in self._parameters if p.grad is not None], guess / max(count, 1)
-            )
+            torch._foreach_mul_([p.grad for p in self._parameters if p.grad is not None], guess / max(count, 1))
         if train.clip_norm:
             torch.nn.utils.clip_grad_norm_(self._parameters, train.clip_norm)
         for group in self._optimizer.param_groups:
@@ -151,9 +147,7 @@ class Loop:
         if evaluation_is_due:
             metrics = evaluate(self._task, self._parallel, self._eval_loader, self._monitor, show=False)
             if self._log:
-                scalars = {
-                    f"eval_{name}": value for name, value in metrics.items() if isinstance(value, float)
-                }
+                scalars = {f"eval_{name}": value for name, value in metrics.items() if isinstance(value, float)}
                 self._log.add(step=step, epoch=step / self._per_epoch, **scalars)
                 console.note(f"step {step:,}: {console.headline(metrics)}")
 

@@ -1,6 +1,7 @@
 """Spreads a task's model over the ranks."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -30,9 +31,9 @@ class Parallel:
         self._wrapped: nn.Module = self._plain
         if training:
             # Each rank keeps its own BatchNorm statistics between saves, which spares a collective a step.
-            self._wrapped = DistributedDataParallel(
-                self._plain, broadcast_buffers=False, gradient_as_bucket_view=True
-            )
+            renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+            own_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+            self._wrapped = DistributedDataParallel(self._plain, gradient_as_bucket_view=True, **own_buffers)
 
     def __call__(self, function: Callable[[nn.Module, Batch], Any], batch: Batch) -> Any:
         with self._world.autocast():
@@ -45,9 +46,7 @@ class Parallel:
 
     def state(self) -> dict[str, Tensor]:
         """What training changes: trainable weights, and buffers, for which rank 0's stand for all."""
-        frozen = {
-            name for name, p in self.model.named_parameters(remove_duplicate=False) if not p.requires_grad
-        }
+        frozen = {name for name, p in self.model.named_parameters(remove_duplicate=False) if not p.requires_grad}
         state = {name: value for name, value in self.model.state_dict().items() if name not in frozen}
         self._world.take_from_first(buffer for name, buffer in self.model.named_buffers() if name in state)
         return state

@@ -13,9 +13,7 @@ from trainlane.errors import InputError, TrainlaneError
 from trainlane.workspace.records import Lease, RunState
 
 VARIABLE = "TRAINLANE_WORKSPACE"
-SHARED_HOST = (
-    "TRAINLANE_LOCAL_JOB"  # set for nodes that all run on one machine; it also marks their processes
-)
+SHARED_HOST = "TRAINLANE_LOCAL_JOB"  # set for nodes that all run on one machine; it also marks their processes
 MOUNT = "/workspace"  # where pods see the claim
 DEFAULT_VOLUME = "trainlane"
 
@@ -44,13 +42,7 @@ class Workspace:
         return self.root / "datasets"
 
     def run(self, name: str) -> "RunFolder":
-        if (
-            not name
-            or name.startswith(".")
-            or "/" in name
-            or not name.isprintable()
-            or len(name.encode()) > 200
-        ):
+        if not name or name.startswith(".") or "/" in name or not name.isprintable() or len(name.encode()) > 200:
             raise InputError(
                 f"{name!r} cannot name a run. Use up to 200 printable characters, no '/', and no leading '.'."
             )
@@ -99,9 +91,7 @@ class RunFolder:
         return self.checkpoints / f"step-{step:09}"
 
     def checkpoint_steps(self) -> list[int]:
-        return sorted(
-            int(path.name.removeprefix("step-")) for path in self.checkpoints.glob("step-" + "[0-9]" * 9)
-        )
+        return sorted(int(path.name.removeprefix("step-")) for path in self.checkpoints.glob("step-" + "[0-9]" * 9))
 
     def has_progress(self) -> bool:
         return self.model.exists() or bool(self.checkpoint_steps())
@@ -148,6 +138,4 @@ class AttemptFolder:
         """Refuse to go on once another attempt has taken over. Call it before each write to the run."""
         lease = Lease.find(self.run.lease)
         if lease is None or lease.attempt != self.name:
-            raise TrainlaneError(
-                f"Attempt {self.name} has been replaced, and may no longer write to the run."
-            )
+            raise TrainlaneError(f"Attempt {self.name} has been replaced, and may no longer write to the run.")

@@ -34,9 +34,7 @@ class Record(BaseModel):
 
     def save(self, path: Path, *, durable: bool = True) -> None:
         text = json.dumps(self.model_dump(), indent=2)
-        text = re.sub(
-            r"\[\n[\d,\s]+\]", lambda row: "".join(row[0].split()), text
-        )  # a matrix's row on one line
+        text = re.sub(r"\[\n[\d,\s]+\]", lambda row: "".join(row[0].split()), text)  # a matrix's row on one line
         write_text(path, text + "\n", durable=durable)
 
     @classmethod

@@ -25,9 +25,7 @@ class Variant:
     label_bytes: int
 
 
-CIFAR10 = Variant(
-    "data_batch_[0-9]", "test_batch", "batches.meta", "batches.meta.txt", "labels", "label_names", 1
-)
+CIFAR10 = Variant("data_batch_[0-9]", "test_batch", "batches.meta", "batches.meta.txt", "labels", "label_names", 1)
 CIFAR100 = Variant("train", "test", "meta", "fine_label_names.txt", "fine_labels", "fine_label_names", 2)
 
 
@@ -77,10 +75,7 @@ def _text(value: Any) -> str:
 def _unpickle(path: Path, *keys: str) -> list[Any]:
     content = path.read_bytes()
     try:
-        batch = {
-            _text(key): value
-            for key, value in _Unpickler(io.BytesIO(content), encoding="bytes").load().items()
-        }
+        batch = {_text(key): value for key, value in _Unpickler(io.BytesIO(content), encoding="bytes").load().items()}
         return [batch[key].array() if isinstance(batch[key], _Inert) else list(batch[key]) for key in keys]
     except Exception as error:  # a damaged pickle can raise almost anything
         problem = f"it has no {error}" if isinstance(error, KeyError) else error
@@ -98,7 +93,7 @@ def read_batch(path: Path, variant: Variant) -> Labelled:
         pixels, labels = _unpickle(path, "data", variant.label_key)
     if (
         not isinstance(pixels, np.ndarray)
-        or (pixels.dtype, pixels.shape) != (np.uint8, (len(labels), _PIXELS))
+        or (pixels.dtype.name, pixels.shape) != ("uint8", (len(labels), _PIXELS))
         or not all(isinstance(label, int | np.integer) and 0 <= label < 256 for label in labels)
     ):
         raise InputError(f"{path} does not hold one 32x32 colour image for each label.")
@@ -106,9 +101,7 @@ def read_batch(path: Path, variant: Variant) -> Labelled:
 
 
 def _batches(folder: Path, pattern: str) -> list[Path]:
-    found = (
-        [path for path in sorted(folder.glob(pattern + suffix)) if path.is_file()] for suffix in (".bin", "")
-    )
+    found = ([path for path in sorted(folder.glob(pattern + suffix)) if path.is_file()] for suffix in (".bin", ""))
     return next(filter(None, found), [])
 
 
@@ -121,9 +114,7 @@ def read(variant: Variant, folder: Path) -> ImageSource:
         batches = [read_batch(path, variant) for path in _batches(folder, pattern)]
         if not batches:
             return None
-        return Labelled(
-            np.concatenate([b.images for b in batches]), np.concatenate([b.labels for b in batches])
-        )
+        return Labelled(np.concatenate([b.images for b in batches]), np.concatenate([b.labels for b in batches]))
 
     train = split(variant.train)
     if train is None:

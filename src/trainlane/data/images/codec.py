@@ -9,7 +9,7 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from trainlane.errors import InputError
 
@@ -71,7 +71,7 @@ def decode(content: bytes | memoryview, name: str) -> Image.Image:
 
 
 def _unreadable(name: str, error: Exception) -> InputError:
-    reason = "it is in no known image format" if isinstance(error, Image.UnidentifiedImageError) else error
+    reason = "it is in no known image format" if isinstance(error, UnidentifiedImageError) else error
     return InputError(f"{name} cannot be read as an image: {reason}. Mend or remove it.")
 
 

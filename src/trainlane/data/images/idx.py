@@ -21,9 +21,7 @@ def _files(folder: Path) -> dict[tuple[str, str], Path]:
         if (match := _NAME.fullmatch(path.name)) and path.is_file() and not path.name.startswith("."):
             key = ("train" if match[1].lower() == "train" else "t10k", match[2].lower())
             if key in found and found[key].name != path.name.removesuffix(".gz"):
-                raise InputError(
-                    f"{folder} holds both {found[key].name} and {path.name}. Keep one set there."
-                )
+                raise InputError(f"{folder} holds both {found[key].name} and {path.name}. Keep one set there.")
             found.setdefault(key, path)
     return found
 
@@ -59,11 +57,7 @@ def read(folder: Path) -> ImageSource:
                 raise InputError(f"{folder} lacks the IDX file {name}-{part}-*.")
         images, labels = parse(files[name, "images"], 3), parse(files[name, "labels"], 1)
         if len(images) != len(labels):
-            raise InputError(
-                f"{files[name, 'images']} has {len(images):,} images for {len(labels):,} labels."
-            )
+            raise InputError(f"{files[name, 'images']} has {len(images):,} images for {len(labels):,} labels.")
         return Labelled(images[..., None], labels.astype(np.int64))
 
-    return ImageSource(
-        split("train"), split("t10k") if any(name == "t10k" for name, _ in files) else None, None
-    )
+    return ImageSource(split("train"), split("t10k") if any(name == "t10k" for name, _ in files) else None, None)

@@ -57,9 +57,7 @@ def _read(source: Source, data: Data) -> tuple[str, ImageSource]:
         return SYNTHETIC, ImageSource(Labelled(noise, labels), Labelled(noise[:256], labels[:256]), None)
     folder = unwrap(source.path)
     if not folder.is_dir():
-        raise InputError(
-            f"{folder} is a single file. Images come as a folder, or as a tar or zip archive of one."
-        )
+        raise InputError(f"{folder} is a single file. Images come as a folder, or as a tar or zip archive of one.")
     if data.format != "auto":
         return data.format, _FORMATS[data.format][1](folder)
     # torchvision keeps IDX files in raw/, and people keep an archive beside what it unpacked to.
@@ -69,9 +67,7 @@ def _read(source: Source, data: Data) -> tuple[str, ImageSource]:
             if detect(place):
                 return name, read(place)
     holds = ", ".join(path.name for path in entries(folder)[:5]) or "nothing"
-    raise InputError(
-        f"{folder} is in no known format: class folders, MNIST's IDX files or CIFAR. It holds {holds}."
-    )
+    raise InputError(f"{folder} is in no known format: class folders, MNIST's IDX files or CIFAR. It holds {holds}.")
 
 
 def _class_names(images: ImageSource, data: Data, folder: Path) -> list[str]:
@@ -80,9 +76,7 @@ def _class_names(images: ImageSource, data: Data, folder: Path) -> list[str]:
     needed = max(int(split.labels.max()) for split in (images.train, images.eval) if split) + 1
     classes = images.classes or data.classes or [str(number) for number in range(needed)]
     if len(classes) < needed:
-        raise InputError(
-            f"{folder} has labels up to {needed - 1}, but only {len(classes)} classes are named."
-        )
+        raise InputError(f"{folder} has labels up to {needed - 1}, but only {len(classes)} classes are named.")
     return classes
 
 
@@ -147,9 +141,7 @@ def write(source: Source, settings: Settings, into: Path) -> Manifest:
         eval_rows = permutation(len(images.eval.labels), data.seed)
     else:
         train_rows, eval_rows = _hold_out(images.train.labels, train_rows, data.eval_fraction)
-        notes.append(
-            f"the source has no evaluation split, so {data.eval_fraction:.0%} of each class is held out"
-        )
+        notes.append(f"the source has no evaluation split, so {data.eval_fraction:.0%} of each class is held out")
     chosen = {
         "train": (images.train, train_rows[: data.max_samples]),
         "eval": (images.eval or images.train, eval_rows[: data.max_eval_samples]),
@@ -169,9 +161,7 @@ def write(source: Source, settings: Settings, into: Path) -> Manifest:
             progress.update(done, "images")
             yield chunk
 
-    splits = {
-        name: write_split(into, name, packed(*split), data.shard_size) for name, split in chosen.items()
-    }
+    splits = {name: write_split(into, name, packed(*split), data.shard_size) for name, split in chosen.items()}
     shapes = {shape for _, shape in kinds}
     details = ImageDetails(
         shape=next(iter(shapes)) if len(shapes) == 1 else None,

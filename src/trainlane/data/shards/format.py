@@ -29,9 +29,7 @@ INDEX = np.dtype(
 def checksum_seeds(rows: NDArray[np.void]) -> list[int]:
     """Seeding each checksum with its row makes it cover the index as well as the record."""
     wide = {name: rows[name].astype(np.uint64) for name in ("offset", "length", "label")}
-    seeds: list[int] = (
-        (wide["length"] << np.uint64(32)) + (wide["offset"] << np.uint64(20)) + wide["label"]
-    ).tolist()
+    seeds: list[int] = ((wide["length"] << np.uint64(32)) + (wide["offset"] << np.uint64(20)) + wide["label"]).tolist()
     return seeds
 
 
@@ -67,6 +65,4 @@ class Manifest(Record):
     @property
     def digest(self) -> str:
         """Equal for two datasets exactly when they hold the same shards and classes."""
-        return key_of(
-            self.classes, {name: [s.sha256 for s in split.shards] for name, split in self.splits.items()}
-        )
+        return key_of(self.classes, {name: [s.sha256 for s in split.shards] for name, split in self.splits.items()})

@@ -87,9 +87,7 @@ class SplitReader:
         starts = ends - rows["size"]
         buffer = np.empty(rows["size"].sum(), np.uint8)
         for first, last in runs:
-            self._fill(
-                self._paths[shards[first]], rows[first:last], buffer[starts[first] : ends[last - 1]].data
-            )
+            self._fill(self._paths[shards[first]], rows[first:last], buffer[starts[first] : ends[last - 1]].data)
         return Samples(
             buffer,
             ids,

@@ -99,9 +99,7 @@ class _OpenShard:
             file.flush()
             os.fsync(file.fileno())
             file.close()
-        return Shard(
-            name=self._path.name, samples=self.samples, bytes=self.bytes, sha256=self._digest.hexdigest()
-        )
+        return Shard(name=self._path.name, samples=self.samples, bytes=self.bytes, sha256=self._digest.hexdigest())
 
 
 def write_split(folder: Path, split: str, chunks: Iterable[Packed], shard_size: int) -> Split:

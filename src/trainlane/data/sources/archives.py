@@ -7,6 +7,7 @@ import lzma
 import os
 import shutil
 import stat
+import subprocess
 import tarfile
 import zipfile
 import zlib
@@ -63,7 +64,7 @@ class _StrictInfo(tarfile.TarInfo):
     """tarfile takes a cut or garbled header for the archive's end, and says nothing."""
 
     @classmethod
-    def fromtarfile(cls, tar: tarfile.TarFile) -> Any:  # type: ignore[override]
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
         try:
             return super().fromtarfile(tar)
         except tarfile.HeaderError as error:
@@ -156,4 +157,5 @@ def unpack(archive: Path, name: str, into: Path) -> None:
         unpacker.finish()
     except (*CORRUPTION, *clashes, tarfile.TarError, zipfile.BadZipFile, NotImplementedError) as error:
         raise InputError(f"{name} cannot be unpacked: it is damaged or cut short ({error}).") from None
-    os.sync()  # one call, where flushing a million files one by one would take hours
+    # One call for the file system, where flushing a million files one by one would take hours.
+    subprocess.run(["sync", "-f", into], check=False, stderr=subprocess.DEVNULL)

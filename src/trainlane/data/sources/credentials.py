@@ -28,9 +28,7 @@ def redact(address: str) -> str:
     is_signed = any(_SECRET_KEY.search(key) for key, _ in parse_qsl(parts.query))
     if not is_signed and "@" not in parts.netloc:
         return address
-    return parts._replace(
-        netloc=parts.netloc.rpartition("@")[2], query="" if is_signed else parts.query
-    ).geturl()
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="" if is_signed else parts.query).geturl()
 
 
 @contextlib.contextmanager
@@ -50,17 +48,13 @@ def provided(variables: Mapping[str, str]) -> Iterator[None]:
 
 def restore(address: str) -> str:
     """The signed form of an address, if one was given."""
-    return next(
-        (signed for signed in os.environ.get(VARIABLE, "").split() if redact(signed) == address), address
-    )
+    return next((signed for signed in os.environ.get(VARIABLE, "").split() if redact(signed) == address), address)
 
 
 def separate(settings: Settings) -> tuple[Settings, list[str]]:
     """Settings that are safe to store, and the signed URLs that were taken out of them."""
     data, model = settings.data, settings.model
-    signed = [
-        address for address in (data.source, *data.mirrors, model.weights) if redact(address) != address
-    ]
+    signed = [address for address in (data.source, *data.mirrors, model.weights) if redact(address) != address]
     safe = settings.replace(
         data={"source": redact(data.source), "mirrors": [redact(mirror) for mirror in data.mirrors]},
         model={"weights": redact(model.weights)},

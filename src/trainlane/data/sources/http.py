@@ -67,11 +67,7 @@ def _stamp(response: requests.Response) -> Stamp:
     status, headers = response.status_code, response.headers
     if status not in (200, 206):
         raise Fault(f"HTTP {status} {response.reason}", passing=status in (408, 429) or status >= 500)
-    size = (
-        headers.get("Content-Range", "").rpartition("/")[2]
-        if status == 206
-        else headers.get("Content-Length", "")
-    )
+    size = headers.get("Content-Range", "").rpartition("/")[2] if status == 206 else headers.get("Content-Length", "")
     return Stamp(
         etag=headers.get("ETag", ""),
         modified=headers.get("Last-Modified", ""),

@@ -71,9 +71,7 @@ def content_digest(path: Path, workspace: Workspace) -> str:
     them, because a copy that keeps sizes and modification times cannot keep that.
     """
     if workspace.root.is_relative_to(path):
-        raise InputError(
-            f"The workspace {workspace.root} lies inside the source {path}. Choose one outside it."
-        )
+        raise InputError(f"The workspace {workspace.root} lies inside the source {path}. Choose one outside it.")
     files = list(walk(str(path))) if path.is_dir() else [str(path)]
     stamp = hashlib.sha256()
     for file in files:

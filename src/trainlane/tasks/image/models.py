@@ -16,9 +16,7 @@ from trainlane.tasks.image import BUILT_IN_MODELS
 
 
 def _convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs)
-    )
+    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs))
 
 
 class _Residual(nn.Module):
@@ -116,14 +114,11 @@ def create(name: str, channels: int, classes: int, size: tuple[int, int], *, pre
 def _read_weights(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
+    state: Any
     try:
         state = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
-        state = next(
-            (state[key] for key in ("state_dict", "model") if isinstance(state.get(key), dict)), state
-        )
-        return {
-            key.removeprefix("module."): value for key, value in state.items() if isinstance(value, Tensor)
-        }
+        state = next((state[key] for key in ("state_dict", "model") if isinstance(state.get(key), dict)), state)
+        return {key.removeprefix("module."): value for key, value in state.items() if isinstance(value, Tensor)}
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, AttributeError, EOFError, LookupError):
         raise InputError(
             f"{path} holds no weights. Give a safetensors file, or a state dict of plain tensors."
@@ -134,16 +129,11 @@ def load_starting_weights(model: nn.Module, path: Path) -> None:
     """Take every tensor from the file. Only a head made for other classes keeps its fresh values."""
     state = _read_weights(path)
     for old in ("norm.1", "conv.1", "norm.2", "conv.2"):  # torchvision's DenseNet files predate a renaming
-        state = {
-            key.replace(old, old.replace(".", "")) if "denselayer" in key else key: state[key]
-            for key in state
-        }
+        state = {key.replace(old, old.replace(".", "")) if "denselayer" in key else key: state[key] for key in state}
     own = model.state_dict()
     head = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)][-1]
     unfit = [key for key in own if key not in state or state[key].shape != own[key].shape]
-    wrong = [
-        key for key in unfit if not key.startswith(f"{head}.") and not key.endswith("num_batches_tracked")
-    ]
+    wrong = [key for key in unfit if not key.startswith(f"{head}.") and not key.endswith("num_batches_tracked")]
     wrong += [key for key in state if key not in own and not key.lower().startswith("aux")]
     if wrong:
         raise InputError(

@@ -38,9 +38,7 @@ class Config(Record):
 
     def create(self) -> nn.Module:
         shape = self.preprocessing
-        return models.create(
-            self.model, shape.channels, len(self.classes), shape.size, pretrained=self.pretrained
-        )
+        return models.create(self.model, shape.channels, len(self.classes), shape.size, pretrained=self.pretrained)
 
 
 @contextlib.contextmanager
@@ -84,7 +82,7 @@ class ImageClassification:
 
     def _arrange(self, model: nn.Module) -> nn.Module:
         if self._context.settings.train.channels_last:
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)
         return model
 
     def build(self) -> nn.Module:
@@ -115,9 +113,7 @@ class ImageClassification:
             if draws is None:
                 batch[row] = self._input.fit(pixels)
             else:
-                batch[row] = transforms.resize(
-                    transforms.random_crop(pixels, draws[row])[None], self._input.size
-                )
+                batch[row] = transforms.resize(transforms.random_crop(pixels, draws[row])[None], self._input.size)
         return batch
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
@@ -126,9 +122,7 @@ class ImageClassification:
         with _stored_statistics(model) if len(labels) == 1 else contextlib.nullcontext():
             logits = model(self.normalise(batch["pixels"]))
         smoothing = self._context.settings.train.label_smoothing
-        return functional.cross_entropy(
-            logits.float(), labels, reduction="sum", label_smoothing=smoothing
-        ), len(labels)
+        return functional.cross_entropy(logits.float(), labels, reduction="sum", label_smoothing=smoothing), len(labels)
 
     def measure(self, model: nn.Module, batch: Batch) -> Totals:
         logits, labels = model(self.normalise(batch["pixels"])).float(), batch["labels"]
@@ -141,9 +135,7 @@ class ImageClassification:
             "right": labels[best == labels].bincount(minlength=classes),
         }
         if classes <= _MAX_MATRIX_CLASSES:
-            totals["confusion"] = (
-                (labels * classes + best).bincount(minlength=classes**2).view(classes, classes)
-            )
+            totals["confusion"] = (labels * classes + best).bincount(minlength=classes**2).view(classes, classes)
         return totals
 
     def summarize(self, totals: Totals) -> dict[str, Any]:
@@ -162,9 +154,7 @@ class ImageClassification:
         }
 
     def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
-        save_file(
-            {name: tensor.contiguous() for name, tensor in weights.items()}, folder / "model.safetensors"
-        )
+        save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / "model.safetensors")
         self._config.save(folder / "config.json")
 
     def load(self, folder: Path) -> nn.Module:
@@ -178,15 +168,8 @@ class ImageClassification:
             path = local_path(name, [Path()])
             if path.is_dir():
                 raise InputError(f"{name} is a folder. Name image files, as in {name}/*.jpg.")
-            pixels = config.preprocessing.fit(
-                config.preprocessing.pixels(codec.decode(path.read_bytes(), name))
-            )
-            chances, labels = (
-                model(normalise(torch.from_numpy(pixels)[None]))[0].softmax(0).sort(descending=True)
-            )
-            top = {
-                config.classes[label]: chance
-                for label, chance in zip(labels[:5], chances.tolist(), strict=False)
-            }
+            pixels = config.preprocessing.fit(config.preprocessing.pixels(codec.decode(path.read_bytes(), name)))
+            chances, labels = model(normalise(torch.from_numpy(pixels)[None]))[0].softmax(0).sort(descending=True)
+            top = {config.classes[label]: chance for label, chance in zip(labels[:5], chances.tolist(), strict=False)}
             answers.append({"input": name, "output": config.classes[labels[0]], "probabilities": top})
         return answers

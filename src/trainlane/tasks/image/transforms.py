@@ -42,9 +42,7 @@ class Preprocessing(BaseModel):
         smallest = models.smallest_input(name)
         if wanted and wanted < smallest:
             raise InputError(f"data.image_size is {wanted}, but {name} needs at least {smallest}.")
-        side = wanted or max(
-            details.longest_side if is_small else 32 if name in BUILT_IN_MODELS else 224, smallest
-        )
+        side = wanted or max(details.longest_side if is_small else 32 if name in BUILT_IN_MODELS else 224, smallest)
         size = (side, side)
         if not wanted and is_small and details.shape and min(details.shape[:2]) >= smallest:
             size = details.shape[:2]
@@ -59,14 +57,12 @@ class Preprocessing(BaseModel):
 
     def pixels(self, image: Image.Image) -> Pixels:
         mode = "L" if self.channels == 1 else "RGB"
-        return np.array(image if image.mode == mode else image.convert(mode)).reshape(
-            image.height, image.width, -1
-        )
+        return np.array(image if image.mode == mode else image.convert(mode)).reshape(image.height, image.width, -1)
 
     def fit(self, pixels: Pixels) -> Pixels:
         """Bring one image to the input size, as torchvision's Resize and CenterCrop do."""
         if self.resize_shorter is None:
-            return resize(pixels[None], self.size)[0]
+            return resize(pixels[None], self.size).squeeze(0)
         height, width = (int(self.resize_shorter * side / min(pixels.shape[:2])) for side in pixels.shape[:2])
         top, left = round((height - self.size[0]) / 2), round((width - self.size[1]) / 2)
         return resize(pixels[None], (height, width))[0, top : top + self.size[0], left : left + self.size[1]]
@@ -76,9 +72,7 @@ class Normalise:
     """From uint8 (image, height, width, channel) to the model's floats, on whichever device they are."""
 
     def __init__(self, preprocessing: Preprocessing, *, channels_last: bool = True) -> None:
-        mean, std = (
-            torch.tensor(values).view(1, -1, 1, 1) for values in (preprocessing.mean, preprocessing.std)
-        )
+        mean, std = (torch.tensor(values).view(1, -1, 1, 1) for values in (preprocessing.mean, preprocessing.std))
         self._scale, self._shift = 1 / (255 * std), -mean / std
         self._format = torch.channels_last if channels_last else torch.contiguous_format
 
@@ -104,9 +98,7 @@ def pad_crop(batch: Pixels, seeds: Seeds) -> Pixels:
     padded[:, pad:-pad, pad:-pad] = batch
     top, left = ((seeds >> np.uint64(shift)).astype(np.uint16) % (2 * pad + 1) for shift in (8, 24))
     # With rows as runs of bytes, each crop is `height` block copies.
-    crops = sliding_window_view(
-        padded.reshape(count, height + 2 * pad, -1), (height, width * channels), (1, 2)
-    )
+    crops = sliding_window_view(padded.reshape(count, height + 2 * pad, -1), (height, width * channels), (1, 2))
     cropped: Pixels = crops[np.arange(count), top, left * channels].reshape(batch.shape)
     return cropped
 
@@ -126,7 +118,8 @@ def crop_draws(seeds: Seeds) -> NDArray[np.float64]:
 def random_crop(pixels: Pixels, draws: NDArray[np.float64]) -> Pixels:
     """Inception's crop: 8% to 100% of the area, with sides between 3:4 and 4:3."""
     height, width = pixels.shape[:2]
-    for share, skew, down, across in draws.tolist():
+    down, across = draws[0, 2:]
+    for share, skew in draws[:, :2].tolist():
         area, ratio = height * width * (0.08 + 0.92 * share), (4 / 3) ** (2 * skew - 1)
         rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
         if 0 < rows <= height and 0 < columns <= width:
