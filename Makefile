@@ -8,7 +8,7 @@ run: $(VENV)/.installed
 	$(BIN)/trainlane run quickstart
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

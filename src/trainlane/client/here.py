@@ -16,7 +16,8 @@ from trainlane.data.sources import credentials
 from trainlane.errors import InputError, explain
 from trainlane.settings import Settings, dump, load
 from trainlane.settings.load import find_recipe, suggest
-from trainlane.stages import download, plan, shard
+from trainlane.stages import base_model, download, plan, shard
+from trainlane.stages.locate import locate
 from trainlane.stages.step import already_running
 from trainlane.tasks.ask import ask
 from trainlane.workspace import RunFolder, Workspace
@@ -39,7 +40,7 @@ def _resolve(recipe: Recipe, overrides: Overrides, space: Workspace) -> tuple[Se
     folders = [Path.cwd(), space.root]
     file = find_recipe(str(recipe), folders)
     settings, signed = credentials.separate(load(str(recipe), override_items(overrides), folders=folders))
-    settings = plan.locate(settings, space, [Path.cwd(), *([file.parent] if file else []), space.root])
+    settings = locate(settings, space, [Path.cwd(), *([file.parent] if file else []), space.root])
     known = os.environ.get(credentials.VARIABLE, "").split()
     return settings, file, {credentials.VARIABLE: " ".join([*signed, *known])}
 
@@ -76,7 +77,7 @@ def prepare(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path 
     settings, _, variables = _resolve(recipe, overrides, space)
     with shown_on_stderr(), credentials.provided(variables):
         console.step("download")
-        downloads = download.fetch_all(plan.check_model(settings) if settings.model.weights else settings, space)
+        downloads = download.fetch_all(base_model.check(settings) if settings.model.weights else settings, space)
         console.step("shard")
         return shard.make_dataset(settings, space, downloads).path
 

@@ -31,6 +31,9 @@ class Supervisor:
     def __init__(self, attempt: AttemptFolder) -> None:
         self._attempt = attempt
         self._node = int(os.environ.get("PET_NODE_RANK", 0))
+        for folder in reversed([attempt.path, *attempt.path.parents[:3]]):
+            with contextlib.suppress(OSError):
+                any(folder.iterdir())  # NFS may remember that a name was missing until its folder is read
         spec = JobSpec.find(attempt.spec)
         if spec is None:
             raise InputError(f"{attempt.spec} is missing on this node. All nodes must share one workspace.")
@@ -54,7 +57,7 @@ class Supervisor:
             signal.signal(number, lambda got, _: self._ask_to_stop(f"received {signal.Signals(got).name}"))
         if SHARED_HOST in os.environ:
             host.when_closed(0, lambda: self._ask_to_stop("lost the step that started it"))
-        torchrun = Torchrun(self._attempt, log, environment(self._cluster.env))
+        torchrun = Torchrun(self._attempt, log, environment(self._cluster))
         try:
             return self._supervise(torchrun)
         finally:
@@ -116,6 +119,7 @@ class Supervisor:
             if not outcome.finished:
                 return STOPPED_EARLY
             if (code := torchrun.wait(60)) == 0:
+                self._attempt.done(self._node).touch()
                 return 0
         noticed = time.time()
         code = torchrun.wait(1.5)  # for its account of the exit codes

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from trainlane import console, host
+from trainlane.settings.sections.cluster import Cluster
 from trainlane.workspace import AttemptFolder
 
 
@@ -81,12 +82,13 @@ def describe_exit(code: int) -> str:
     return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
 
 
-def environment(extra: dict[str, str]) -> dict[str, str]:
+def environment(cluster: Cluster) -> dict[str, str]:
     defaults = {
         "OMP_NUM_THREADS": "1",  # each rank raises this to its share of the CPU quota
         # glibc would return each step's activations to the kernel and fault them in again: a fifth of a CPU step.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
         "TORCH_CPP_LOG_LEVEL": "ERROR",
+        "PET_RDZV_CONF": f"timeout={cluster.start_seconds}",  # another node may still be pulling its image
     }
-    return defaults | dict(os.environ) | extra
+    return defaults | dict(os.environ) | cluster.env

@@ -120,9 +120,8 @@ def _validate(values: dict[str, Any]) -> Settings:
     for entry in settings.entries():
         if entry.only not in ("", settings.task) and entry.value != entry.field.default:
             raise InputError(f"{entry.key} applies to {entry.only}, and this task is {settings.task}. Remove it.")
-    for key, value in (("data.source", settings.data.source), ("model.name", settings.model.name)):
-        if not value:
-            raise InputError(f"{key} is not set. Give it in the recipe, or add {key}=... to the overrides.")
+    if not settings.model.name:
+        raise InputError("model.name is not set. Give it in the recipe, or add model.name=... to the overrides.")
     return settings
 
 

@@ -1,24 +1,23 @@
 """Merges and checks the settings and claims the run's folder, so that a typo fails before any download."""
 
 import os
-import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from trainlane import console
-from trainlane.data.sources import SYNTHETIC, credentials, is_remote, local_path
+from trainlane.data.sources import credentials
 from trainlane.errors import InputError
 from trainlane.launch.choose import launcher_name
 from trainlane.settings import Settings, dump, load
 from trainlane.settings.load import find_recipe
 from trainlane.settings.text import split_overrides
-from trainlane.stages import continuation
+from trainlane.stages import base_model, continuation
+from trainlane.stages.locate import locate
 from trainlane.stages.pointers import Ticket
 from trainlane.stages.step import claim, reporting
 from trainlane.tasks.ask import ask
-from trainlane.tasks.image import BUILT_IN_MODELS
 from trainlane.workspace import Workspace
 from trainlane.workspace.files import write_text
 from trainlane.workspace.layout import new_name
@@ -47,7 +46,7 @@ def plan(recipe: str, overrides: str, name: str, form: Mapping[str, Any]) -> str
         credentials.refuse_signed(settings)
         recipe_file = find_recipe(recipe, folders)
         settings = locate(settings, workspace, [*folders, *([recipe_file.parent] if recipe_file else [])])
-        settings = _fit_to_machine(check_model(settings))
+        settings = _fit_to_machine(base_model.check(settings))
         run = workspace.run(run_name(name, recipe_file))
         with claim(run, wait=1):
             continuation.check_settings(run, settings)
@@ -67,43 +66,6 @@ def run_name(name: str, recipe_file: Path | None) -> str:
     if name and not name.endswith("*"):
         return name
     return new_name(name[:-1] or f"{recipe_file.stem.lstrip('.') if recipe_file else 'run'}-")
-
-
-def _names_weights(weights: str) -> bool:
-    return bool(re.fullmatch(r"DEFAULT|IMAGENET\w+", weights, re.IGNORECASE))
-
-
-def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) -> Settings:
-    """Check that local paths exist, and write them so that every step finds the same files."""
-
-    def settle(key: str, address: str) -> str:
-        if not address or address == SYNTHETIC or is_remote(address):
-            return address
-        try:
-            path = local_path(address, folders)
-        except InputError as error:
-            raise InputError(f"{key}: {error}") from None
-        return address if address.startswith("sample://") else workspace.portable(path)
-
-    data, weights = settings.data, settings.model.weights
-    if data.mirrors and not all(map(is_remote, (data.source, *data.mirrors))):
-        raise InputError("data.mirrors takes URLs, and applies only where data.source is one.")
-    return settings.replace(
-        data={"source": settle("data.source", data.source)},
-        model={"weights": weights if _names_weights(weights) else settle("model.weights", weights)},
-    )
-
-
-def check_model(settings: Settings) -> Settings:
-    """Refuse an unknown model, and turn torchvision's name for weights into their address."""
-    model = settings.model
-    is_named = _names_weights(model.weights)
-    if model.name in BUILT_IN_MODELS:
-        if is_named:
-            raise InputError(f"torchvision has no weights for {model.name}. Give model.weights a file.")
-        return settings
-    url = ask("weights_url", model.name, model.weights if is_named else "")
-    return settings.replace(model={"weights": url}) if is_named else settings
 
 
 def _fit_to_machine(settings: Settings) -> Settings:

@@ -40,11 +40,11 @@ def main(attempt: AttemptFolder) -> int:
     monitor = Monitor(attempt, rank)  # before torch's slow import, so that signals are already handled
     try:
         gc.disable()  # imports make many objects and no garbage
-        from trainlane.training import stages
+        from trainlane.training.rank import run
 
         gc.freeze()
         gc.enable()
-        stages.run(attempt, monitor)
+        run(attempt, monitor)
     except BaseException as error:  # torch.distributed.checkpoint raises outside Exception
         cause, message = _classify(error)
         trace = "" if cause in ("input", "fatal") else traceback.format_exc()

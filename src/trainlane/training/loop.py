@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from trainlane import console
 from trainlane.errors import TrainlaneError
-from trainlane.settings.schema import Train
+from trainlane.settings.sections.train import Train
 from trainlane.tasks.base import Task
 from trainlane.training import optim
 from trainlane.training.checkpoints import Checkpoints
@@ -49,8 +49,7 @@ class Loop:
         self._per_epoch = self._loader.order.steps_per_epoch
         self.total = train.total_steps(self._per_epoch)
         self._optimizer = optim.create(parallel.model, train)
-        self._parameters = [p for group in self._optimizer.param_groups for p in group["params"]]
-        self._scaler = torch.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
+        self._scaler = parallel.scaler()
         self._checkpoints = Checkpoints(attempt, world, parallel, self._optimizer, self._scaler, train.keep_checkpoints)
         self._saved_at = time.monotonic()
         self._tally = _Tally()
@@ -89,11 +88,7 @@ class Loop:
             self._log = MetricsLog(self._attempt, step)
             if step:
                 console.note(f"continuing from step {step:,}")
-        # DDP regroups its buckets after the first pass, which changes the order of additions. A pass that
-        # counts for nothing gets that done, so a resumed run's first step rounds as any other step does.
-        loss, _ = self._parallel(self._task.loss, self._loader.to_device(self._loader.stand_in()))
-        (loss * 0).backward()
-        self._optimizer.zero_grad()
+        self._parallel.warm_up(self._task.loss, self._loader.to_device(self._loader.stand_in()))
         if self._train.compile:
             self._parallel.model.compile()
         return step
@@ -123,9 +118,9 @@ class Loop:
         total, count, stop, save = shared.tolist()
         self._scaler.unscale_(self._optimizer)
         if count != guess:
-            torch._foreach_mul_([p.grad for p in self._parameters if p.grad is not None], guess / max(count, 1))
+            self._parallel.scale_gradients(guess / max(count, 1))
         if train.clip_norm:
-            torch.nn.utils.clip_grad_norm_(self._parameters, train.clip_norm)
+            self._parallel.clip_gradients(train.clip_norm)
         for group in self._optimizer.param_groups:
             group["lr"] = optim.learning_rate(train, step, self.total)
         self._scaler.step(self._optimizer)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import nn
 
-from trainlane.settings.schema import Train
+from trainlane.settings.sections.train import Train
 
 
 def create(model: nn.Module, train: Train) -> torch.optim.Optimizer:

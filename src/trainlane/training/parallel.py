@@ -29,6 +29,7 @@ class Parallel:
         self.model, self._world = model.to(world.device).train(training), world
         self._plain = _Applied(self.model)
         self._wrapped: nn.Module = self._plain
+        self._trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         if training:
             # Each rank keeps its own BatchNorm statistics between saves, which spares a collective a step.
             renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
@@ -43,6 +44,21 @@ class Parallel:
         """Keep gradients on this rank until a later pass."""
         assert isinstance(self._wrapped, DistributedDataParallel)
         return self._wrapped.no_sync() if active else contextlib.nullcontext()
+
+    def warm_up(self, loss: Callable[[nn.Module, Batch], Any], batch: Batch) -> None:
+        """DDP regroups its buckets after the first pass, which changes the order of additions. A pass that
+        counts for nothing gets that done, so a resumed run's first step rounds as any other step does."""
+        (self(loss, batch)[0] * 0).backward()
+        self.model.zero_grad()
+
+    def scaler(self) -> torch.GradScaler:
+        return torch.GradScaler(self._world.device.type, enabled=self._world.dtype == torch.float16)
+
+    def scale_gradients(self, factor: float) -> None:
+        torch._foreach_mul_([p.grad for p in self._trained if p.grad is not None], factor)
+
+    def clip_gradients(self, norm: float) -> None:
+        torch.nn.utils.clip_grad_norm_(self._trained, norm)
 
     def state(self) -> dict[str, Tensor]:
         """What training changes: trainable weights, and buffers, for which rank 0's stand for all."""

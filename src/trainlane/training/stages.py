@@ -20,12 +20,11 @@ from trainlane.workspace.files import seal, staged
 from trainlane.workspace.records import JobSpec, Outcome
 
 
-class _Rank:
-    def __init__(self, attempt: AttemptFolder, monitor: Monitor) -> None:
-        self.attempt, self.monitor = attempt, monitor
+class Stages:
+    def __init__(self, attempt: AttemptFolder, monitor: Monitor, world: World) -> None:
+        self.attempt, self.monitor, self.world = attempt, monitor, world
         self.spec = JobSpec.load(attempt.spec)
         self.settings = Settings.model_validate(self.spec.settings)
-        self.world = World.join(self.settings)
         root = attempt.run.workspace.root
         self.dataset = root / self.spec.dataset
         base_model = root / self.spec.base_model if self.spec.base_model else None
@@ -80,13 +79,3 @@ class _Rank:
         parallel = Parallel(self.task.load(self.attempt.run.model), self.world, training=False)
         metrics = evaluate(self.task, parallel, self.loader("eval"), self.monitor, show=self.world.rank == 0)
         return Outcome(finished=True, evaluation=metrics)
-
-
-def run(attempt: AttemptFolder, monitor: Monitor) -> None:
-    rank = _Rank(attempt, monitor)
-    outcome = rank.train() if rank.spec.stage == "train" else rank.evaluate()
-    if rank.world.rank == 0:
-        monitor.publish()
-        outcome.save(attempt.outcome)
-    dist.barrier()  # a rank that ends before the outcome exists counts as lost
-    dist.destroy_process_group()

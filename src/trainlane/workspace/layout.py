@@ -119,6 +119,10 @@ class AttemptFolder:
     def log(self, node: int) -> Path:
         return self.path / f"node-{node}.log"
 
+    def done(self, node: int) -> Path:
+        """Left by a node that succeeded. An operator may remove its pod before we have seen that."""
+        return self.path / f"node-{node}.done"
+
     def node_failure(self, node: int) -> Path:
         return self.path / f"node-{node}.failure.json"
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 from trainlane.errors import InputError
 from trainlane.workspace.files import write_text
 
-Stage = Literal["train", "evaluate"]
+Stage = Literal["train", "evaluate", "doctor"]
 Cause = Literal[
     "error",  # a Python exception that we did not foresee
     "input",

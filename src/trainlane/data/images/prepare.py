@@ -19,7 +19,7 @@ from trainlane.data.sources import SYNTHETIC, Source
 from trainlane.data.sources.local import entries, unwrap
 from trainlane.errors import InputError
 from trainlane.settings import Settings
-from trainlane.settings.schema import Data
+from trainlane.settings.sections.data import Data
 from trainlane.workspace.files import key_of
 
 _FORMATS: dict[str, tuple[Callable[[Path], bool], Callable[[Path], ImageSource]]] = {
@@ -54,7 +54,8 @@ def _read(source: Source, data: Data) -> tuple[str, ImageSource]:
         count = data.max_samples or 16384
         noise = mix(data.seed, np.arange(count * 24)).view(np.uint8).reshape(count, 8, 8, 3)
         labels = np.arange(count) % (len(data.classes) or 1000)
-        return SYNTHETIC, ImageSource(Labelled(noise, labels), Labelled(noise[:256], labels[:256]), None)
+        classes = None if data.classes else [str(number) for number in range(1000)]
+        return SYNTHETIC, ImageSource(Labelled(noise, labels), Labelled(noise[:256], labels[:256]), classes)
     folder = unwrap(source.path)
     if not folder.is_dir():
         raise InputError(f"{folder} is a single file. Images come as a folder, or as a tar or zip archive of one.")

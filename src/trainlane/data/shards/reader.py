@@ -104,6 +104,8 @@ class SplitReader:
             _damaged(path, "is missing")
         if len(rows) != count or rows["size"].sum() + rows["start"][0] > self.split.shards[shard].bytes:
             _damaged(path, "is cut or damaged")
+        if (np.diff(rows["start"]) != rows["size"][:-1]).any():
+            _damaged(path, "is corrupt")
         return rows
 
     def _fill(self, path: Path, rows: NDArray[np.void], into: memoryview) -> None:

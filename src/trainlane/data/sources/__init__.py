@@ -1,5 +1,5 @@
 """Brings a source onto the workspace, once, and tells by a digest whether its content has changed."""
 
-from trainlane.data.sources.resolve import SYNTHETIC, Source, fetch, is_remote, local_path
+from trainlane.data.sources.resolve import SYNTHETIC, Source, fetch, is_remote, local_path, tell
 
-__all__ = ["SYNTHETIC", "Source", "fetch", "is_remote", "local_path"]
+__all__ = ["SYNTHETIC", "Source", "fetch", "is_remote", "local_path", "tell"]

@@ -17,6 +17,7 @@ from trainlane.workspace.records import Record
 
 TRIES = 4  # for each address, without getting further
 MAX_TRIES = 100
+_FIRST_PAUSE = 0.25
 _TIMEOUT = (15, 60)
 _NETWORK_ERRORS = (requests.RequestException, urllib3.exceptions.HTTPError)
 
@@ -138,7 +139,7 @@ def _from_address(address: str, path: Path, sha256: str) -> tuple[str, Stamp]:
             furthest, tries = max(furthest, reached), tries + 1
             if not fault.passing or failures >= TRIES or tries >= MAX_TRIES:
                 raise
-            time.sleep(0.25 * 3 ** (failures - 1))
+            time.sleep(_FIRST_PAUSE * 3 ** (failures - 1))
 
 
 def download(addresses: Sequence[str], path: Path, sha256: str = "") -> tuple[str, str, Stamp]:

@@ -148,3 +148,8 @@ def _install(file: Path, address: str, target: Path, unpack: bool) -> None:
         else:
             name = Path(unquote(urlsplit(address).path)).name.lstrip(".") or "data"
             flush(file.rename(staging / name))
+
+
+def tell(address: str, source: Source) -> None:
+    how = "downloaded" if source.transferred else "already have" if is_remote(address) else "using"
+    console.note(f"{how} {address}")

@@ -1,0 +1,53 @@
+"""Prints docs/settings.md."""
+
+import json
+from typing import Literal, get_args, get_origin
+
+from trainlane.settings.schema import Entry, Settings
+
+_INTRODUCTION = """\
+# Settings
+
+<!-- Generated from src/trainlane/settings/sections by `make docs`. -->
+
+A recipe is a YAML file with these sections; `trainlane recipes NAME` prints one to start from.
+Later layers win: defaults, the recipe, the run form, overrides.
+
+```sh
+trainlane run quickstart train.epochs=2 cluster.env.NCCL_DEBUG=INFO 'data.classes=[cat, dog]'
+```
+
+- An unknown key is refused, and so is one that does not apply to the task.
+- `key=` with no value restores the default.
+- Overriding `data.source` drops the recipe's `sha256`, `mirrors`, `format` and `classes`, and overriding
+  `train.epochs` drops its `max_steps`.
+- Sizes take units: `500MB`, `1Gi`.
+- A relative path is looked for in the working folder, beside the recipe, and in the workspace.
+- A setting marked *fixed* cannot change when a run is [continued](resume.md).
+"""
+
+
+def _row(entry: Entry) -> str:
+    field = entry.field
+    shown = field.default if isinstance(field.default, str) else json.dumps(field.default)
+    default = "" if field.default in (None, "", [], {}) else f"`{shown}`"
+    text = field.description or ""
+    if get_origin(field.annotation) is Literal:
+        text += f" One of {', '.join(f'`{choice}`' for choice in get_args(field.annotation))}."
+    marks = [*["fixed"] * (not entry.free), *[f"{entry.only} only"] * bool(entry.only)]
+    if marks:
+        text += f" *({'; '.join(marks)})*"
+    return f"| `{entry.key}` | {default} | {text} |"
+
+
+def page() -> str:
+    lines, section = [_INTRODUCTION.rstrip()], ""
+    for entry in Settings().entries():
+        if section != (section := entry.key.partition(".")[0]):
+            lines.append(f"\n## {section}\n\n| Key | Default | Meaning |\n|---|---|---|")
+        lines.append(_row(entry))
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    print(page(), end="")

@@ -1,0 +1,45 @@
+"""Where the data is, and how it becomes shards."""
+
+from typing import Literal
+
+from trainlane.settings.fields import IMAGE, TEXT, Digests, Names, Section, Size, setting
+
+
+class Data(Section):
+    # Where the data lies may change between runs. What it holds is compared by the dataset's digest.
+    source: str = setting(
+        "", "A folder, file, archive or URL; or `synthetic`, to measure a model without loading.", free=True
+    )
+    sha256: Digests = setting(
+        "", "The source's checksum, or a mapping from file name to checksum for a folder.", free=True
+    )
+    mirrors: Names = setting([], "Addresses to try when the source fails.", free=True)
+    secret: str = setting(
+        "", "On a cluster, the secret with the source's credentials: a data connection, or `HF_TOKEN`.", free=True
+    )
+    format: Literal[
+        "auto", "folders", "idx", "cifar10", "cifar100", "jsonl", "json", "csv", "parquet", "arrow", "text"
+    ] = setting("auto", "How the source is laid out.", free=True)
+    classes: list[str] = setting([], "Class names for a format that holds only numbers.", only=IMAGE)
+    shard_size: Size = setting(10**9, "The size at which a new shard begins.", ge=1024)
+    eval_fraction: float = setting(0.1, "The share held out when the source has no evaluation split.", gt=0, lt=1)
+    max_samples: int | None = setting(None, "Train on at most this many samples, chosen at random.", ge=1)
+    max_eval_samples: int | None = setting(None, "Evaluate on at most this many samples.", ge=1)
+    seed: int = setting(0, "Seeds the shuffle in the shards, the held-out split and subsets.", ge=0)
+    image_size: int | None = setting(
+        None, "The side of the model's input. Unset: a small image's own size, else 224.", only=IMAGE, ge=4
+    )
+    augment: Literal["auto", "none", "flip", "crop", "crop-flip"] = setting(
+        "auto",
+        "`crop` pads and crops small images, and takes a random resized crop of large ones. "
+        "`auto` is `crop-flip`, but `none` for small grey images.",
+        only=IMAGE,
+    )
+    text_field: str = setting("", "The field that holds plain text. Unset: detected.", only=TEXT)
+    prompt_field: str = setting("", "The field that holds the prompt. Unset: detected.", only=TEXT)
+    response_field: str = setting("", "The field that holds the response. Unset: detected.", only=TEXT)
+    chat_template: str = setting(
+        "", "A Jinja chat template, or its file. Unset: the tokenizer's own.", only=TEXT, free=True
+    )
+    max_seq_length: int = setting(1024, "Tokens in one training sample.", only=TEXT, ge=8)
+    packing: bool = setting(True, "Fill each training sample with several rows.", only=TEXT)

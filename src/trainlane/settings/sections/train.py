@@ -1,0 +1,53 @@
+"""How the model is trained."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from trainlane.settings.fields import IMAGE, Section, setting
+
+
+class Train(Section):
+    epochs: int = setting(1, "Passes over the training data.", ge=1, free=True)
+    max_steps: int | None = setting(None, "Train for this many steps instead of `epochs`.", ge=1, free=True)
+    batch_size: int = setting(64, "Samples that one process handles at a time.", ge=1, free=True)
+    accumulation_steps: int = setting(1, "Batches that a process adds up for one step.", ge=1, free=True)
+    global_batch_size: int | None = setting(
+        None, "Samples in one step. Unset: batch size x accumulation x processes.", ge=1, free=True
+    )
+    optimizer: Literal["adamw", "sgd"] = setting("adamw", "The optimizer.")
+    learning_rate: float = setting(1e-3, "The peak learning rate.", gt=0)
+    momentum: float = setting(0.9, "SGD's momentum, or AdamW's first beta.", ge=0, lt=1)
+    weight_decay: float = setting(0.0, "Weight decay. Biases and norms are exempt.", ge=0)
+    schedule: Literal["cosine", "linear", "constant"] = setting("cosine", "The rate's course after warm-up.")
+    warmup: float = setting(0.05, "Warm-up: a share of the run if under 1, else a number of steps.", ge=0)
+    clip_norm: float | None = setting(None, "Clip the gradient to this norm.", gt=0)
+    label_smoothing: float = setting(0.0, "Label smoothing in training.", only=IMAGE, ge=0, lt=1)
+    seed: int = setting(0, "Seeds the weights, the sample order, augmentation and dropout.", ge=0, lt=2**63)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto", "`auto` is bf16 on a GPU that has it, else fp32."
+    )
+    channels_last: bool = setting(True, "Keep images and filters channels-last.", only=IMAGE, free=True)
+    compile: bool = setting(False, "Use torch.compile.", free=True)
+    workers: int | None = setting(
+        None, "Loader threads for each process. Unset: follow the CPU quota.", ge=0, free=True
+    )
+    log_steps: int = setting(10, "Add a row to metrics.jsonl this often.", ge=1, free=True)
+    eval_epochs: int = setting(1, "Evaluate after this many epochs; 0 for never.", ge=0, free=True)
+    eval_steps: int = setting(0, "Evaluate after this many steps; 0 for never.", ge=0, free=True)
+    save_epochs: int = setting(1, "Save after this many epochs; 0 for never.", ge=0, free=True)
+    save_steps: int = setting(0, "Save after this many steps; 0 for never.", ge=0, free=True)
+    save_minutes: float = setting(15, "Save after this many minutes; 0 for never.", ge=0, free=True)
+    keep_checkpoints: int = setting(2, "Keep this many recent checkpoints, and the best.", ge=1, free=True)
+
+    @model_validator(mode="after")
+    def _one_way_to_the_global_batch(self) -> Self:
+        if self.global_batch_size and self.accumulation_steps != 1:
+            raise ValueError("set global_batch_size or accumulation_steps; each follows from the other")
+        return self
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.max_steps or self.epochs * steps_per_epoch
+
+    def global_batch(self, world_size: int) -> int:
+        return self.global_batch_size or self.batch_size * self.accumulation_steps * world_size

@@ -1,0 +1,43 @@
+"""The model that training starts from: checked in planning, and fetched in the download step."""
+
+import re
+
+from trainlane.data.sources import Source, fetch, tell
+from trainlane.data.sources.local import entries
+from trainlane.errors import InputError
+from trainlane.settings import Settings
+from trainlane.tasks.ask import ask
+from trainlane.tasks.image import BUILT_IN_MODELS
+from trainlane.workspace import Workspace
+
+
+def names_weights(weights: str) -> bool:
+    return bool(re.fullmatch(r"DEFAULT|IMAGENET\w+", weights, re.IGNORECASE))
+
+
+def check(settings: Settings) -> Settings:
+    """Refuse an unknown model, and turn torchvision's name for weights into their address."""
+    model = settings.model
+    is_named = names_weights(model.weights)
+    if model.name in BUILT_IN_MODELS:
+        if is_named:
+            raise InputError(f"torchvision has no weights for {model.name}. Give model.weights a file.")
+        return settings
+    url = ask("weights_url", model.name, model.weights if is_named else "")
+    return settings.replace(model={"weights": url}) if is_named else settings
+
+
+def download(settings: Settings, workspace: Workspace) -> Source | None:
+    return _weights(settings.model.weights, workspace) if settings.model.weights else None
+
+
+def _weights(address: str, workspace: Workspace) -> Source:
+    # torchvision ends a file's name with the start of its SHA-256.
+    named = re.fullmatch(r"https://download\.pytorch\.org/models/.*-([0-9a-f]{8})\.pth", address)
+    source = fetch(address, workspace, named[1] if named else "", unpack=False)
+    tell(address, source)
+    files = entries(source.path) if source.path.is_dir() else [source.path]
+    files = [file for file in files if file.name == "model.safetensors"] or files
+    if len(files) != 1:
+        raise InputError(f"model.weights: {source.path} is a folder without model.safetensors. Name a file.")
+    return Source(files[0], source.digest)

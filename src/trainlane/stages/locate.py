@@ -1,0 +1,33 @@
+"""Finds the local files that the settings name."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainlane.data.sources import SYNTHETIC, is_remote, local_path
+from trainlane.errors import InputError
+from trainlane.settings import Settings
+from trainlane.stages.base_model import names_weights
+from trainlane.workspace import Workspace
+
+
+def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) -> Settings:
+    """Check that local paths exist, and write them so that every step finds the same files."""
+
+    def settle(key: str, address: str) -> str:
+        if not address or address == SYNTHETIC or is_remote(address):
+            return address
+        try:
+            path = local_path(address, folders)
+        except InputError as error:
+            raise InputError(f"{key}: {error}") from None
+        return address if address.startswith("sample://") else workspace.portable(path)
+
+    data, weights = settings.data, settings.model.weights
+    if not data.source:
+        raise InputError("data.source is not set. Give it in the recipe, or add data.source=... to the overrides.")
+    if data.mirrors and not all(map(is_remote, (data.source, *data.mirrors))):
+        raise InputError("data.mirrors takes URLs, and applies only where data.source is one.")
+    return settings.replace(
+        data={"source": settle("data.source", data.source)},
+        model={"weights": weights if names_weights(weights) else settle("model.weights", weights)},
+    )

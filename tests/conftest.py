@@ -1,0 +1,33 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests import samples
+from tests.web import Server
+from trainlane.workspace import Workspace
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+# No client may go looking for a real endpoint.
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", KUBECONFIG=os.devnull, NO_PROXY="*")
+for variable in ("KUBERNETES_SERVICE_HOST", "KFP_POD_NAME", "KF_PIPELINES_ENDPOINT", "HF_TOKEN"):
+    os.environ.pop(variable, None)
+
+
+@pytest.fixture
+def space(tmp_path):
+    return Workspace.at(tmp_path / "workspace")
+
+
+@pytest.fixture
+def web():
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def digits(tmp_path_factory):
+    """IDX files of 103 and 31 small images in 4 classes, which a model can learn."""
+    return samples.idx_folder(tmp_path_factory.mktemp("digits"))

@@ -1,0 +1,105 @@
+"""The whole pipeline, through the command."""
+
+import json
+import re
+import signal
+
+import pytest
+import yaml
+from PIL import Image
+
+from tests import samples
+from tests.command import finish, processes, result, start, trainlane, wait_for
+from trainlane.pipelines import COMPILED, train
+from trainlane.stages.evaluate import scores
+from trainlane.workspace import Workspace
+
+
+def test_the_committed_pipeline_is_current(tmp_path):
+    train.write(tmp_path / "train.yaml")
+    fresh, committed = (re.sub("sdkVersion: .*", "", path.read_text()) for path in (tmp_path / "train.yaml", COMPILED))
+    assert fresh == committed, "run `make pipeline`"
+
+
+def test_no_step_is_cached_or_installs_anything_and_every_parameter_is_described():
+    root = next(yaml.safe_load_all(COMPILED.read_text()))["root"]
+    assert not any(task["cachingOptions"] for task in root["dag"]["tasks"].values())
+    assert all(parameter["description"] for parameter in root["inputDefinitions"]["parameters"].values())
+    assert "pip install" not in COMPILED.read_text()
+
+
+def test_from_a_signed_url_to_a_prediction_on_two_by_two(tmp_path, web, digits):
+    space = Workspace.at(tmp_path / "my python3.11 work")
+    url = web.put("/digits.tgz", samples.tar_bytes(samples.files_of(digits)))
+    settings = ["cluster.procs_per_node=2", "model.name=mnist-cnn", "train.batch_size=4", "train.epochs=3"]
+    arguments = ["quickstart", f"data.source={url}?Signature=s3cret", *settings, "--workspace", space.root]
+    output = trainlane("run", *arguments, "--name", "a b").stdout
+    run = space.run("a b")
+    first = result(run)
+    assert (first["status"], first["world_size"], first["steps"]) == ("succeeded", 4, 21)
+    assert first["evaluation"]["samples"] == 31 and first["evaluation"]["accuracy"] > 0.9
+    assert not first["dataset"]["reused"] and not processes(space)
+    assert re.findall(r"(?m)^[a-z]+$", output) == ["plan", "download", "shard", "train", "evaluate"]
+    assert str(run.model) in output and "KFP" not in output and "\x1b" not in output
+    assert [path for _, path, _ in web.transfers] == ["/digits.tgz?Signature=s3cret"]
+    assert "s3cret" not in output and not any(b"s3cret" in text for text in samples.files_of(space.root).values())
+
+    assert "already trained" in trainlane("run", *arguments, "--name", "a b").stdout
+    again = result(run)
+    assert again["dataset"]["reused"] and again["attempts"] == first["attempts"] and len(web.transfers) == 1
+
+    refusal = trainlane("run", *arguments, "train.seed=1", "--name", "a b", code=2).stderr
+    assert "train.seed: 0 -> 1" in refusal and result(run) == again
+
+    Image.fromarray(samples.pictures(3)[0][2]).resize((30, 30)).convert("RGB").save(tmp_path / "two.png")
+    answer = trainlane("predict", "a b", tmp_path / "two.png", "--workspace", space.root, "--json").stdout
+    assert json.loads(answer)[0]["output"] == "2"
+
+
+def test_a_failing_rank_fails_the_run_with_its_own_error(space, digits):
+    settings = ["quickstart", f"data.source={digits}", "--workspace", space.root]
+    shard = space.root / trainlane("prepare", *settings).stdout.splitlines()[-1] / "train-000000.tar"
+    content = bytearray(shard.read_bytes())
+    content[600] ^= 1
+    shard.write_bytes(content)
+    error = trainlane("run", *settings, "--name", "x", code=1).stderr
+    assert re.search(r"train-000000\.tar is corrupt.*rank \d on node \d", error)
+    recorded = result(space.run("x"))
+    assert recorded["status"] == "failed" and len(recorded["attempts"]) == 1 and not processes(space)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_while_nodes_start_leaves_no_process(space, digits, number):
+    running = start("run", "quickstart", f"data.source={digits}", "--workspace", space.root)
+    wait_for(lambda: processes(space, "torch.distributed.run"))
+    running.send_signal(number)
+    if number == signal.SIGKILL:
+        finish(running, -number)
+        wait_for(lambda: not processes(space), 30)
+    else:
+        assert f"Stopped by {number.name}" in finish(running, 1).stderr
+        assert not processes(space)
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("train.epoch=1", "Did you mean"),
+        ("data.source=nowhere", "does not exist"),
+        ("--name=../x", "cannot name a run"),
+    ],
+)
+def test_bad_input_is_one_message_and_writes_nothing(space, argument, message):
+    failed = trainlane("run", "quickstart", argument, "--workspace", space.root, code=2)
+    assert message in failed.stderr and len(failed.stderr.splitlines()) == 1 and not space.root.exists()
+
+
+def test_a_large_confusion_matrix_is_cut_down_without_losing_a_sample():
+    matrix = [[(row * column) % 7 for column in range(100)] for row in range(100)]
+    shown = scores({"confusion_matrix": matrix, "per_class": [{"class": f"c{n}"} for n in range(100)], "loss": 1.0})
+    assert len(shown.classes) == len(shown.matrix) == 24 and shown.scalars == {"loss": 1.0}
+    assert sum(map(sum, shown.matrix)) == sum(map(sum, matrix))
+
+
+def test_a_recipe_without_a_source_asks_for_one(space):
+    assert "data.source is not set" in trainlane("run", "imagenet-resnet50", "--workspace", space.root, code=2).stderr

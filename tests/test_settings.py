@@ -1,0 +1,84 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.command import ROOT
+from trainlane.errors import InputError
+from trainlane.settings import dump, load, reference, shipped_recipes
+from trainlane.settings.text import join_overrides, parse_override, split_overrides
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_shipped_recipes_survive_being_stored(name):
+    settings = load(name)
+    assert load(dump(settings)) == load(dump(settings, brief=True)) == settings
+
+
+def test_later_layers_win():
+    form = {"train.epochs": 7, "train.batch_size": 9}
+    train = load("quickstart", ["train.epochs=8"], form).train
+    assert (train.epochs, train.batch_size, train.learning_rate, train.seed) == (8, 9, 0.01, 0)
+
+
+def test_a_checksum_belongs_to_its_source():
+    assert load("mnist", ["train.epochs=1"]).data.sha256
+    changed = load("mnist", ["data.source=elsewhere"]).data
+    assert (changed.sha256, changed.mirrors) == ("", [])
+    assert load("mnist", ["data.sha256=" + "AB" * 32, "data.source=x"]).data.sha256 == "ab" * 32
+
+
+def test_values_take_the_type_of_their_field():
+    recipe = """
+        data: {source: 007, shard_size: 10Gi, classes: [no, 010, 1.50]}
+        model: {name: resnet8}
+        train: {learning_rate: 2e-5, compile: off, channels_last: no}
+        cluster.env: {A: off, B: 1}
+    """
+    settings = load(recipe, ["cluster.env.C.d=1e3", "train.workers=auto"])
+    assert (settings.data.source, settings.data.classes) == ("007", ["no", "010", "1.50"])
+    assert (settings.data.shard_size, settings.train.learning_rate) == (10 << 30, 2e-5)
+    assert not settings.train.compile and not settings.train.channels_last
+    assert settings.cluster.env == {"A": "off", "B": "1", "C.d": "1e3"}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "override", "message"),
+    [
+        ("quickstart", "train.epoch=2", "Did you mean 'train.epochs'"),
+        ("quickstart", "nodes=2", "Did you mean 'cluster.nodes'"),
+        ("quickstart", "train.epochs=0", "train.epochs is '0', but should be greater than or equal to 1"),
+        ("quickstart", "train.learning_rate=nan", "finite"),
+        ("quickstart", "train.optimizer=adam", "'adamw' or 'sgd'"),
+        ("quickstart", "data.shard_size=big", "such as 500MB"),
+        ("quickstart", "data.sha256=abc", "64 hexadecimal"),
+        ("quickstart", "epochs", "Write key=value"),
+        ("quickstart", "data.text_field=body", "applies to causal-lm"),
+        ("quickstrat", "train.epochs=1", "Did you mean 'quickstart'"),
+        ("train:\n  epochs: 1\n  epochs: 2", "train.seed=1", "line 3: 'epochs' is given twice"),
+        ("train: [\n", "train.seed=1", "not valid YAML"),
+        ("a: &a [*a]\n", "train.seed=1", "nests deeper"),
+        ("task: !!python/object/apply:os.getpid []\n", "train.seed=1", "tags are not supported"),
+    ],
+)
+def test_bad_settings_name_their_cause(recipe, override, message):
+    with pytest.raises(InputError, match=message):
+        load(recipe, [override])
+
+
+def test_a_forms_text_is_cut_at_keys():
+    text = "a.b=1 c=[x, y=2]\n# a comment\nd='e f=g' h=/my data/x\ni={j: 'k]',\n l: 2}"
+    assert list(split_overrides(text)) == ["a.b=1", "c=[x, y=2]", "d='e f=g'", "h=/my data/x", "i={j: 'k]',\n l: 2}"]
+
+
+@given(st.lists(st.text("ab =[]{}'\"#\n\\é", max_size=12), max_size=4))
+def test_any_override_survives_the_run_form(values):
+    items = [f"key{number}={value}" for number, value in enumerate(values)]
+    try:
+        expected = [parse_override(item) for item in items]
+    except InputError:
+        return
+    assert [parse_override(item) for item in split_overrides(join_overrides(items))] == expected
+
+
+def test_the_reference_page_is_current():
+    assert (ROOT / "docs/settings.md").read_text() == reference.page(), "run `make docs`"
