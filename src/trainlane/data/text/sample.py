@@ -1,0 +1,57 @@
+"""The stored form of a text sample, and what the manifest says of them all.
+
+A sample is one `.npy` member: int32 of shape (3, n), holding input ids, labels and position ids.
+"""
+
+import io
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field
+
+IGNORED = -100  # the label that transformers leaves out of the loss
+
+Document = NDArray[np.int32]  # of shape (2, n): input ids and labels
+ShapeName = Literal["text", "prompt-response", "chat", "tokens"]
+
+
+class Counts(BaseModel):
+    """What became of one split's rows."""
+
+    rows: int = 0  # that were kept
+    tokens: int = 0
+    targets: int = 0
+    cut: int = 0  # kept, without their end
+    dropped: int = 0  # for want of a target
+
+
+class TextDetails(BaseModel):
+    """What holds for all samples of a dataset. It is kept in the manifest."""
+
+    shape: ShapeName
+    splits: dict[str, Counts]
+    max_seq_length: int
+    packed: bool
+    fill: float  # training tokens over training samples times max_seq_length
+    chat: bool  # whether rows went through a chat template
+    chat_template: str | None = None  # only one that the user gave
+    stop_ids: list[int] = Field(default_factory=list)  # what responses end with: not always the tokenizer's end token
+
+
+def targets(document: Document) -> int:
+    return int(np.count_nonzero(document[1] != IGNORED))
+
+
+def encode(documents: Sequence[Document]) -> bytes:
+    positions = np.concatenate([np.arange(document.shape[1]) for document in documents])
+    file = io.BytesIO()
+    np.save(file, np.vstack([np.hstack(documents), positions]).astype("<i4", order="C"))
+    return file.getvalue()
+
+
+def decode(content: memoryview) -> NDArray[np.int32]:
+    """A view of the sample's bytes. `np.load` would spend most of its time parsing a header that we know."""
+    header = 10 + int.from_bytes(content[8:10], "little")
+    return np.frombuffer(content, "<i4", offset=header).reshape(3, -1)

@@ -1,0 +1,84 @@
+"""Opens data files whatever their compression and Unicode encoding."""
+
+import codecs
+import contextlib
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple, cast
+
+from trainlane.data.sources.archives import CORRUPTION, open_plain
+from trainlane.errors import InputError
+
+MAX_ROW = 1 << 24  # characters
+
+_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+
+
+class Row(NamedTuple):
+    where: str  # the file, and the line or row
+    fields: dict[str, Any]
+
+
+@contextlib.contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    with path.open("rb") as file:
+        is_zstd = file.read(4) == b"\x28\xb5\x2f\xfd"
+    try:
+        if is_zstd:
+            import pyarrow
+
+            with io.BufferedReader(pyarrow.input_stream(path, compression="zstd")) as stream:
+                yield stream
+        else:
+            with open_plain(path) as plain:
+                yield cast(IO[bytes], plain)
+    except (*CORRUPTION, OSError) as error:
+        if isinstance(error, OSError) and error.errno:  # the system's, where a decompressor's has no number
+            raise
+        raise InputError(f"{path} is damaged or cut short ({error}). Copy or download it again.") from None
+
+
+def first_bytes(path: Path) -> bytes:
+    with open_bytes(path) as stream:
+        return stream.read(1024)
+
+
+def encoding_of(start: bytes) -> str:
+    if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
+        return marked
+    for name, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
+        if high_bytes.count(0) > len(high_bytes) / 2:
+            return name
+    return "utf-8-sig"
+
+
+def lines(path: Path, longest: int = MAX_ROW, *, split_long: bool = False) -> Iterator[str]:
+    """A file's lines, each ending in a plain newline. A long one is refused, or comes in parts."""
+    encoding, number = encoding_of(first_bytes(path)), 1
+    # Bad bytes are let through the decoder, which reads ahead, so that the error can name their line.
+    with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
+        try:
+            while line := text.readline(longest):
+                if ("\0" in line or not line.isascii()) and _NOT_TEXT.search(line):
+                    raise InputError(
+                        f"{path}, line {number} is not UTF-8. The file is binary, or in a code page such as "
+                        "Windows-1252, which cannot be told from others. Save it as UTF-8 ('CSV UTF-8' in Excel)."
+                    )
+                if len(line) == longest and not split_long:
+                    raise too_long(f"{path}, line {number}")
+                number += line.endswith("\n")
+                yield line.removeprefix("\ufeff")  # files that were joined keep their marks
+        except UnicodeError:
+            raise InputError(f"{path} is not valid {encoding} after line {number}. Save it as UTF-8.") from None
+
+
+def too_long(where: str) -> InputError:
+    return InputError(f"{where} starts a row of over {MAX_ROW:,} characters. Split it into several rows.")
