@@ -1,8 +1,9 @@
 """From an address to local files with a digest."""
 
+import importlib
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
@@ -16,7 +17,10 @@ from trainlane.workspace.files import exclusive, flush, key_of, staged
 from trainlane.workspace.records import Record
 
 SYNTHETIC = "synthetic"
-_REMOTE = ("http://", "https://")
+# Each of these modules has `mirror(address, workspace)`, which gives a local copy and whether anything was
+# transferred. They are imported when needed, as their clients are slow to import or optional.
+_MIRRORED = {"s3": "trainlane.data.sources.s3"}
+_REMOTE = tuple(f"{scheme}://" for scheme in ("http", "https", *_MIRRORED))
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,11 @@ def fetch(
     """Make a source readable here. An archive is unpacked; other local files stay where they are."""
     if not is_remote(address):
         return _local(local_path(address, [workspace.root]), workspace, sha256, unpack)
+    if mirrors and any(other.partition("://")[0] in _MIRRORED for other in (address, *mirrors)):
+        raise InputError("data.mirrors applies only where it and data.source are http:// or https:// addresses.")
+    if module := _MIRRORED.get(address.partition("://")[0]):
+        path, transferred = importlib.import_module(module).mirror(address, workspace)
+        return replace(_local(path, workspace, sha256, unpack), transferred=transferred)
     if isinstance(sha256, dict):
         return _listed_files([address, *mirrors], workspace, sha256)
     return _one_file([address, *mirrors], workspace, sha256, unpack)

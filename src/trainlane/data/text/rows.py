@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from trainlane.data.text import csv_rows, json_rows
 from trainlane.data.text.streams import Row, first_bytes, lines, open_bytes
@@ -44,7 +45,7 @@ def _columnar(path: Path, format_name: str) -> Iterator[Row]:
 
     start = first_bytes(path)
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(path.open("rb"))
+        file: IO[bytes] = stack.enter_context(path.open("rb"))
         if file.read(len(start)) != start:  # compressed, and these formats need to seek
             file = stack.enter_context(tempfile.TemporaryFile())
             with open_bytes(path) as stream:
