@@ -1,0 +1,150 @@
+"""Mirrors an object, or all objects under a prefix, from S3 onto the workspace."""
+
+import hashlib
+import os
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from trainlane import console
+from trainlane.data.parallel import ordered_map
+from trainlane.errors import InputError, TrainlaneError
+from trainlane.workspace import Workspace
+from trainlane.workspace.files import exclusive, flush, key_of, staged
+from trainlane.workspace.records import Record
+
+_THREADS = 8
+_TRIES = 3
+
+
+@dataclass(frozen=True)
+class _Object:
+    key: str
+    name: str  # below the mirror's folder
+    etag: str
+    size: int
+
+
+class _Receipt(Record):
+    """What an address held last time."""
+
+    folder: str
+    file: str  # empty for a prefix
+
+
+def _client() -> Any:
+    try:
+        import boto3
+        from botocore.config import Config
+    except ImportError:
+        raise InputError("s3:// needs the s3 extra: pip install 'trainlane[s3]'.") from None
+    endpoint = os.environ.get("AWS_S3_ENDPOINT", "").strip()  # as an OpenShift AI data connection names it
+    config = Config(connect_timeout=10, retries={"mode": "standard"}, max_pool_connections=_THREADS)
+    # A session of its own, as the shared one would keep the first credentials that it saw.
+    return boto3.Session(region_name=os.environ.get("AWS_DEFAULT_REGION") or "us-east-1").client(
+        "s3",
+        endpoint_url=(endpoint if "://" in endpoint else f"https://{endpoint}") if endpoint else None,
+        config=config,
+    )
+
+
+def _list(client: Any, bucket: str, path: str) -> tuple[list[_Object], str]:
+    """The objects at an address, and the file's name if it is a single one."""
+    prefix = path.rstrip("/") + "/" if path else ""
+    found = []
+    for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=path):
+        for item in page.get("Contents", []):
+            key = item["Key"]
+            if key == path and not key.endswith("/"):
+                name = PurePosixPath(key).name.lstrip(".") or "data"
+                return [_Object(key, name, item["ETag"], item["Size"])], name
+            if key.startswith(prefix) and not key.endswith("/"):
+                name = key.removeprefix(prefix).lstrip("/")
+                if ".." in name.split("/"):
+                    raise InputError(f"s3://{bucket}/{key} would lie outside its folder. Rename it.")
+                found.append(_Object(key, name, item["ETag"], item["Size"]))
+    if not found:
+        raise InputError(f"There is nothing at s3://{bucket}/{path}. Check the path.")
+    return found, ""
+
+
+def _fetch(client: Any, bucket: str, item: _Object, partial: Path) -> Path:
+    """Fetch one version of one object, continuing from the bytes that an earlier try left."""
+    from botocore.exceptions import BotoCoreError
+
+    path = partial / hashlib.sha256(f"{item.key} {item.etag}".encode()).hexdigest()
+    failures = 0
+    with path.open("ab") as file:
+        while (offset := file.tell()) < item.size:
+            try:
+                answer = client.get_object(Bucket=bucket, Key=item.key, IfMatch=item.etag, Range=f"bytes={offset}-")
+                file.writelines(answer["Body"].iter_chunks(1 << 20))
+            except BotoCoreError:
+                failures = 1 if file.tell() > offset else failures + 1
+                if failures >= _TRIES:
+                    raise
+                time.sleep(failures)
+    flush(path)
+    return path
+
+
+def _transfer(client: Any, bucket: str, objects: list[_Object], target: Path, partial: Path) -> None:
+    partial.mkdir(parents=True, exist_ok=True)
+    progress, done = console.Progress("downloading", sum(item.size for item in objects)), 0
+    files = []
+    for item, file in ordered_map(lambda item: (item, _fetch(client, bucket, item, partial)), objects, _THREADS):
+        files.append(file)
+        done += item.size
+        progress.update(done, console.size(done))
+    with staged(target) as staging:
+        for item, file in zip(objects, files, strict=True):
+            (staging / item.name).parent.mkdir(parents=True, exist_ok=True)
+            file.rename(staging / item.name)
+    for stale in partial.iterdir():
+        stale.unlink()
+    partial.rmdir()
+
+
+def _explain(address: str, error: Any) -> TrainlaneError:
+    name = type(error).__name__
+    code = getattr(error, "response", {}).get("Error", {}).get("Code", name)
+    if re.search("Credentials|AccessDenied|AccessKey|Signature|403", code):
+        return InputError(
+            f"{address} was refused ({code}). On a cluster, name a data connection's secret in data.secret; "
+            "elsewhere set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_S3_ENDPOINT."
+        )
+    if code in ("NoSuchBucket", "ParamValidationError"):
+        return InputError(f"The bucket of {address} does not exist. Write s3://BUCKET/PATH.")
+    if name == "SSLError":
+        return InputError(f"The certificate of {address} is not trusted. Name your CA in AWS_CA_BUNDLE.")
+    if code == "PreconditionFailed":
+        return TrainlaneError(f"{address} changed during the download. Run again.")
+    return TrainlaneError(f"The download of {address} failed: {error}")
+
+
+def mirror(address: str, workspace: Workspace) -> tuple[Path, bool]:
+    """The local file or folder, and whether anything was transferred."""
+    client = _client()
+    from botocore import exceptions
+
+    bucket, _, path = address.removeprefix("s3://").partition("/")
+    bucket = bucket or os.environ.get("AWS_S3_BUCKET", "")
+    key = key_of(client.meta.endpoint_url, bucket, path)
+    receipt_path = workspace.downloads / ".seen" / f"{key}.json"
+    with exclusive(receipt_path, "downloading the same objects"):
+        try:
+            objects, file = _list(client, bucket, path)
+            target = workspace.downloads / key_of(key, [(item.name, item.etag, item.size) for item in objects])
+            if is_new := not target.exists():
+                _transfer(client, bucket, objects, target, workspace.downloads / ".partial" / key)
+        except (exceptions.BotoCoreError, exceptions.ClientError) as error:
+            is_offline = isinstance(error, exceptions.EndpointConnectionError | exceptions.ConnectTimeoutError)
+            receipt = _Receipt.peek(receipt_path)
+            if not (is_offline and receipt and (workspace.downloads / receipt.folder).exists()):
+                raise _explain(address, error) from None
+            console.warn(f"cannot check {address} for changes (no connection); using the earlier download")
+            return workspace.downloads / receipt.folder / receipt.file, False
+        _Receipt(folder=target.name, file=file).save(receipt_path)
+    return target / file, is_new
