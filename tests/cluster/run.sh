@@ -7,19 +7,18 @@
 #   run.sh kubectl ARGS        look into it
 #
 # Needs root, Debian 12, cgroup v1 and micromamba.
-#   TRAINLANE_CRDS  a folder with the training operator's CRD, as pytorchjobs*.yaml
+#   TRAINLANE_CRDS  a folder with the training operator's CRD, as *pytorchjobs*.yaml
 #   VENV            the virtual environment whose pytest and packages are used (default: .venv)
 #   W               where programs, images and logs are kept (default: trainlane-testbed in TMPDIR or /var/tmp)
 set -euo pipefail; . "$(dirname "$0")/bed/env.sh"
 umask 022 # pods read the image as other users
 
 inside() { "$BED/sandbox.sh" run "$@" 9>&-; }
-build_images() { unshare --mount "$BED/images.sh"; }
 down() { "$BED/sandbox.sh" down; }
 
 check() {
-  [ -n "${TRAINLANE_CRDS:-}" ] || die "Set TRAINLANE_CRDS to a folder with the PyTorchJob CRD, as pytorchjobs*.yaml."
-  pytorchjob_crd >/dev/null 2>&1 || die "TRAINLANE_CRDS is $TRAINLANE_CRDS, which has no pytorchjobs*.yaml."
+  [ -n "${TRAINLANE_CRDS:-}" ] || die "Set TRAINLANE_CRDS to a folder with the PyTorchJob CRD, as *pytorchjobs*.yaml."
+  pytorchjob_crd >/dev/null 2>&1 || die "TRAINLANE_CRDS is $TRAINLANE_CRDS, which has no *pytorchjobs*.yaml."
   TRAINLANE_CRDS=$(realpath "$TRAINLANE_CRDS")
   [ -x "$VENV/bin/pytest" ] || die "$VENV has no pytest. Set VENV to an environment with the dev extra."
   [ -d /sys/fs/cgroup/memory ] || die "The test bed needs cgroup v1."
@@ -28,8 +27,7 @@ check() {
 up() {
   down # whatever a killed run left
   rm -f "$W"/log/*.log
-  "$BED/install.sh"
-  build_images
+  "$BED/install.sh" 9>&-
   "$BED/sandbox.sh" up 9>&-
   inside "$BED/control-plane.sh" up
   inside "$BED/node.sh" up
@@ -37,9 +35,11 @@ up() {
 }
 
 run_tests() {
+  # Most tests wait much of the time, so three run side by side.
   # testpaths applies only when the arguments name no test. No client may find a cluster by default.
   inside env -u KUBERNETES_SERVICE_HOST -u KUBERNETES_SERVICE_PORT KUBECONFIG=/dev/null TRAINLANE_BED="$S" \
-    "$VENV/bin/pytest" -o addopts=--import-mode=importlib -o testpaths=tests/cluster "$@"
+    PYTHONPATH="$REPO/src" "$VENV/bin/pytest" \
+    -o addopts=--import-mode=importlib -o testpaths=tests/cluster -n 3 --maxschedchunk 1 "$@"
 }
 
 ((EUID == 0)) || die "The cluster tests need root, for namespaces and containerd. \`make test\` does not."
@@ -56,7 +56,7 @@ up) check; trap down EXIT; up; trap - EXIT ;;
 down) down ;;
 test)
   shift
-  inside true; build_images; inside "$BED/node.sh" import
+  inside true; unshare --mount "$BED/images.sh"; inside "$BED/node.sh" import
   run_tests "$@" ;;
 *) check; trap down EXIT; up; run_tests "$@" ;;
 esac

@@ -32,7 +32,7 @@ start_api_server() {
     --service-account-issuer https://kubernetes.default.svc \
     --service-account-key-file sa.key --service-account-signing-key-file sa.key \
     --kubelet-client-certificate admin.crt --kubelet-client-key admin.key --kubelet-certificate-authority ca.crt \
-    --kubelet-preferred-address-types InternalIP
+    --kubelet-preferred-address-types InternalIP --feature-gates SizeBasedListCostEstimate=false # it needs a later etcd
   wait_for 90 k get --raw /readyz
 }
 

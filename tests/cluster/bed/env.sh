@@ -6,13 +6,13 @@ S=$W/state                                                     # one cluster: re
 VENV=$(realpath -ms "${VENV:-$REPO/.venv}")
 NODE_IP=10.200.0.1               # exists only inside the sandbox
 HOST_PACKAGES=/opt/host-packages # where builds and pods see the packages of VENV
-export W VENV PATH=$W/k8s/bin:$W/dns/bin:$W/s3/bin:$PATH
+export W VENV PATH=$W/conda/bin:$PATH
 
 die() { echo "$*" >&2; exit 1; }
 k() { kubectl --kubeconfig "$S/admin.conf" --cache-dir "$S/kcache" "$@"; }
 c() { ctr --address "$S/containerd.sock" -n k8s.io "$@"; }
 site_packages() { "$VENV/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
-pytorchjob_crd() { ls "$TRAINLANE_CRDS"/pytorchjobs*.yaml | sort -V | tail -1; }
+pytorchjob_crd() { ls "$TRAINLANE_CRDS"/*pytorchjobs*.yaml | sort -V | tail -1; }
 
 # daemon NAME COMMAND...
 daemon() {

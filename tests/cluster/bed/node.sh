@@ -73,6 +73,9 @@ up)
   daemon kubelet unshare --mount --propagation unchanged "$BED/kubelet.sh"
   start_dns
   import_image trainlane
-  wait_for 60 schedulable ;;
+  wait_for 60 schedulable
+  # Two pretend GPUs of each make, which the scheduler counts and no pod can use.
+  k patch node node1 --subresource status --type merge >/dev/null \
+    -p '{"status": {"capacity": {"nvidia.com/gpu": "2", "amd.com/gpu": "2"}}}' ;;
 import) import_image trainlane ;;
 esac

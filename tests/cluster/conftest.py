@@ -1,0 +1,65 @@
+import fcntl
+import os
+import time
+
+import pytest
+
+from tests.cluster.api import Api, state
+from tests.cluster.project import Project
+from tests.cluster.pytorchjobs import PyTorchJobs
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "alone: disturbs the whole cluster, so nothing runs beside it")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: bool(item.get_closest_marker("alone")))
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = [report for kind in ("passed", "failed") for report in terminalreporter.getreports(kind)]
+    terminalreporter.section("measured")
+    for name, value in sorted(pair for report in reports for pair in report.user_properties):
+        terminalreporter.line(f"{name}: {value}")
+
+
+@pytest.fixture
+def api(request):
+    if "TRAINLANE_BED" not in os.environ:
+        pytest.exit("These tests need the test bed. Run them with tests/cluster/run.sh.")
+    with (state() / "tests.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH)
+        yield Api()
+
+
+@pytest.fixture
+def empty_project(api):
+    project = Project(api)
+    yield project
+    print(project.account_of_pods())  # shown when the test fails
+    project.remove()
+
+
+@pytest.fixture
+def project(empty_project):
+    empty_project.set_up()
+    return empty_project
+
+
+@pytest.fixture
+def operator(empty_project):
+    with PyTorchJobs(empty_project) as controller:
+        yield controller
+
+
+@pytest.fixture
+def within(record_property):
+    """`within(limit, what, since)` records the seconds that have passed, and holds them to the limit."""
+
+    def check(limit, what, since):
+        seconds = time.time() - since
+        record_property(what, f"{seconds:.1f} s (limit {limit} s)")
+        assert seconds <= limit, what
+
+    return check
