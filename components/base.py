@@ -5,7 +5,7 @@ from typing import Any
 
 from kfp import dsl
 
-DEFAULT_IMAGE = "trainlane"
+from trainlane.workspace.layout import DEFAULT_IMAGE
 
 
 def component(function: Callable[..., Any]) -> Any:

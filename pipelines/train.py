@@ -1,18 +1,18 @@
 """The pipeline. `make pipeline` compiles it to train.yaml, which is what runs, here and on a cluster."""
 
+import functools
+import inspect
 from pathlib import Path
 from typing import Any
 
 from kfp import compiler, dsl, kubernetes
 
 from trainlane.components import download, evaluate, plan, shard, train
-from trainlane.components.base import DEFAULT_IMAGE
-from trainlane.workspace.layout import DEFAULT_VOLUME, MOUNT
+from trainlane.workspace.layout import DEFAULT_IMAGE, DEFAULT_VOLUME, MOUNT
 
 
 def build(
     default_recipe: str = "quickstart",
-    default_overrides: str = "",
     fixed_image: str = "",
     fixed_volume: str = "",
 ) -> Any:
@@ -20,7 +20,7 @@ def build(
 
     def pipeline(
         recipe: str = default_recipe,
-        overrides: str = default_overrides,
+        overrides: str = "",
         name: str = "",
         image: str = fixed_image or DEFAULT_IMAGE,
         volume: str = fixed_volume or DEFAULT_VOLUME,
@@ -71,16 +71,32 @@ def build(
         evaluated = evaluate.evaluate(ticket=ticket, dataset=data, model=trained.outputs["model"])
         for task in (planned, downloaded, sharded, trained, evaluated):
             task.set_caching_options(False)  # KFP's cache cannot see what the volume holds; ours can
-            task.set_container_image(fixed_image or image)
-            kubernetes.mount_pvc(task, fixed_volume or volume, MOUNT)
+            task.set_container_image(image)
+            kubernetes.mount_pvc(task, volume, MOUNT)
 
-    return dsl.pipeline(pipeline, name="trainlane")
+    signature = inspect.signature(pipeline)
+    fixed = {name: value for name, value in (("image", fixed_image), ("volume", fixed_volume)) if value}
+    kept = [parameter for parameter in signature.parameters.values() if parameter.name not in fixed]
+
+    @functools.wraps(pipeline)
+    def offered(*arguments: Any) -> None:
+        pipeline(**{parameter.name: value for parameter, value in zip(kept, arguments, strict=True)})
+
+    offered.__signature__ = signature.replace(parameters=kept)  # type: ignore[attr-defined]
+    return dsl.pipeline(offered, name="trainlane")
 
 
 pipeline = build()
 
 
 def write(path: Path, definition: Any = pipeline) -> None:
+    for platform in definition.platform_spec.platforms.values():
+        for executor in platform.deployment_spec.executors.values():
+            for mount in executor["pvcMount"]:
+                if (
+                    "constant" in mount and "pvcNameParameter" in mount
+                ):  # old servers refuse the newer field that repeats it
+                    del mount["pvcNameParameter"]
     compiler.Compiler().compile(definition, str(path))
 
 

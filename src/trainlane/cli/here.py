@@ -43,7 +43,7 @@ def prepare(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = 
 @app.command()
 def predict(
     run: Run,
-    inputs: Annotated[list[str], typer.Argument(help="Image files.")],
+    inputs: Annotated[list[str], typer.Argument(help="Image files, or prompts.")],
     workspace: Workspace = WORKSPACE,
     as_json: Json = False,
 ) -> None:
@@ -53,7 +53,10 @@ def predict(
         print(json.dumps(answers, indent=2))
         return
     for answer in answers:
-        print(f"{answer['input']}\t{answer['output']}\t{answer['probabilities'][answer['output']]:.3f}")
+        if "probabilities" in answer:
+            print(f"{answer['input']}\t{answer['output']}\t{answer['probabilities'][answer['output']]:.3f}")
+        else:
+            print(answer["output"])
 
 
 @app.command()

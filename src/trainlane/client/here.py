@@ -1,8 +1,6 @@
 """What runs on this machine."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +9,11 @@ from filelock import Timeout
 from trainlane import console
 from trainlane.client.display import shown_on_stderr
 from trainlane.client.driver import drive
-from trainlane.client.request import Overrides, Recipe, override_items
+from trainlane.client.request import Overrides, Recipe, explained, override_items
 from trainlane.data.sources import credentials
-from trainlane.errors import InputError, explain
+from trainlane.errors import InputError
 from trainlane.settings import Settings, dump, load
+from trainlane.settings.fields import TEXT
 from trainlane.settings.load import find_recipe, suggest
 from trainlane.stages import base_model, download, plan, shard
 from trainlane.stages.locate import locate
@@ -24,15 +23,6 @@ from trainlane.workspace import RunFolder, Workspace
 from trainlane.workspace.files import lock, remove
 from trainlane.workspace.layout import VARIABLE
 from trainlane.workspace.records import Plan, Result
-
-
-@contextlib.contextmanager
-def explained() -> Iterator[None]:
-    """Raise a full disk or a missing permission as our own error."""
-    try:
-        yield
-    except OSError as error:
-        raise explain(error) or error from None
 
 
 def _resolve(recipe: Recipe, overrides: Overrides, space: Workspace) -> tuple[Settings, Path | None, dict[str, str]]:
@@ -77,7 +67,9 @@ def prepare(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path 
     settings, _, variables = _resolve(recipe, overrides, space)
     with shown_on_stderr(), credentials.provided(variables):
         console.step("download")
-        downloads = download.fetch_all(base_model.check(settings) if settings.model.weights else settings, space)
+        downloads = download.fetch_all(
+            base_model.check(settings) if settings.model.weights or settings.task == TEXT else settings, space
+        )
         console.step("shard")
         return shard.make_dataset(settings, space, downloads).path
 

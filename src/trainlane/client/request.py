@@ -1,10 +1,12 @@
-"""A recipe and overrides as callers give them."""
+"""A recipe and overrides as callers give them, and errors as callers should get them."""
 
+import contextlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from trainlane.errors import explain
 from trainlane.settings.text import split_overrides
 
 Recipe = str | Path
@@ -18,3 +20,12 @@ def override_items(overrides: Overrides) -> list[str]:
     if isinstance(overrides, Mapping):
         return [f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in overrides.items()]
     return list(overrides)
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Raise a full disk or a missing permission as our own error."""
+    try:
+        yield
+    except OSError as error:
+        raise explain(error) or error from None

@@ -17,11 +17,12 @@ class Job:
     folder: AttemptFolder
 
 
-def job_name(run: str, attempt: str, place: str) -> str:
-    """A DNS-1035 name, short enough for the suffixes of its pods. The hash keeps like names apart."""
+def job_for(folder: AttemptFolder, settings: Settings) -> Job:
+    """Its name is DNS-1035, and short enough for the suffixes of its pods. The hash keeps like names apart."""
+    run, cluster = folder.run.name, settings.cluster
     slug = re.sub(r"[^a-z0-9]+", "-", run.lower())[:22].strip("-")
     slug = slug if slug[:1].isalpha() else f"run-{slug}"[:22].strip("-")
-    return f"{slug}-{key_of(run, place)[:8]}-{attempt}"
+    return Job(f"{slug}-{key_of(run, cluster.volume, cluster.volume_path)[:8]}-{folder.name}", settings, folder)
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Waiting:
     reason: str
     is_queued: bool = False
     certain_after: float | None = None  # seconds for which this must last to be a failure
+    detail: str = ""  # may change while the reason lasts
+
+    def __str__(self) -> str:
+        return self.reason + (f" ({self.detail})" if self.detail else "")
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,9 @@ class Launcher(Protocol):
 
     def render(self, job: Job) -> str:
         """What `submit` would send. Contacts nothing."""
+
+    def check(self, job: Job) -> None:
+        """Raise what `submit` would, without starting anything."""
 
     def submit(self, job: Job) -> None:
         """Start the job. Doing so twice starts it once."""

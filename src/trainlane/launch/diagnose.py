@@ -8,7 +8,7 @@ from trainlane.workspace.records import Cause, Failure, Outcome
 
 _ADVICE: dict[Cause, str] = {
     "gpu-memory": "Lower train.batch_size, and raise train.accumulation_steps to keep the global batch.",
-    "host-memory": "Give the node more memory, or lower train.batch_size or cluster.procs_per_node.",
+    "host-memory": "Raise cluster.memory, or lower train.batch_size or cluster.procs_per_node.",
     "peer": "No rank reported a fault of its own, so check the network between the nodes.",
     "hang": "If steps may take this long, set cluster.hang_seconds.",
 }
@@ -22,10 +22,15 @@ def evidence(job: Job, status: JobStatus | None) -> list[Failure]:
     A rank that loses a peer fails too, often sooner than the loss is recorded, so time comes last.
     """
     folder = job.folder
-    found = [failure for path in (*folder.failures(), folder.save_request) if (failure := Failure.peek(path))]
+    found = [failure for path in folder.failures() if (failure := Failure.peek(path))]
+    if status and status.failure and status.failure.cause == "fatal":  # to the nodes it looked like pre-emption
+        return [status.failure]
     if status:
-        told = [status.failure, *(node.failure for node in status.nodes)]
-        found += [failure.model_copy(update={"time": time.time()}) for failure in told if failure]
+        explained = {failure.node for failure in found}
+        for told in filter(None, (status.failure, *(node.failure for node in status.nodes))):
+            if told.node not in explained or told.cause == "host-memory":
+                found.append(told.model_copy(update={"time": told.time or time.time()}))
+    found += filter(None, [Failure.peek(folder.save_request)])
     if (outcome := Outcome.peek(folder.outcome)) and not outcome.finished:
         requests = [failure for failure in found if failure.cause == "preempted"]
         return requests or [Failure(cause="preempted", message="was asked to stop")]
@@ -38,7 +43,7 @@ def from_log(node: int, log: str) -> Failure:
     if known := explain(RuntimeError(log[-20_000:])):
         return Failure(cause="fatal", message=str(known), node=node)
     if lines and any(text in lines[-1] for text in ("Permission denied", "Read-only file system", "share one")):
-        return Failure(cause="fatal", message=f"Node {node} cannot use the workspace: {lines[-1]}", node=node)
+        return Failure(cause="fatal", message=f"A node cannot use the workspace: {lines[-1]}", node=node)
     return Failure(cause="error", message=lines[-1] if lines else "no output", node=node)
 
 

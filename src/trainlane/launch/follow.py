@@ -35,6 +35,15 @@ def patiently(call: Callable[[], Answer], seconds: float = _OUTAGE_SECONDS) -> A
             time.sleep(pause)
 
 
+def remove(launcher: Launcher, job: Job, seconds: float, meanwhile: Callable[[], None] = lambda: None) -> None:
+    """Cancel a job, and wait a while for its nodes to end."""
+    deadline = time.monotonic() + seconds
+    patiently(lambda: launcher.cancel(job), seconds)
+    while patiently(lambda: launcher.status(job), seconds) and time.monotonic() < deadline:
+        meanwhile()
+        time.sleep(min(launcher.poll_seconds, 0.5))
+
+
 class Follower:
     def __init__(self, launcher: Launcher, job: Job) -> None:
         self._launcher, self._job, self._folder = launcher, job, job.folder
@@ -53,7 +62,7 @@ class Follower:
                 self._keep_logs()
         finally:
             with contextlib.suppress(TrainlaneError):
-                self._remove(_REMOVAL_SECONDS)
+                remove(self._launcher, self._job, _REMOVAL_SECONDS, self._relay_log)
         self._relay_log()
         return failure
 
@@ -109,13 +118,18 @@ class Follower:
             time.sleep(0.05)
 
     def _cause(self, waited: float) -> Failure | None:
+        if self._status is None:
+            return Failure(cause="fatal", message=f"Somebody deleted the job {self._job.name}.")
+        folder, is_running = self._folder, any(node.state == "running" for node in self._status.nodes)
+        may_be_saving = folder.save_request.exists() and not folder.outcome.exists() and not self._recorded()
         found = diagnose.evidence(self._job, self._status)
+        # A pod can vanish from the scheduler's view while its ranks still save.
+        if is_running and may_be_saving and waited < self._job.settings.cluster.grace_seconds:
+            return None
         if found and (found[0].cause != "peer" or waited > _SETTLE_SECONDS):
             return found[0]
         if waited <= _SETTLE_SECONDS:
             return None
-        if self._status is None:
-            return Failure(cause="fatal", message=f"Somebody deleted the job {self._job.name}.")
         node = next((index for index, node in enumerate(self._status.nodes) if node.state == "failed"), 0)
         log = self._folder.log(node)
         written = log.read_text(errors="replace") if log.exists() else ""
@@ -125,15 +139,15 @@ class Follower:
         now = time.monotonic()
         for waiting in status.waiting:
             if waiting.reason not in self._waiting_since:
-                console.note(f"waiting: {waiting.reason}")
+                console.note(f"waiting: {waiting}")
         self._waiting_since = {w.reason: self._waiting_since.get(w.reason, now) for w in status.waiting}
         if any(waiting.is_queued for waiting in status.waiting):
             self._unqueued = now
         for waiting in status.waiting:
             if waiting.certain_after is not None and now - self._waiting_since[waiting.reason] >= waiting.certain_after:
-                return Failure(cause="fatal", message=f"The job cannot start: {waiting.reason}")
+                return Failure(cause="fatal", message=f"The job cannot start: {waiting}.")
         if now - self._unqueued > (limit := self._job.settings.cluster.start_seconds):
-            reasons = "; ".join(self._waiting_since) or "its nodes have not appeared"
+            reasons = "; ".join(map(str, status.waiting)) or "its nodes have not appeared"
             return Failure(cause="fatal", message=f"The job did not start in cluster.start_seconds={limit}: {reasons}")
         return None
 
@@ -142,20 +156,13 @@ class Follower:
         Failure(cause="preempted", message=f"was stopped by {reason}").leave(self._folder.save_request)
         console.note("stopping")
         with contextlib.suppress(TrainlaneError):
-            self._remove(self._job.settings.cluster.grace_seconds + 5)
+            remove(self._launcher, self._job, self._job.settings.cluster.grace_seconds + 5, self._relay_log)
         steps = self._folder.run.checkpoint_steps()
         saved = f" Step {steps[-1]:,} is saved." if steps else ""
         return Failure(
             cause="stopped",
             message=f"Stopped by {reason}.{saved} To continue, run again with the name {self._folder.run.name}",
         )
-
-    def _remove(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        patiently(lambda: self._launcher.cancel(self._job), seconds)
-        while patiently(lambda: self._launcher.status(self._job), seconds) and time.monotonic() < deadline:
-            self._relay_log()
-            time.sleep(min(self._launcher.poll_seconds, 0.5))
 
     def _relay_log(self) -> None:
         """Pass on the whole lines that the first node has written since last time."""

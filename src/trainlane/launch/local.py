@@ -63,6 +63,9 @@ class LocalLauncher:
         ]
         return "\n".join(["# The local launcher starts these, on a free port.", *lines, "wait", ""])
 
+    def check(self, job: Job) -> None:
+        """Nobody else has a say."""
+
     def submit(self, job: Job) -> None:
         if job.name in self._nodes:
             return

@@ -8,16 +8,19 @@ import time
 from trainlane import console
 from trainlane.errors import Interrupted
 from trainlane.launch import diagnose, lease
-from trainlane.launch.base import Job, Launcher, job_name
-from trainlane.launch.follow import Follower, patiently
+from trainlane.launch.base import Job, Launcher, job_for
+from trainlane.launch.follow import Follower, patiently, remove
 from trainlane.settings import Settings
 from trainlane.workspace import AttemptFolder, RunFolder
 from trainlane.workspace.records import Attempt, Beat, Failure, JobSpec, Outcome
+
+_OPERATOR_PATIENCE = 200  # seconds that a PyTorchJob's workers wait for their master
 
 
 def run_job(launcher: Launcher, run: RunFolder, spec: JobSpec) -> tuple[AttemptFolder, Outcome]:
     settings = Settings.model_validate(spec.settings)
     failures: list[Failure] = []
+    waited = 0
     job = _find_live_job(launcher, run, settings, spec)
     while True:
         hangs = sum(failure.cause == "hang" for failure in failures)
@@ -37,13 +40,18 @@ def run_job(launcher: Launcher, run: RunFolder, spec: JobSpec) -> tuple[AttemptF
         limit = settings.cluster.max_restarts
         if failure.cause == "preempted":
             plan = "Restarting; pre-emption does not count as a failure"
+        elif failure.cause == "unstarted":
+            waited += _OPERATOR_PATIENCE
+            if waited > settings.cluster.start_seconds:
+                raise diagnose.as_error(job, failure, "cluster.start_seconds is used up.")
+            plan = "Submitting it again"
         else:
             failures.append(failure)
             if len(failures) > limit:
                 raise diagnose.as_error(job, failure, f"cluster.max_restarts={limit} is used up." * bool(limit))
             plan = f"Restart {len(failures)} of {limit}"
         console.warn(f"{diagnose.describe(failure)} {plan}.")
-        _back_off(run, 1 if failure.cause == "preempted" else min(3 ** (len(failures) - 1), 300))
+        _back_off(run, min(3 ** (len(failures) - 1), 300) if failure in failures else 1)
         job = None
 
 
@@ -84,20 +92,22 @@ def _new_job(launcher: Launcher, run: RunFolder, settings: Settings, spec: JobSp
         number += 1
     folder.path.mkdir(parents=True)
     spec.save(folder.spec)
-    name = job_name(run.name, folder.name, settings.cluster.volume)
+    job = job_for(folder, settings)
+    if patiently(lambda: launcher.status(job)):  # of an earlier run of this name, whose folder was removed
+        remove(launcher, job, settings.cluster.grace_seconds + 10)
     # Recorded before it is submitted, so that no job can exist which a restarted step does not know of.
     state.attempts.append(
         Attempt(
             stage=spec.stage,
             number=number,
-            job=name,
+            job=job.name,
             launcher=launcher.name,
             world_size=settings.cluster.world_size,
             started=time.time(),
         )
     )
     run.save_state(state)
-    return Job(name, settings, folder)
+    return job
 
 
 def _close(run: RunFolder, failure: Failure | None, *, unattended: bool = False) -> None:

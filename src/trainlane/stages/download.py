@@ -1,6 +1,9 @@
 """Brings the data and the starting weights onto the workspace. No rank ever downloads."""
 
-from trainlane.data.sources import SYNTHETIC, fetch, tell
+import contextlib
+
+from trainlane.data.sources import SYNTHETIC, credentials, fetch, tell
+from trainlane.launch.kubernetes import here
 from trainlane.settings import Settings
 from trainlane.stages import base_model
 from trainlane.stages.pointers import Downloads
@@ -13,14 +16,24 @@ def download(ticket: str) -> str:
         return fetch_all(current.settings, current.workspace).model_dump_json()
 
 
+def secrets_of(settings: Settings, name: str) -> contextlib.AbstractContextManager[None]:
+    """Provide a secret's keys as variables. Off a cluster, the same recipe uses the variables that are set."""
+    cluster = settings.cluster
+    applies = name and (here.is_step() or cluster.launcher == "pytorchjob")
+    return credentials.provided(here.secret_variables(cluster.namespace, name) if applies else {})
+
+
 def fetch_all(settings: Settings, workspace: Workspace) -> Downloads:
     data = settings.data
     if data.source == SYNTHETIC:
         downloads = Downloads(data=SYNTHETIC, data_digest=SYNTHETIC)
     else:
-        source = fetch(data.source, workspace, data.sha256, data.mirrors)
+        with secrets_of(settings, data.secret):
+            source = fetch(data.source, workspace, data.sha256, data.mirrors)
         tell(data.source, source)
         downloads = Downloads(data=workspace.portable(source.path), data_digest=source.digest)
-    if weights := base_model.download(settings, workspace):
+    with secrets_of(settings, settings.model.secret):
+        weights = base_model.download(settings, workspace)
+    if weights:
         downloads.base_model, downloads.base_model_digest = workspace.portable(weights.path), weights.digest
     return downloads

@@ -1,6 +1,5 @@
 """Merges and checks the settings and claims the run's folder, so that a typo fails before any download."""
 
-import os
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,16 +7,15 @@ from typing import Any
 
 from trainlane import console
 from trainlane.data.sources import credentials
-from trainlane.errors import InputError
-from trainlane.launch.choose import launcher_name
-from trainlane.settings import Settings, dump, load
+from trainlane.settings import dump, load
 from trainlane.settings.load import find_recipe
 from trainlane.settings.text import split_overrides
 from trainlane.stages import base_model, continuation
+from trainlane.stages.download import secrets_of
 from trainlane.stages.locate import locate
+from trainlane.stages.placement import place
 from trainlane.stages.pointers import Ticket
 from trainlane.stages.step import claim, reporting
-from trainlane.tasks.ask import ask
 from trainlane.workspace import Workspace
 from trainlane.workspace.files import write_text
 from trainlane.workspace.layout import new_name
@@ -46,8 +44,10 @@ def plan(recipe: str, overrides: str, name: str, form: Mapping[str, Any]) -> str
         credentials.refuse_signed(settings)
         recipe_file = find_recipe(recipe, folders)
         settings = locate(settings, workspace, [*folders, *([recipe_file.parent] if recipe_file else [])])
-        settings = _fit_to_machine(base_model.check(settings))
         run = workspace.run(run_name(name, recipe_file))
+        settings = place(settings, run)
+        with secrets_of(settings, settings.model.secret):
+            settings = base_model.check(settings)
         with claim(run, wait=1):
             continuation.check_settings(run, settings)
             ticket = Ticket(name=run.name, owner=secrets.token_hex(8))
@@ -66,26 +66,3 @@ def run_name(name: str, recipe_file: Path | None) -> str:
     if name and not name.endswith("*"):
         return name
     return new_name(name[:-1] or f"{recipe_file.stem.lstrip('.') if recipe_file else 'run'}-")
-
-
-def _fit_to_machine(settings: Settings) -> Settings:
-    """Settle the launcher and, for nodes on this machine, the accelerator and the number of processes."""
-    cluster = settings.cluster
-    launcher = launcher_name(settings)
-    accelerator: str = cluster.accelerator
-    processes = cluster.procs_per_node or 1
-    if launcher == "local" and accelerator != "cpu":
-        has_driver = any(os.path.exists(f"/dev/{name}") for name in ("nvidiactl", "kfd", "dxg"))  # noqa: PTH110
-        kind, count = ask("gpus") if has_driver else ("", 0)
-        processes = cluster.procs_per_node or max(count // cluster.nodes, 1)
-        needed = cluster.nodes * processes
-        found = f"{console.count(count, f'{kind} GPU'.strip())} for {console.count(needed, 'process', 'processes')}"
-        if count >= needed and accelerator in ("auto", kind):
-            accelerator = kind
-        elif accelerator != "auto":
-            raise InputError(f"cluster.accelerator is {accelerator}, but this machine has {found}.")
-        else:
-            accelerator = "cpu"
-            if count:
-                console.warn(f"training on the CPU, as this machine has {found}; lower cluster.nodes to use them")
-    return settings.replace(cluster={"launcher": launcher, "accelerator": accelerator, "procs_per_node": processes})

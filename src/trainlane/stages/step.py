@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import tempfile
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from filelock import Timeout
 
 from trainlane import console, host
 from trainlane.errors import Interrupted, RunConflict, TrainlaneError, explain
+from trainlane.launch.kubernetes import here
 from trainlane.settings import Settings
 from trainlane.stages import results
 from trainlane.stages.pointers import Ticket
@@ -30,6 +32,8 @@ class Step:
 def reporting(name: str) -> Iterator[None]:
     """End the step's process with one message and the right exit code, whatever goes wrong."""
     os.umask(0o002)  # pods of other UIDs in our group write here too
+    if here.is_step() and not os.access(os.environ.get("HOME", "/"), os.W_OK):  # as under an arbitrary UID
+        os.environ["HOME"] = tempfile.gettempdir()
     console.step(name)
     try:
         with host.interruptible():

@@ -16,6 +16,7 @@ VARIABLE = "TRAINLANE_WORKSPACE"
 SHARED_HOST = "TRAINLANE_LOCAL_JOB"  # set for nodes that all run on one machine; it also marks their processes
 MOUNT = "/workspace"  # where pods see the claim
 DEFAULT_VOLUME = "trainlane"
+DEFAULT_IMAGE = "trainlane"
 
 
 @dataclass(frozen=True)

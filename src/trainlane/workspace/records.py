@@ -11,6 +11,8 @@ from pydantic import BaseModel, Field, ValidationError
 from trainlane.errors import InputError
 from trainlane.workspace.files import write_text
 
+STOPPED_EARLY = 75  # a node's exit code (EX_TEMPFAIL): no scheduler may take a stopped job for a finished one
+
 Stage = Literal["train", "evaluate", "doctor"]
 Cause = Literal[
     "error",  # a Python exception that we did not foresee
@@ -22,6 +24,7 @@ Cause = Literal[
     "killed",
     "lost",
     "hang",
+    "unstarted",  # the operator stopped waiting for a slow start sooner than we would
     "preempted",
     "stopped",
 ]

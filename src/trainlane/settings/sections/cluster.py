@@ -1,22 +1,42 @@
-"""Where the nodes run, and what they are given."""
+"""Where the nodes run, and what they are given. What a launcher has no use for, it leaves aside."""
 
-from typing import Literal
+import re
+from typing import Annotated, Any, Literal
 
-from trainlane.settings.fields import Section, setting
+from pydantic import BeforeValidator, field_validator
+
+from trainlane.settings.fields import Document, Names, Section, Size, setting
+
+_CREDENTIAL = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET|PRIVATE)_KEY(_ID)?)$", re.IGNORECASE)
+
+
+def _claim_by_name(value: Any) -> Any:
+    return {"persistentVolumeClaim": {"claimName": str(value)}} if isinstance(value, str) else value
+
+
+def _cores(value: Any) -> Any:
+    return int(value[:-1]) / 1000 if isinstance(value, str) and re.fullmatch(r"\d+m", value) else value
 
 
 class Cluster(Section):
-    launcher: Literal["auto", "local"] = setting("auto", "What starts the nodes.")
+    launcher: Literal["auto", "local", "pytorchjob"] = setting(
+        "auto", "What starts the nodes. `auto` is a job inside a pipeline's pod, and `local` elsewhere."
+    )
     nodes: int = setting(1, "Nodes to train on.", ge=1, le=4096)
     procs_per_node: int | None = setting(
         None, "Processes on each node, one for each GPU. Unset: this machine's GPUs, else 1.", ge=1, le=256
     )
     accelerator: Literal["auto", "cpu", "nvidia", "amd"] = setting(
-        "auto", "`auto` takes this machine's GPUs when there is one for each process."
+        "auto", "`auto` takes this machine's GPUs when there is one for each process. On a cluster it is `cpu`."
+    )
+    cpus: Annotated[float | None, BeforeValidator(_cores)] = setting(
+        None, "Cores for each node. Unset: 2 for each process, or 4 for each GPU.", gt=0
+    )
+    memory: Size | None = setting(
+        None, "Memory for each node. Unset: 4Gi for each process, or 16Gi for each GPU.", ge=1 << 20
     )
     image: str = setting("", "The container image. Unset: that of the pipeline's step.")
-    volume: str = setting("", "The claim that holds the workspace. Unset: that of the pipeline's step.")
-    env: dict[str, str] = setting({}, "Variables for the nodes.")
+    env: dict[str, str] = setting({}, "Variables for the nodes. Credentials belong in `cluster.secrets`.")
     max_restarts: int = setting(3, "Restarts after a crash, a lost node or a hang.", ge=0)
     start_seconds: int = setting(1800, "The time that nodes have to start, not counting a queue.", ge=1)
     grace_seconds: int = setting(120, "The time that nodes have to save after a stop signal.", ge=1)
@@ -25,6 +45,66 @@ class Cluster(Section):
         None, "Restart when a step takes this long. Unset: learnt from the run's pace.", ge=1
     )
 
+    namespace: str = setting("", "Kubernetes: the job's namespace. Unset: this pod's, or the current context's.")
+    volume: str = setting("", "Kubernetes: the claim that holds the workspace. Unset: the one that this pod has it on.")
+    volume_path: str = setting("", "Kubernetes: the workspace's folder within that claim.")
+    shm: Size | None = setting(None, "Kubernetes: the size of /dev/shm. Unset: 2Gi for each process.", ge=1 << 20)
+    resources: dict[str, str] = setting({}, "Kubernetes: further resources for each node. A 0 takes one of ours away.")
+    queue: str = setting("", "Kubernetes: the Kueue queue.")
+    priority_class: str = setting("", "Kubernetes: the pods' priority class.")
+    node_selector: dict[str, str] = setting({}, "Kubernetes: labels that a machine must have.")
+    tolerations: list[Document] = setting([], "Kubernetes: tolerations, as in a pod.")
+    affinity: Document = setting({}, "Kubernetes: affinity, as in a pod.")
+    labels: dict[str, str] = setting({}, "Kubernetes: labels for the job and its pods.")
+    annotations: dict[str, str] = setting({}, "Kubernetes: annotations for the job and its pods.")
+    service_account: str = setting("", "Kubernetes: the pods' service account. They need no permission.")
+    pull_secrets: Names = setting([], "Kubernetes: secrets for pulling the image. Unset: those of this pod.")
+    secrets: Names = setting([], "Kubernetes: secrets whose keys become the nodes' variables.")
+    volumes: dict[str, Annotated[Document, BeforeValidator(_claim_by_name)]] = setting(
+        {}, "Kubernetes: for each mount path, a claim's name or a volume's source, with `subPath` or `readOnly`."
+    )
+    pod_patch: Document = setting(
+        {}, "Kubernetes: merged into the pod template last. Lists merge by `name`, and `null` removes a key."
+    )
+    deadline_seconds: int = setting(14 * 86400, "Kubernetes: a job is ended after this long, whatever happens.", ge=1)
+    autoscaling: bool = setting(False, "Kubernetes: wait for a new machine when none is large enough.")
+
+    @field_validator("env")
+    @classmethod
+    def _no_credentials(cls, env: dict[str, str]) -> dict[str, str]:
+        for name in env:
+            if not re.fullmatch(r"[A-Za-z_][\w.-]*", name, re.ASCII):
+                raise ValueError(f"'{name}' cannot name a variable")
+            if _CREDENTIAL.search(name):
+                raise ValueError(
+                    f"{name} looks like a credential, and settings are stored in the open. "
+                    "Name a secret in cluster.secrets, or off Kubernetes export the variable"
+                )
+        return env
+
+    @field_validator("volumes")
+    @classmethod
+    def _absolute(cls, volumes: dict[str, Any]) -> dict[str, Any]:
+        if relative := [path for path in volumes if not path.startswith("/")]:
+            raise ValueError(f"'{relative[0]}' should be the path to mount at, such as /mnt/data")
+        return volumes
+
+    @property
+    def processes(self) -> int:
+        return self.procs_per_node or 1
+
     @property
     def world_size(self) -> int:
-        return self.nodes * (self.procs_per_node or 1)
+        return self.nodes * self.processes
+
+    @property
+    def has_gpus(self) -> bool:
+        return self.accelerator in ("nvidia", "amd")
+
+    @property
+    def node_cpus(self) -> float:
+        return self.cpus or self.processes * (4 if self.has_gpus else 2)
+
+    @property
+    def node_memory(self) -> int:
+        return self.memory or self.processes * (16 if self.has_gpus else 4) << 30

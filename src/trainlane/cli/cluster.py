@@ -1,0 +1,53 @@
+"""Commands that print or write files for a cluster."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainlane import client
+from trainlane.cli.options import WORKSPACE, Image, Name, Overrides, Recipe, Volume, Workspace
+from trainlane.workspace.layout import DEFAULT_VOLUME
+
+app = typer.Typer()
+
+
+@app.command()
+def render(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = WORKSPACE, name: Name = "") -> None:
+    """Print the training job as it would be sent. Contacts nothing."""
+    print(client.render(recipe, overrides or (), workspace=workspace, name=name), end="")
+
+
+@app.command()
+def compile(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    image: Image = "",
+    volume: Volume = "",
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("pipeline.yaml"),
+) -> None:
+    """Write a pipeline file that needs no arguments."""
+    print(client.compile(recipe, overrides or (), image=image, volume=volume, output=output))
+
+
+@app.command()
+def setup(
+    namespace: Annotated[str, typer.Option(help="Unset: that of `kubectl apply`.")] = "",
+    volume: Annotated[str, typer.Option(help="The claim's name.")] = DEFAULT_VOLUME,
+    size: Annotated[str, typer.Option(help="The claim's size.")] = "200Gi",
+    storage_class: Annotated[str, typer.Option(help="A class that offers ReadWriteMany.")] = "",
+    service_account: Annotated[
+        list[str] | None, typer.Option(help="An account that runs steps. Repeatable. Unset: a new one, trainlane.")
+    ] = None,
+    secret: Annotated[list[str] | None, typer.Option(help="A secret that steps may read. Repeatable.")] = None,
+) -> None:
+    """Print the claim, Role and binding that a namespace needs."""
+    text = client.setup(
+        namespace=namespace,
+        volume=volume,
+        size=size,
+        storage_class=storage_class,
+        service_accounts=service_account or (),
+        secrets=secret or (),
+    )
+    print(text, end="")

@@ -1,0 +1,112 @@
+"""Files for a cluster. Nothing here contacts one."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainlane.client.request import Overrides, Recipe, explained, override_items
+from trainlane.data.sources import SYNTHETIC, credentials
+from trainlane.errors import InputError
+from trainlane.launch.base import job_for
+from trainlane.launch.choose import launcher_for
+from trainlane.launch.kubernetes import setup as namespace_setup
+from trainlane.launch.kubernetes.launcher import as_yaml
+from trainlane.settings import Settings, dump, load
+from trainlane.settings.load import find_recipe
+from trainlane.stages import placement, plan
+from trainlane.workspace import Workspace
+from trainlane.workspace.layout import DEFAULT_IMAGE, DEFAULT_VOLUME, MOUNT
+
+
+def _manifest(settings: Settings, workspace: Workspace, name: str) -> str:
+    cluster = settings.cluster
+    if cluster.launcher in ("auto", "pytorchjob"):
+        known = {"image": cluster.image or DEFAULT_IMAGE, "volume": cluster.volume or DEFAULT_VOLUME}
+        settings = placement.for_cluster(settings.replace(cluster={"launcher": "pytorchjob", **known}))
+    return launcher_for(settings).render(job_for(workspace.run(name).attempt("train-1"), settings))
+
+
+def render(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "workspace", name: str = "") -> str:
+    """The training job as its launcher would send it. `auto` is taken to mean a pipeline on a cluster."""
+    settings = load(str(recipe), override_items(overrides))
+    return _manifest(settings, Workspace.at(workspace), plan.run_name(name, find_recipe(str(recipe))))
+
+
+def for_pipeline(recipe: Recipe, overrides: Overrides, image: str, volume: str) -> Settings:
+    """Settings that are to travel to a pipeline server, checked as far as that is possible from here."""
+    given = [f"cluster.{key}={value}" for key, value in (("image", image), ("volume", volume)) if value]
+    settings = load(str(recipe), [*override_items(overrides), *given])
+    credentials.refuse_signed(settings)
+    cluster, source = settings.cluster, settings.data.source
+    if not cluster.image:
+        raise InputError("No image is named. Build one with `make image`, push it, and give it as --image.")
+    if cluster.volume_path:
+        raise InputError("cluster.volume_path does not apply to a pipeline, whose workspace is the whole claim.")
+    if not source:
+        raise InputError("data.source is not set. Give a URL, or a path in the claim.")
+    if source != SYNTHETIC and source.startswith(("/", "~")) and not Path(source).is_relative_to(MOUNT):
+        with contextlib.suppress(OSError):
+            if Path(source).expanduser().exists():  # else it may well be a folder of the image
+                raise InputError(
+                    f"data.source is {source}, which the steps cannot see. Give a URL, or a path in the claim."
+                )
+    settings = settings.replace(cluster={"volume": cluster.volume or DEFAULT_VOLUME})
+    _manifest(settings, Workspace(Path(MOUNT)), "check")
+    return settings
+
+
+def recipe_text(settings: Settings) -> str:
+    """The recipe as a parameter. The steps find the image and the claim in their own pods."""
+    text = dump(settings.replace(cluster={"image": "", "volume": ""}), brief=True)
+    if (size := len(text.encode())) > 9000:
+        raise InputError(
+            f"The settings take {size:,} bytes, and a run's parameters may total 10,000. "
+            "Keep the recipe in the claim, and give its path to `kfp run submit` as recipe=PATH."
+        )
+    return text
+
+
+def write_pipeline(settings: Settings, output: Path) -> None:
+    from trainlane.pipelines import train  # kfp takes a second to import
+
+    train.write(output, train.build(recipe_text(settings), settings.cluster.image, settings.cluster.volume))
+
+
+@explained()
+def compile(
+    recipe: Recipe,
+    overrides: Overrides = (),
+    *,
+    image: str = "",
+    volume: str = "",
+    output: str | Path = "pipeline.yaml",
+) -> Path:
+    """Write a pipeline that needs no arguments, and that older servers accept."""
+    path = Path(output)
+    if path.suffix not in (".yaml", ".yml") or not path.parent.is_dir():
+        raise InputError(f"Cannot write {path}. Name a .yaml file in a folder that exists.")
+    if (file := find_recipe(str(recipe))) and path.exists() and path.samefile(file):
+        raise InputError(f"{path} is the recipe. Name another file for the pipeline.")
+    write_pipeline(for_pipeline(recipe, overrides, image, volume), path)
+    return path
+
+
+def setup(
+    *,
+    namespace: str = "",
+    volume: str = DEFAULT_VOLUME,
+    size: str = "200Gi",
+    storage_class: str = "",
+    service_accounts: Sequence[str] = (),
+    secrets: Sequence[str] = (),
+) -> str:
+    """The claim, the Role and its binding, as YAML for `kubectl apply`."""
+    objects = namespace_setup.objects(
+        namespace=namespace,
+        volume=volume,
+        size=size,
+        storage_class=storage_class,
+        accounts=service_accounts,
+        secrets=secrets,
+    )
+    return as_yaml(*objects)

@@ -1,0 +1,1 @@
+"""Jobs on Kubernetes. Each kind of job shares the pod template, and the reading of its pods."""

@@ -1,0 +1,118 @@
+"""The API server as plain JSON, with its faults sorted into those that pass and those that need the user."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import urllib3
+
+from trainlane.errors import InputError, TrainlaneError
+from trainlane.launch.base import Unreachable
+
+Object = dict[str, Any]
+
+_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_TIMEOUT = (5, 30)
+_REJECTIONS = 5  # a token that is being rotated fails once or twice
+
+
+class Refused(TrainlaneError):
+    """The server understood, and said no."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def own_namespace() -> str:
+    """Empty outside a pod."""
+    file = _ACCOUNT / "namespace"
+    return file.read_text().strip() if "KUBERNETES_SERVICE_HOST" in os.environ and file.exists() else ""
+
+
+def _connect() -> tuple[Any, str]:
+    """A client and its namespace. The library's own fallback, localhost, is never used."""
+    from kubernetes import client, config  # half a second that other launchers need not pay
+
+    configuration = client.Configuration()
+    files = os.environ.get("KUBECONFIG") or str(Path.home() / ".kube/config")
+    try:
+        if any(os.path.isfile(file) for file in files.split(os.pathsep)):  # noqa: PTH113 (Path's raises on no access)
+            config.load_kube_config(files, client_configuration=configuration, persist_config=False)
+            namespace = config.list_kube_config_contexts(files)[1]["context"].get("namespace") or "default"
+        else:
+            config.load_incluster_config(configuration)
+            namespace = own_namespace()
+    except config.ConfigException as error:
+        raise InputError(
+            f"No Kubernetes cluster is configured ({error}) Log in, set KUBECONFIG, or use cluster.launcher=local."
+        ) from None
+    configuration.retries = False
+    return client.ApiClient(configuration), namespace
+
+
+class Api:
+    def __init__(self, namespace: str = "") -> None:
+        self._client, default = _connect()
+        self.namespace = namespace or default
+        self._rejections = 0
+
+    def path(self, version: str, plural: str, name: str = "") -> str:
+        return f"/{'apis' if '/' in version else 'api'}/{version}/namespaces/{self.namespace}/{plural}/{name}".rstrip(
+            "/"
+        )
+
+    def request(self, method: str, path: str, body: Object | None = None, **query: object) -> bytes:
+        from kubernetes.client import ApiException
+
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        try:
+            response = self._client.call_api(
+                path,
+                method,
+                query_params=list(query.items()),
+                header_params={"Accept": "application/json, */*", "Content-Type": content_type},
+                body=body,
+                auth_settings=["BearerToken"],
+                _return_http_data_only=True,
+                _preload_content=False,
+                _request_timeout=_TIMEOUT,
+            )
+            content: bytes = response.data
+        except ApiException as error:
+            raise self._sort(error) from None
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            raise Unreachable(f"{type(error).__name__} from {self._client.configuration.host}") from None
+        self._rejections = 0
+        return content
+
+    def _sort(self, error: Any) -> Exception:
+        try:
+            message = json.loads(error.body)["message"]
+        except (TypeError, ValueError, KeyError):
+            message = str(error.reason)
+        if "CERTIFICATE_VERIFY_FAILED" in message:
+            return Refused(0, "The API server's certificate is not trusted. Check the CA in your kubeconfig.")
+        if error.status == 401:
+            self._rejections += 1
+            if self._rejections > _REJECTIONS:
+                return Refused(401, "The API server does not accept our credentials (401). Log in again.")
+            self._client = _connect()[0]
+        if error.status in (0, 401, 408, 429) or error.status >= 500:
+            return Unreachable(f"{error.status or 'TLS'}: {message[:200]}")
+        if error.status == 403 and " cannot " in message:
+            message += f"\nAsk for the Role that `trainlane setup --namespace {self.namespace}` prints."
+        return Refused(error.status, f"The API server refused ({error.status}): {message}")
+
+    def find(self, path: str, **query: object) -> Object | None:
+        try:
+            found: Object = json.loads(self.request("GET", path, None, **query))
+        except Refused as refusal:
+            if refusal.status == 404:
+                return None
+            raise
+        return found
+
+    def items(self, plural: str, **query: object) -> list[Object]:
+        return list((self.find(self.path("v1", plural), **query) or {}).get("items") or [])

@@ -1,0 +1,40 @@
+"""The training operator's PyTorchJob."""
+
+from trainlane.launch.base import Job
+from trainlane.launch.kubernetes import pod
+from trainlane.launch.kubernetes.api import Api, Object
+
+_LABEL = "training.kubeflow.org"
+
+
+class PyTorchJob:
+    kind = "PyTorchJob"
+    version = "kubeflow.org/v1"
+    plural = "pytorchjobs"
+    container = "pytorch"
+    job_label = f"{_LABEL}/job-name"
+    operator = "the Kubeflow Training Operator (on OpenShift AI, the `trainingoperator` component)"
+
+    def adapt(self, api: Api) -> None:
+        """There is only one form of it."""
+
+    def spec(self, job: Job) -> Object:
+        cluster = job.settings.cluster
+        # Containers that restart one by one miss each other at the rendezvous, so we replace whole jobs.
+        replicas = {
+            role: {"replicas": count, "restartPolicy": "Never", "template": pod.template(job, self.container)}
+            for role, count in (("Master", 1), ("Worker", cluster.nodes - 1))
+            if count
+        }
+        return {
+            "nprocPerNode": str(cluster.processes),
+            "runPolicy": {
+                "cleanPodPolicy": "Running",  # by default, workers keep their GPUs after the job has ended
+                "activeDeadlineSeconds": cluster.deadline_seconds,
+                "ttlSecondsAfterFinished": 86400,
+            },
+            "pytorchReplicaSpecs": replicas,
+        }
+
+    def node_of(self, labels: dict[str, str]) -> int:
+        return int(labels[f"{_LABEL}/replica-index"]) + (labels[f"{_LABEL}/replica-type"].lower() == "worker")

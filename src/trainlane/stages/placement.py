@@ -1,0 +1,54 @@
+"""Settles where a run's nodes go: the launcher, the accelerator and the number of processes."""
+
+import os
+
+from trainlane import console
+from trainlane.errors import InputError
+from trainlane.launch.base import job_for
+from trainlane.launch.choose import launcher_for, launcher_name
+from trainlane.launch.follow import patiently
+from trainlane.launch.kubernetes import here
+from trainlane.settings import Settings
+from trainlane.tasks.ask import ask
+from trainlane.workspace import RunFolder
+
+
+def place(settings: Settings, run: RunFolder) -> Settings:
+    """A job that the cluster would refuse is found here, before anything is downloaded."""
+    settings = settings.replace(cluster={"launcher": launcher_name(settings)})
+    if settings.cluster.launcher == "local":
+        return _fit_to_machine(settings)
+    if settings.cluster.accelerator == "auto":
+        console.note("the nodes get no GPUs; set cluster.accelerator to nvidia or amd for that")
+    settings = here.inherit(for_cluster(settings), run.workspace.root)
+    launcher, job = launcher_for(settings), job_for(run.attempt("train-1"), settings)
+    patiently(lambda: launcher.check(job), 60)
+    return settings
+
+
+def for_cluster(settings: Settings) -> Settings:
+    """A cluster's GPUs cost money, so they are never taken unasked."""
+    cluster = settings.cluster
+    accelerator = cluster.accelerator if cluster.has_gpus else "cpu"
+    return settings.replace(cluster={"accelerator": accelerator, "procs_per_node": cluster.processes})
+
+
+def _fit_to_machine(settings: Settings) -> Settings:
+    cluster = settings.cluster
+    accelerator: str = cluster.accelerator
+    processes = cluster.procs_per_node or 1
+    if accelerator != "cpu":
+        has_driver = any(os.path.exists(f"/dev/{name}") for name in ("nvidiactl", "kfd", "dxg"))  # noqa: PTH110
+        kind, count = ask("gpus") if has_driver else ("", 0)
+        processes = cluster.procs_per_node or max(count // cluster.nodes, 1)
+        needed = cluster.nodes * processes
+        found = f"{console.count(count, f'{kind} GPU'.strip())} for {console.count(needed, 'process', 'processes')}"
+        if count >= needed and accelerator in ("auto", kind):
+            accelerator = kind
+        elif accelerator != "auto":
+            raise InputError(f"cluster.accelerator is {accelerator}, but this machine has {found}.")
+        else:
+            accelerator = "cpu"
+            if count:
+                console.warn(f"training on the CPU, as this machine has {found}; lower cluster.nodes to use them")
+    return settings.replace(cluster={"accelerator": accelerator, "procs_per_node": processes})
