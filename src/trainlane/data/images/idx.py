@@ -13,6 +13,7 @@ from trainlane.errors import InputError
 
 _NAME = re.compile(r"(?:.*-)?(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(?:\.gz)?", re.IGNORECASE)
 MAX_BYTES = 16 << 30
+_PIECE = 1 << 20
 
 
 def _files(folder: Path) -> dict[tuple[str, str], Path]:
@@ -41,7 +42,9 @@ def parse(path: Path, dimensions: int) -> Pixels:
             if not 0 < size <= MAX_BYTES:
                 raise InputError(f"{path} claims a shape of {shape}, which is empty or over 16 GiB.")
             values = np.empty(size, np.uint8)  # untouched pages cost nothing if the header lies
-            if file.readinto(values.data) != size or file.read(1):
+            # A decompressor would otherwise make a second copy of the whole.
+            read = sum(file.readinto(values.data[start : start + _PIECE]) for start in range(0, size, _PIECE))
+            if read != size or file.read(1):
                 raise InputError(f"{path} is cut short or too long for its shape of {shape}.")
     except (*CORRUPTION, MemoryError) as error:
         raise InputError(f"{path} is damaged or cut short ({error}).") from None

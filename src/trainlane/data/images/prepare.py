@@ -14,7 +14,7 @@ from trainlane.data.images.source import ImageSource, Labelled
 from trainlane.data.order import Ids, mix, permutation
 from trainlane.data.parallel import ordered_map
 from trainlane.data.shards.format import Manifest
-from trainlane.data.shards.writer import Members, Packed, pack, write_split
+from trainlane.data.shards.writer import Members, Packed, pack, pack_rows, write_split
 from trainlane.data.sources import SYNTHETIC, Source
 from trainlane.data.sources.local import entries, unwrap
 from trainlane.errors import InputError
@@ -106,16 +106,12 @@ def _pack(chunk: _Chunk) -> tuple[Packed, set[tuple[str, codec.Shape]]]:
     images, labels = chunk.content.images, chunk.content.labels.tolist()
     if isinstance(images, np.ndarray):
         extension, header = codec.raw_header(images.shape[1:])
-        rows = np.ascontiguousarray(images).reshape(len(images), -1)
-        pixels = rows.view(f"V{rows.shape[1]}").ravel().tolist()
-        main = Members([extension] * len(images), [header + row for row in pixels])
-        kinds = {(extension, images.shape[1:])}
-    else:
-        encoded = [codec.encode(Path(path).read_bytes(), path) for path in images]
-        main = Members([image.extension for image in encoded], [image.content for image in encoded])
-        kinds = {(image.extension, image.shape) for image in encoded}
+        pixels = images.reshape(len(images), -1)
+        return pack_rows(chunk.first, extension, header, pixels, labels), {(extension, images.shape[1:])}
+    encoded = [codec.encode(Path(path).read_bytes(), path) for path in images]
+    main = Members([image.extension for image in encoded], [image.content for image in encoded])
     classes = Members(["cls"] * len(labels), [b"%d" % label for label in labels])
-    return pack(chunk.first, [main, classes], labels), kinds
+    return pack(chunk.first, [main, classes], labels), {(image.extension, image.shape) for image in encoded}
 
 
 def _chunks(split: Labelled, rows: Ids) -> Iterator[_Chunk]:

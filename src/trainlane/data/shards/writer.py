@@ -6,7 +6,9 @@ a chunk at a time. `pack` is the part that runs in parallel; `write_split` only 
 
 import hashlib
 import os
+from collections import deque
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +21,22 @@ from trainlane.data.shards.format import INDEX, Shard, Split, checksum_seeds, in
 BLOCK = 512
 _KEY_DIGITS = 10
 _PADDING = [bytes(-size % BLOCK) for size in range(BLOCK)]
+_HASH_BACKLOG = 16  # chunks, which are hashed while the file is flushed
 _END = bytes(2 * BLOCK)
+
+Bytes = NDArray[np.uint8]
+
+
+def _template() -> Bytes:
+    """A ustar header with zeros for the key, the extension and the size."""
+    header = bytearray(BLOCK)
+    header[_KEY_DIGITS] = ord(".")
+    header[100:157] = b"0000644\0" + b"0000000\0" * 2 + bytes(12) + b"00000000000\0" + b" " * 8 + b"0"
+    header[257:265] = b"ustar\x0000"
+    return np.frombuffer(header, np.uint8)
+
+
+_TEMPLATE = _template()
 
 
 @dataclass(frozen=True)
@@ -34,7 +51,7 @@ class Members:
 class Packed:
     """A chunk of samples as tar records, with index rows that count from the chunk's start."""
 
-    records: bytes
+    records: bytes | memoryview
     rows: NDArray[np.void]
 
 
@@ -42,38 +59,54 @@ def _digits(values: NDArray[np.int64], width: int, base: int) -> NDArray[np.int6
     return values[:, None] // base ** np.arange(width - 1, -1, -1) % base + ord("0")
 
 
-def _headers(first: int, extensions: Sequence[str], sizes: NDArray[np.int64]) -> list[bytes]:
-    template = bytearray(BLOCK)
-    template[_KEY_DIGITS] = ord(".")
-    template[100:157] = b"0000644\0" + b"0000000\0" * 2 + b"00000000000\0" * 2 + b" " * 8 + b"0"
-    template[257:265] = b"ustar\x0000"
-    headers = np.tile(np.frombuffer(template, np.uint8), (len(sizes), 1))
-    headers[:, :_KEY_DIGITS] = _digits(first + np.arange(len(sizes)), _KEY_DIGITS, 10)
-    letters = np.frombuffer("".join(extensions).encode(), np.uint8).reshape(len(sizes), 3)
-    headers[:, _KEY_DIGITS + 1 : _KEY_DIGITS + 4] = letters
-    headers[:, 124:135] = _digits(sizes, 11, 8)
-    headers[:, 148:154] = _digits(headers[:, :265].sum(axis=1, dtype=np.int64), 6, 8)
+def _fill_headers(headers: Bytes, first: int, extensions: Sequence[str], sizes: NDArray[np.int64]) -> None:
+    """One extension may stand for all."""
+    key, size = _digits(first + np.arange(len(sizes)), _KEY_DIGITS, 10), _digits(sizes, 11, 8)
+    letters = np.frombuffer("".join(extensions).encode(), np.uint8).reshape(-1, 3)
+    headers[:] = _TEMPLATE
+    headers[:, :_KEY_DIGITS], headers[:, _KEY_DIGITS + 1 : _KEY_DIGITS + 4], headers[:, 124:135] = key, letters, size
+    checksum = int(_TEMPLATE.sum()) + key.sum(axis=1) + letters.sum(axis=1, dtype=np.int64) + size.sum(axis=1)
+    headers[:, 148:154] = _digits(checksum, 6, 8)
     headers[:, 154] = 0
-    packed: list[bytes] = headers.view(f"V{BLOCK}").ravel().tolist()
-    return packed
+
+
+def _indexed(records: Sequence[bytes] | Bytes, rows: NDArray[np.void], labels: Sequence[int]) -> NDArray[np.void]:
+    rows["offset"], rows["label"] = BLOCK, labels
+    rows["start"] = np.cumsum(rows["size"]) - rows["size"]
+    rows["checksum"] = list(map(xxh3_64_intdigest, records, checksum_seeds(rows)))
+    return rows
 
 
 def pack(first: int, members: Sequence[Members], labels: Sequence[int]) -> Packed:
     """Pack the samples numbered from `first`. The index points at each sample's first member."""
     columns: list[Sequence[bytes]] = []
-    rows = np.zeros(len(labels), INDEX)
-    rows["offset"], rows["label"] = BLOCK, labels
+    rows, headers = np.zeros(len(labels), INDEX), np.empty((len(labels), BLOCK), np.uint8)
     for member in members:
         sizes = np.array([len(content) for content in member.contents], np.int64)
         if not columns:
             rows["length"] = sizes
         rows["size"] += (BLOCK + sizes + -sizes % BLOCK).astype(np.uint32)
+        _fill_headers(headers, first, member.extensions, sizes)
         padding = [_PADDING[remainder] for remainder in (sizes % BLOCK).tolist()]
-        columns += [_headers(first, member.extensions, sizes), member.contents, padding]
-    rows["start"] = np.cumsum(rows["size"]) - rows["size"]
+        columns += [headers.view(f"V{BLOCK}").ravel().tolist(), member.contents, padding]
     records = list(map(b"".join, zip(*columns, strict=True)))
-    rows["checksum"] = list(map(xxh3_64_intdigest, records, checksum_seeds(rows)))
-    return Packed(b"".join(records), rows)
+    return Packed(b"".join(records), _indexed(records, rows, labels))
+
+
+def pack_rows(first: int, extension: str, prefix: bytes, contents: Bytes, labels: Sequence[int]) -> Packed:
+    """What `pack` gives for `prefix` and a row of `contents`, with a `.cls` member, but without a loop over them."""
+    count, length = len(contents), len(prefix) + contents.shape[1]
+    second = BLOCK + length + -length % BLOCK
+    records = np.zeros((count, second + 2 * BLOCK), np.uint8)
+    _fill_headers(records[:, :BLOCK], first, [extension], np.full(count, length))
+    records[:, BLOCK : BLOCK + len(prefix)] = np.frombuffer(prefix, np.uint8)
+    records[:, BLOCK + len(prefix) : BLOCK + length] = contents
+    digits = np.array(labels, "S10").view(np.uint8).reshape(count, -1)
+    _fill_headers(records[:, second : second + BLOCK], first, ["cls"], np.count_nonzero(digits, axis=1))
+    records[:, second + BLOCK : second + BLOCK + digits.shape[1]] = digits
+    rows = np.zeros(count, INDEX)
+    rows["length"], rows["size"] = length, records.shape[1]
+    return Packed(records.ravel().data, _indexed(records, rows, labels))
 
 
 class _OpenShard:
@@ -82,14 +115,18 @@ class _OpenShard:
         self._tar = path.open("wb")
         self._index = index_path(path).open("wb")
         self._digest = hashlib.sha256()
+        self._hasher = ThreadPoolExecutor(1)  # hashing takes as long as all the rest
+        self._hashing: deque[Future[None]] = deque()
         self.bytes = self.samples = 0
 
     def append(self, records: bytes | memoryview, rows: NDArray[np.void]) -> None:
         rows = rows.copy()
         rows["start"] = self.bytes + np.cumsum(rows["size"]) - rows["size"]
         self._index.write(rows.tobytes())
+        self._hashing.append(self._hasher.submit(self._digest.update, records))
         self._tar.write(records)
-        self._digest.update(records)
+        if len(self._hashing) > _HASH_BACKLOG:
+            self._hashing.popleft().result()
         self.bytes += len(records)
         self.samples += len(rows)
 
@@ -99,6 +136,7 @@ class _OpenShard:
             file.flush()
             os.fsync(file.fileno())
             file.close()
+        self._hasher.shutdown()
         return Shard(name=self._path.name, samples=self.samples, bytes=self.bytes, sha256=self._digest.hexdigest())
 
 

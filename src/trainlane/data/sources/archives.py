@@ -17,16 +17,22 @@ from typing import IO, Any
 
 from trainlane.errors import InputError
 
+try:  # it inflates over twice as fast, but is not built for every machine
+    from isal.igzip import open as _open_gzip
+    from isal.isal_zlib import error as _InflateError
+except ImportError:
+    _open_gzip, _InflateError = gzip.open, zlib.error  # type: ignore[assignment]
+
 MAX_ENTRIES = 50_000_000
 MAX_EXPANSION = 2000  # times the archive's size, beyond the first gigabyte
 
 _ARCHIVE_NAMES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
+    b"\x1f\x8b": _open_gzip,
+    **{b"BZh%d1A" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ\0": lzma.open,
 }
-CORRUPTION = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
+CORRUPTION: tuple[type[Exception], ...] = (EOFError, zlib.error, _InflateError, lzma.LZMAError, gzip.BadGzipFile)
 
 
 def open_plain(path: Path) -> io.BufferedIOBase:
