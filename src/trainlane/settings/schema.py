@@ -12,6 +12,7 @@ from trainlane.settings.sections.data import Data
 from trainlane.settings.sections.model import Lora, Model
 from trainlane.settings.sections.monitor import Monitor
 from trainlane.settings.sections.network import Network
+from trainlane.settings.sections.slurm import Slurm
 from trainlane.settings.sections.train import Train
 
 
@@ -33,6 +34,7 @@ class Settings(Section):
     lora: Lora = setting(Lora(), "", only=TEXT)
     train: Train = Train()
     cluster: Cluster = setting(Cluster(), "", free=True)
+    slurm: Slurm = setting(Slurm(), "", free=True)
     network: Network = setting(Network(), "", free=True)
     monitor: Monitor = setting(Monitor(), "", free=True)
 

@@ -19,7 +19,7 @@ def _cores(value: Any) -> Any:
 
 
 class Cluster(Section):
-    launcher: Literal["auto", "local", "pytorchjob"] = setting(
+    launcher: Literal["auto", "local", "pytorchjob", "trainjob", "slurm"] = setting(
         "auto", "What starts the nodes. `auto` is a job inside a pipeline's pod, and `local` elsewhere."
     )
     nodes: int = setting(1, "Nodes to train on.", ge=1, le=4096)

@@ -1,0 +1,1 @@
+"""The flags, variables and manifests of older scripts, translated to settings."""

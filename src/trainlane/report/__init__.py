@@ -1,0 +1,1 @@
+"""What a run left in its folder, as a page and as tables."""
