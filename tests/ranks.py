@@ -60,9 +60,10 @@ class Finished:
         return {name: tensor.clone() for name, tensor in load_file(file).items()}
 
 
-def job(space, name, *overrides, ranks=1, stage="train", hook=None, recipe="quickstart"):
+def job(space, name, *overrides, ranks=1, per_node=1, stage="train", hook=None, recipe="quickstart"):
     """`hook(attempt, rank)` runs in each rank first. It must be a function that can be pickled."""
-    settings = load(recipe, ["cluster.accelerator=cpu", *overrides, f"cluster.nodes={ranks}"])
+    places = [f"cluster.nodes={ranks // per_node}", f"cluster.procs_per_node={per_node}"]
+    settings = load(recipe, ["cluster.accelerator=cpu", *overrides, *places])
     settings = locate(settings, space, [space.root])
     downloads = download.fetch_all(settings, space)
     dataset = shard.make_dataset(settings, space, downloads)

@@ -1,5 +1,6 @@
 """Language models with random weights, small enough to train in a test and made without the network."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -41,28 +42,41 @@ def make_tokenizer(folder: Path, *, chat_template: str | None = None, start_toke
     return tokenizer
 
 
-def make(folder: Path, architecture: str = "llama", *, chat_template: str | None = None) -> Path:
-    """Write a `llama` or `gpt2` model and its tokenizer. The same arguments give the same weights."""
+def make(folder: Path, architecture: str = "llama", *, chat_template: str | None = None, **options: Any) -> Path:
+    """Write a model and its tokenizer. The same arguments give the same weights. Options go to its configuration."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     tokenizer = make_tokenizer(folder, chat_template=chat_template)
-    own = {
-        "llama": {"intermediate_size": 128, "num_key_value_heads": 2},
-        "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "summary_first_dropout": 0.0},
+    common = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 256,
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
     }
-    config = AutoConfig.for_model(
-        architecture,
-        vocab_size=len(tokenizer),
-        hidden_size=64,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        max_position_embeddings=256,
-        bos_token_id=tokenizer.bos_token_id,
-        eos_token_id=tokenizer.eos_token_id,
-        **own[architecture],
-    )
+    own = {"intermediate_size": 128, "num_key_value_heads": 2}
+    if architecture == "gpt2":
+        own = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "summary_first_dropout": 0.0}
+    config = AutoConfig.for_model(architecture, **common | own | options)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def write_rows(path: Path, rows: list[Any]) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def counting(folder: Path, count: int = 40) -> Path:
+    """Prompts with responses of very uneven length, and seven held out."""
+    words = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
+    rows = [{"prompt": f"Count {n}", "response": " ".join(words[: n * 7 % 10 + 1])} for n in range(count + 7)]
+    write_rows(folder / "train.jsonl", rows[:count])
+    write_rows(folder / "test.jsonl", rows[count:])
     return folder

@@ -104,7 +104,13 @@ class Progress:
 
 def headline(evaluation: Mapping[str, Any]) -> str:
     """An evaluation's main figures in a few words."""
-    forms = {"accuracy": "accuracy {:.4f}", "top5_accuracy": "top-5 {:.4f}", "loss": "loss {:.4f}"}
+    forms = {
+        "accuracy": "accuracy {:.4f}",
+        "top5_accuracy": "top-5 {:.4f}",
+        "perplexity": "perplexity {:.3f}",
+        "base_perplexity": "the base model's {:.3f}",
+        "loss": "loss {:.4f}",
+    }
     return ", ".join(form.format(evaluation[name]) for name, form in forms.items() if name in evaluation)
 
 

@@ -10,6 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from trainlane.errors import InputError
+from trainlane.settings.fields import TEXT
 from trainlane.settings.schema import Settings
 from trainlane.settings.text import MAX_BYTES, parse_override, parse_yaml
 
@@ -88,6 +89,10 @@ def _merge(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     for layer in layers:
         if "data.source" in flat and layer.get("data.source", flat["data.source"]) != flat["data.source"]:
             flat = {key: value for key, value in flat.items() if key not in _BOUND_TO_SOURCE}
+        if "model.name" in flat and layer.get("model.name", flat["model.name"]) != flat["model.name"]:
+            flat.pop("model.revision", None)
+        if layer.get("model.method") == "full":
+            flat = {key: value for key, value in flat.items() if not key.startswith("lora.")}
         if layer.get("train.epochs"):
             flat.pop("train.max_steps", None)  # it would silently outrank the newer wish
         for key, value in layer.items():
@@ -98,6 +103,10 @@ def _merge(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
                 items = (old if isinstance(old, dict) else {}) | {item: value}
                 value = {name: given for name, given in items.items() if given is not None}
             flat[key] = value
+    if flat.get("task") == TEXT:  # what suits small images would exhaust the memory, and wreck the weights
+        rate = 2e-5 if flat.get("model.method") == "full" else 2e-4
+        own = {"train.batch_size": 1, "train.learning_rate": rate}
+        flat |= {key: value for key, value in own.items() if flat.get(key) is None}
     nested: dict[str, Any] = {}
     for key, value in flat.items():
         section, _, name = key.rpartition(".")
@@ -120,6 +129,10 @@ def _validate(values: dict[str, Any]) -> Settings:
     for entry in settings.entries():
         if entry.only not in ("", settings.task) and entry.value != entry.field.default:
             raise InputError(f"{entry.key} applies to {entry.only}, and this task is {settings.task}. Remove it.")
+        if entry.key.startswith("lora.") and settings.model.method == "full" and entry.value != entry.field.default:
+            raise InputError(f"{entry.key} applies to adapters, and model.method is full. Remove it.")
+    if settings.model.method == "qlora" and settings.train.parallelism != "ddp":
+        raise InputError("4-bit weights cannot be sharded. Set train.parallelism=ddp, or model.method=lora.")
     if not settings.model.name:
         raise InputError("model.name is not set. Give it in the recipe, or add model.name=... to the overrides.")
     return settings
@@ -139,4 +152,6 @@ def load(
 def dump(settings: Settings, *, brief: bool = False) -> str:
     """Settings as a recipe. A brief one leaves out the defaults."""
     values = settings.model_dump(mode="json", exclude_defaults=brief)
+    if settings.task == TEXT:  # whose defaults for these are its own
+        values.setdefault("train", {}).update(settings.train.model_dump(include={"batch_size", "learning_rate"}))
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

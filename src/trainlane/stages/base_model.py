@@ -1,14 +1,19 @@
 """The model that training starts from: checked in planning, and fetched in the download step."""
 
+import os
 import re
 
 from trainlane.data.sources import Source, fetch, tell
 from trainlane.data.sources.local import entries
 from trainlane.errors import InputError
+from trainlane.launch.kubernetes import here
 from trainlane.settings import Settings
+from trainlane.settings.fields import TEXT
+from trainlane.stages import language_model
 from trainlane.tasks.ask import ask
 from trainlane.tasks.image import BUILT_IN_MODELS
 from trainlane.workspace import Workspace
+from trainlane.workspace.layout import VARIABLE
 
 
 def names_weights(weights: str) -> bool:
@@ -16,7 +21,11 @@ def names_weights(weights: str) -> bool:
 
 
 def check(settings: Settings) -> Settings:
-    """Refuse an unknown model, and turn torchvision's name for weights into their address."""
+    """Refuse an unknown model, and pin its weights: to an address for torchvision's, to a commit for the hub's."""
+    if settings.task == TEXT:
+        # Only a step knows its workspace. Elsewhere the download follows at once, and makes its own checks.
+        is_step = VARIABLE in os.environ or here.is_step()
+        return language_model.check(settings, Workspace.of_step()) if is_step else settings
     model = settings.model
     is_named = names_weights(model.weights)
     if model.name in BUILT_IN_MODELS:
@@ -28,6 +37,8 @@ def check(settings: Settings) -> Settings:
 
 
 def download(settings: Settings, workspace: Workspace) -> Source | None:
+    if settings.task == TEXT:
+        return language_model.download(settings, workspace)
     return _weights(settings.model.weights, workspace) if settings.model.weights else None
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 from trainlane.data.sources import SYNTHETIC, is_remote, local_path
 from trainlane.errors import InputError
 from trainlane.settings import Settings
+from trainlane.settings.fields import TEXT
+from trainlane.stages import language_model
 from trainlane.stages.base_model import names_weights
 from trainlane.workspace import Workspace
 
@@ -27,6 +29,8 @@ def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) ->
         raise InputError("data.source is not set. Give it in the recipe, or add data.source=... to the overrides.")
     if data.mirrors and not all(map(is_remote, (data.source, *data.mirrors))):
         raise InputError("data.mirrors takes URLs, and applies only where data.source is one.")
+    if settings.task == TEXT:
+        settings = language_model.locate(settings, workspace, folders)
     return settings.replace(
         data={"source": settle("data.source", data.source)},
         model={"weights": weights if names_weights(weights) else settle("model.weights", weights)},

@@ -3,10 +3,12 @@
 import functools
 
 from trainlane import console
-from trainlane.data.images import prepare
+from trainlane.data.images import prepare as images
 from trainlane.data.shards.store import Dataset, publish
 from trainlane.data.sources import Source
+from trainlane.data.text import prepare as text
 from trainlane.settings import Settings
+from trainlane.settings.fields import TEXT
 from trainlane.stages.pointers import DatasetPointer, Downloads
 from trainlane.stages.step import step
 from trainlane.workspace import Workspace
@@ -27,8 +29,12 @@ def shard(ticket: str, downloads: str) -> DatasetPointer:
 
 def make_dataset(settings: Settings, workspace: Workspace, downloads: Downloads) -> Dataset:
     source = Source(workspace.root / downloads.data, downloads.data_digest)
-    key = prepare.dataset_key(source, settings)
-    dataset = publish(workspace, key, functools.partial(prepare.write, source, settings))
+    if settings.task == TEXT:
+        model = workspace.root / downloads.base_model
+        key, write = text.dataset_key(source, settings, model), functools.partial(text.write, source, settings, model)
+    else:
+        key, write = images.dataset_key(source, settings), functools.partial(images.write, source, settings)
+    dataset = publish(workspace, key, write)
     manifest = dataset.manifest
     train, evaluation = manifest.splits["train"], manifest.splits["eval"]
     classes = f", {len(manifest.classes):,} classes" if manifest.classes else ""

@@ -39,6 +39,12 @@ def weights_url(name: str, weights: str) -> str:
     return models.weights_url(name, weights)
 
 
+def check_language_model(folder: str, targets: list[str]) -> None:
+    from trainlane.tasks.causal_lm import models
+
+    models.check(Path(folder), targets)
+
+
 def predict(task: str, folder: str, inputs: list[str]) -> list[dict[str, Any]]:
     import torch
 

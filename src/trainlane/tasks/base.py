@@ -3,22 +3,27 @@
 import importlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trainlane.data.shards.format import Manifest
 from trainlane.data.shards.reader import Samples
 from trainlane.settings import Settings
-from trainlane.settings.fields import IMAGE
+from trainlane.settings.fields import IMAGE, TEXT
 
-Batch = dict[str, Tensor]
+Batch = dict[str, Tensor]  # it is moved to the device, except for names that start with `cpu_`
 Totals = dict[str, Tensor]
 Seeds = NDArray[np.uint64]
 
-_TASKS = {IMAGE: "trainlane.tasks.image.task:ImageClassification"}
+_CPU = torch.device("cpu")
+_TASKS = {
+    IMAGE: "trainlane.tasks.image.task:ImageClassification",
+    TEXT: "trainlane.tasks.causal_lm.task:CausalLanguageModelling",
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class Context:
     settings: Settings
     manifest: Manifest
     base_model: Path | None  # the starting weights, already downloaded
+    device: torch.device = _CPU
+    dtype: torch.dtype = torch.float32  # of the arithmetic
 
 
 class Task(Protocol):
@@ -58,6 +65,16 @@ class Task(Protocol):
     @staticmethod
     def predict(folder: Path, inputs: list[str]) -> list[dict[str, Any]]:
         """Apply an exported model to inputs from the command line."""
+
+
+@runtime_checkable
+class Compared(Protocol):
+    """What a task may add, to have its model evaluated beside the one that training started from."""
+
+    def baseline(self) -> nn.Module: ...
+
+    def generate(self, model: nn.Module, batch: Batch) -> list[dict[str, Any]]:
+        """An `output` for each of a few held-out samples, with whatever else should be shown beside it."""
 
 
 def task_class(name: str) -> type[Task]:

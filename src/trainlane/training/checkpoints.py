@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from trainlane import console
-from trainlane.training.parallel import Parallel
+from trainlane.training.parallel import Parallel, local
 from trainlane.training.world import World
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.files import flush, remove
@@ -81,7 +81,7 @@ class Checkpoints:
                 state[f"optimizer/{name}/{key}"] = value
         for key, value in state.items():  # the copies are kept, as fresh memory costs more than filling it
             if key in self._copies:
-                self._copies[key].copy_(value)
+                local(self._copies[key]).copy_(local(value))
             else:
                 self._copies[key] = value.detach().to("cpu", copy=True)
         self.step = step

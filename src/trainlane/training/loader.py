@@ -40,9 +40,14 @@ class Loader:
         # The same on every rank, because sharded models communicate in each pass.
         self._parts = -(-order.global_batch // (world.size * batch_size))
 
+    def first(self, count: int) -> Part:
+        """The split's first samples, the same on every rank."""
+        samples = self._reader.read(np.arange(min(count, self.order.samples)))
+        return Part(self._task.collate(samples, None), is_real=False)
+
     def stand_in(self) -> Part:
         if self._stand_in is None:
-            self._stand_in = self._task.collate(self._reader.read(np.zeros(1, np.int64)), None)
+            self._stand_in = self.first(1).batch
         return Part(self._stand_in, is_real=False)
 
     def steps(self, steps: range) -> Iterator[list[Part]]:
@@ -77,4 +82,7 @@ class Loader:
         return Part(batch, is_real=True)
 
     def to_device(self, part: Part) -> Batch:
-        return {name: tensor.to(self._world.device, non_blocking=True) for name, tensor in part.batch.items()}
+        return {
+            name: tensor if name.startswith("cpu_") else tensor.to(self._world.device, non_blocking=True)
+            for name, tensor in part.batch.items()
+        }

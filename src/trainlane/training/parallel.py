@@ -1,16 +1,26 @@
-"""Spreads a task's model over the ranks."""
+"""Spreads a task's model over the ranks. Here each holds all of it; `sharded` has the other way."""
 
+import abc
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from trainlane.settings import Settings
+from trainlane.settings.fields import TEXT
 from trainlane.tasks.base import Batch
 from trainlane.training.world import World
+
+Function = Callable[[nn.Module, Batch], Any]
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's share of a tensor that may be sharded."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 class _Applied(nn.Module):
@@ -20,52 +30,108 @@ class _Applied(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, function: Callable[[nn.Module, Batch], Any], batch: Batch) -> Any:
-        return function(self.model, batch)
+    def forward(self, function: Callable[[nn.Module], Any]) -> Any:
+        return function(self.model)
 
 
-class Parallel:
-    def __init__(self, model: nn.Module, world: World, *, training: bool) -> None:
-        self.model, self._world = model.to(world.device).train(training), world
+class Parallel(abc.ABC):
+    needs_all_ranks = False  # for a pass without gradients
+
+    def __init__(self, model: nn.Module, world: World, settings: Settings, *, training: bool) -> None:
+        self.model, self._world, self._settings = model.train(training), world, settings
         self._plain = _Applied(self.model)
-        self._wrapped: nn.Module = self._plain
+        self._wrapped = self._spread()
         self._trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        if training:
-            # Each rank keeps its own BatchNorm statistics between saves, which spares a collective a step.
-            renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-            own_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-            self._wrapped = DistributedDataParallel(self._plain, gradient_as_bucket_view=True, **own_buffers)
 
-    def __call__(self, function: Callable[[nn.Module, Batch], Any], batch: Batch) -> Any:
-        with self._world.autocast():
-            return (self._wrapped if torch.is_grad_enabled() else self._plain)(function, batch)
+    @abc.abstractmethod
+    def _spread(self) -> nn.Module: ...
 
+    @abc.abstractmethod
     def accumulating(self, active: bool) -> contextlib.AbstractContextManager[Any]:
         """Keep gradients on this rank until a later pass."""
-        assert isinstance(self._wrapped, DistributedDataParallel)
-        return self._wrapped.no_sync() if active else contextlib.nullcontext()
 
-    def warm_up(self, loss: Callable[[nn.Module, Batch], Any], batch: Batch) -> None:
+    def _place(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Trained weights are kept in fp32, and frozen ones in the type of the arithmetic."""
+        for parameter in parameters:
+            if not parameter.is_floating_point() or parameter.dtype == torch.float64:
+                dtype = parameter.dtype
+            elif parameter.requires_grad or (parameter.ndim < 2 and parameter.dtype == torch.float32):
+                dtype = torch.float32
+            else:
+                dtype = self._world.dtype
+            parameter.data = parameter.data.to(self._world.device).to(dtype)
+
+    def __call__(self, function: Function, batch: Batch) -> Any:
+        with self._world.autocast():
+            # FSDP would move a batch that it could see to the device, the host's part included.
+            return (self._wrapped if torch.is_grad_enabled() else self._plain)(lambda model: function(model, batch))
+
+    def warm_up(self, loss: Function, batch: Batch) -> None:
         """DDP regroups its buckets after the first pass, which changes the order of additions. A pass that
         counts for nothing gets that done, so a resumed run's first step rounds as any other step does."""
         (self(loss, batch)[0] * 0).backward()
+        if any(parameter.grad is None for parameter in self._trained):
+            self._allow_unused()
         self.model.zero_grad()
 
+    def _allow_unused(self) -> None:  # noqa: B027
+        """Prepare for weights that a pass does not reach, such as a vision tower's."""
+
     def scaler(self) -> torch.GradScaler:
-        return torch.GradScaler(self._world.device.type, enabled=self._world.dtype == torch.float16)
+        # The loop's passes divide by samples, and a sample of text has a term for each token.
+        terms = self._settings.data.max_seq_length if self._settings.task == TEXT else 1
+        start = 2.0 ** (17 - terms.bit_length())
+        return torch.GradScaler(self._world.device.type, start, enabled=self._world.dtype == torch.float16)
+
+    def _gradients(self) -> list[Tensor]:
+        return [local(parameter.grad) for parameter in self._trained if parameter.grad is not None]
 
     def scale_gradients(self, factor: float) -> None:
-        torch._foreach_mul_([p.grad for p in self._trained if p.grad is not None], factor)
+        torch._foreach_mul_(self._gradients(), factor)
 
     def clip_gradients(self, norm: float) -> None:
         torch.nn.utils.clip_grad_norm_(self._trained, norm)
 
     def state(self) -> dict[str, Tensor]:
         """What training changes: trainable weights, and buffers, for which rank 0's stand for all."""
-        frozen = {name for name, p in self.model.named_parameters(remove_duplicate=False) if not p.requires_grad}
-        state = {name: value for name, value in self.model.state_dict().items() if name not in frozen}
-        self._world.take_from_first(buffer for name, buffer in self.model.named_buffers() if name in state)
-        return state
+        stored = self.model.state_dict()
+        buffers = {name: buffer for name, buffer in self.model.named_buffers() if name in stored}
+        self._world.take_from_first(buffers.values())
+        return {name: p.detach() for name, p in self.model.named_parameters() if p.requires_grad} | buffers
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor
 
     def whole_state(self) -> dict[str, Tensor]:
-        return {name: tensor.cpu() for name, tensor in self.state().items()}
+        """The state in host memory, with a tied weight under each of its names. Only rank 0 is given it."""
+        wholes = ((name, self._whole(tensor)) for name, tensor in self.state().items())
+        state = {name: tensor.cpu() for name, tensor in wholes if self._world.rank == 0}
+        firsts = {parameter: name for name, parameter in self.model.named_parameters()}
+        names = self.model.named_parameters(remove_duplicate=False)
+        return state | {name: state[firsts[parameter]] for name, parameter in names if firsts[parameter] in state}
+
+
+class Replicated(Parallel):
+    def _spread(self) -> nn.Module:
+        self._place(self.model.parameters())
+        self.model.to(self._world.device)
+        return self._ddp() if self.model.training else self._plain
+
+    def _ddp(self, **options: Any) -> nn.Module:
+        # Each rank keeps its own BatchNorm statistics between saves, which spares a collective a step.
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        options["forward_sync_buffers" if renamed else "broadcast_buffers"] = False
+        # Every rank has read the frozen weights itself, so they need not be sent.
+        frozen = [name for name, p in self._plain.named_parameters(remove_duplicate=False) if not p.requires_grad]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self._plain, frozen)
+        return DistributedDataParallel(self._plain, gradient_as_bucket_view=True, **options)
+
+    def _allow_unused(self) -> None:
+        assert isinstance(self._wrapped, DistributedDataParallel)
+        self._wrapped._remove_autograd_hooks()
+        self.model.zero_grad()
+        self._wrapped = self._ddp(find_unused_parameters=True)
+
+    def accumulating(self, active: bool) -> contextlib.AbstractContextManager[Any]:
+        assert isinstance(self._wrapped, DistributedDataParallel)
+        return self._wrapped.no_sync() if active else contextlib.nullcontext()

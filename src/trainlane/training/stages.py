@@ -1,6 +1,12 @@
 """A rank's part in the train and evaluate stages: the pieces are put together here."""
 
+import gc
+import os
+from typing import Any
+
+import torch
 import torch.distributed as dist
+from torch import nn
 
 from trainlane import console
 from trainlane.data.order import Order
@@ -9,15 +15,18 @@ from trainlane.data.shards.reader import SplitReader
 from trainlane.data.sources import SYNTHETIC
 from trainlane.errors import TrainlaneError
 from trainlane.settings import Settings
-from trainlane.tasks.base import Context, task_class
+from trainlane.settings.fields import TEXT
+from trainlane.tasks.base import Compared, Context, task_class
 from trainlane.training.evaluation import evaluate
 from trainlane.training.loader import Loader
 from trainlane.training.monitor import Monitor
-from trainlane.training.parallel import Parallel
+from trainlane.training.parallel import Parallel, Replicated
 from trainlane.training.world import World
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.files import seal, staged
 from trainlane.workspace.records import JobSpec, Outcome
+
+_GENERATIONS = 3
 
 
 class Stages:
@@ -29,16 +38,29 @@ class Stages:
         self.dataset = root / self.spec.dataset
         base_model = root / self.spec.base_model if self.spec.base_model else None
         self.manifest = Manifest.load(self.dataset / MANIFEST)
-        self.task = task_class(self.settings.task)(Context(self.settings, self.manifest, base_model))
+        if self.settings.task == TEXT:
+            os.environ["HF_HUB_OFFLINE"] = "1"  # for a model's own code too
+        context = Context(self.settings, self.manifest, base_model, world.device, world.dtype)
+        self.task = task_class(self.settings.task)(context)
 
     def loader(self, split: str) -> Loader:
         train, reader = self.settings.train, SplitReader(self.dataset, split)
+        batch_size = train.batch_size
         if split == "train":
             order = Order(reader.split.samples, reader.sample_bytes, self.spec.global_batch, train.seed)
         else:
-            order = Order(reader.split.samples, reader.sample_bytes, train.batch_size * self.world.size, None)
+            if self.manifest.details.get("packed"):  # only training samples are, so a batch has room for more of these
+                batch_size *= max(SplitReader(self.dataset, "train").sample_bytes // reader.sample_bytes, 1)
+            order = Order(reader.split.samples, reader.sample_bytes, batch_size * self.world.size, None)
         repeat = split == "train" and self.manifest.format == SYNTHETIC
-        return Loader(reader, order, self.task, self.world, train.batch_size, repeat=repeat)
+        return Loader(reader, order, self.task, self.world, batch_size, repeat=repeat)
+
+    def spread(self, model: nn.Module, *, training: bool) -> Parallel:
+        if self.settings.train.parallelism == "ddp":
+            return Replicated(model, self.world, self.settings, training=training)
+        from trainlane.training.sharded import Sharded  # FSDP is slow to import
+
+        return Sharded(model, self.world, self.settings, training=training)
 
     def train(self) -> Outcome:
         from trainlane.training.loop import Loop  # its imports take seconds that evaluation can save
@@ -52,8 +74,10 @@ class Stages:
             console.note(
                 f"{trained:,} trainable parameters, {precision} on {world.device.type}, "
                 f"{console.count(world.size, 'rank')} over {dist.get_backend()}, global batch {self.spec.global_batch}"
+                + f", sharded ({train.parallelism})"
+                * (train.parallelism != "ddp")
             )
-        parallel = Parallel(model, world, training=True)
+        parallel = self.spread(model, training=True)
         loaders = self.loader("train"), self.loader("eval")
         loop = Loop(train, self.task, parallel, loaders, world, self.attempt, self.monitor)
         step = loop.run()
@@ -76,6 +100,31 @@ class Stages:
             self.attempt.check_lease()
 
     def evaluate(self) -> Outcome:
-        parallel = Parallel(self.task.load(self.attempt.run.model), self.world, training=False)
-        metrics = evaluate(self.task, parallel, self.loader("eval"), self.monitor, show=self.world.rank == 0)
+        metrics, outputs = self._examine(self.task.load(self.attempt.run.model))
+        if isinstance(self.task, Compared):
+            gc.collect()  # there may be room for only one model
+            self.monitor.enter("loading the base model", slow=True)
+            before, earlier = self._examine(self.task.baseline())
+            metrics |= {f"base_{name}": value for name, value in before.items() if isinstance(value, float)}
+            metrics["generations"] = [
+                new | {"base_output": old["output"]} for new, old in zip(outputs, earlier, strict=True)
+            ]
+            for shown in metrics["generations"] if self.world.rank == 0 else []:
+                console.note("\n".join(f"{name:>11}: {_shortened(text)}" for name, text in shown.items()))
         return Outcome(finished=True, evaluation=metrics)
+
+    def _examine(self, model: nn.Module) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        parallel, loader = self.spread(model, training=False), self.loader("eval")
+        metrics = evaluate(self.task, parallel, loader, self.monitor, show=self.world.rank == 0)
+        if not isinstance(self.task, Compared):
+            return metrics, []
+        self.monitor.enter("generating", slow=True)
+        if self.world.rank != 0 and not parallel.needs_all_ranks:
+            return metrics, []
+        with torch.no_grad():
+            return metrics, parallel(self.task.generate, loader.to_device(loader.first(_GENERATIONS)))
+
+
+def _shortened(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 100 else f"{text[:60]} ... {text[-35:]}"

@@ -19,7 +19,7 @@ from trainlane.workspace.records import Record
 SYNTHETIC = "synthetic"
 # Each of these modules has `mirror(address, workspace)`, which gives a local copy and whether anything was
 # transferred. They are imported when needed, as their clients are slow to import or optional.
-_MIRRORED = {"s3": "trainlane.data.sources.s3"}
+_MIRRORED = {"s3": "trainlane.data.sources.s3", "hf": "trainlane.data.sources.hub"}
 _REMOTE = tuple(f"{scheme}://" for scheme in ("http", "https", *_MIRRORED))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trainlane import console
+from trainlane.data.sources import SYNTHETIC
 from trainlane.data.text import files, rows, shapes
 from trainlane.data.text.shapes import Example
 from trainlane.data.text.streams import Row
@@ -15,6 +16,8 @@ _FORMATS = ("auto", "jsonl", "json", "csv", "parquet", "arrow", "text")
 
 
 def check_options(data: Data) -> None:
+    if data.source == SYNTHETIC:
+        raise InputError("data.source is 'synthetic', which makes only images. Name a file or folder of text.")
     if data.format not in _FORMATS:
         raise InputError(f"data.format is '{data.format}', a format of images. For text, use {', '.join(_FORMATS)}.")
     if data.text_field and (data.prompt_field or data.response_field):
@@ -39,7 +42,6 @@ class Corpus:
     """Making one reads every row, so that a bad one is found before the slow work begins."""
 
     def __init__(self, source: Path, data: Data) -> None:
-        check_options(data)
         self._data = data
         self.layout = files.find(source, data.format)
         self.format = self.layout.formats[self.layout.train[0]]

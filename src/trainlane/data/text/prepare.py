@@ -7,38 +7,33 @@ from trainlane import console, host
 from trainlane.data.parallel import chunks, ordered_map
 from trainlane.data.shards.format import Manifest
 from trainlane.data.shards.writer import Members, Packed, pack, write_split
-from trainlane.data.sources import SYNTHETIC, Source
+from trainlane.data.sources import Source
 from trainlane.data.text import files, sample, summary
-from trainlane.data.text.corpus import Corpus, check_options
-from trainlane.data.text.encode import Encoder, encode_prompt
+from trainlane.data.text.corpus import Corpus
+from trainlane.data.text.encode import Encoder
 from trainlane.data.text.packing import packed
 from trainlane.data.text.sample import IGNORED, Counts, Document, TextDetails
 from trainlane.data.text.shapes import Example
 from trainlane.data.text.shuffle import shuffled
-from trainlane.data.text.tokenizer import given_template, load_tokenizer, tokenizer_digest
+from trainlane.data.text.tokenizer import load_tokenizer, tokenizer_digest
 from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.workspace.files import key_of
-
-__all__ = ["dataset_key", "encode_prompt", "load_tokenizer", "write"]
 
 _BATCH_CHARACTERS = 1 << 17  # for each core
 _CHUNK_TOKENS = 1 << 18
 _REVISION = 1  # raise it when the same input starts to give other shards
 _KEYED = {
     "format", "shard_size", "eval_fraction", "max_samples", "max_eval_samples", "seed",
-    "text_field", "prompt_field", "response_field", "max_seq_length", "packing",
+    "text_field", "prompt_field", "response_field", "max_seq_length", "packing", "chat_template",
 }  # fmt: skip
 
 
 def dataset_key(source: Source, settings: Settings, model: Path) -> str:
-    check_options(settings.data)
     # A single file's digest leaves out its name, which decides how it is read.
     extension = files.extension(source.path) if source.path.is_file() else ""
-    tokenizer = tokenizer_digest(model), given_template(settings)
-    return key_of(
-        settings.task, _REVISION, source.digest, extension, tokenizer, settings.data.model_dump(include=_KEYED)
-    )
+    options = settings.data.model_dump(include=_KEYED)
+    return key_of(settings.task, _REVISION, source.digest, extension, tokenizer_digest(model), options)
 
 
 def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
@@ -116,10 +111,8 @@ def _records(samples: Iterable[list[Document]], length: int) -> Iterator[Packed]
 
 def write(source: Source, settings: Settings, model: Path, into: Path) -> Manifest:
     data, length = settings.data, settings.data.max_seq_length
-    if source.digest == SYNTHETIC:
-        raise InputError("data.source is 'synthetic', which makes only images. Name a file or folder of text.")
     corpus = Corpus(source.path, data)
-    tokenizer = load_tokenizer(model, settings)
+    tokenizer = load_tokenizer(model, data.chat_template, trusted=settings.model.trust_remote_code)
     encoder = Encoder(tokenizer, corpus.shape.name)
     documents = _Documents(corpus, encoder, length)
     train = shuffled(documents.of("train"), data.seed, into)
@@ -135,7 +128,6 @@ def write(source: Source, settings: Settings, model: Path, into: Path) -> Manife
         packed=data.packing,
         fill=documents.counts["train"].tokens / (splits["train"].samples * length),
         chat=encoder.chat,
-        chat_template=given_template(settings),
         stop_ids=sorted(documents.stop_ids),
     )
     return Manifest(

@@ -36,7 +36,6 @@ class TextDetails(BaseModel):
     packed: bool
     fill: float  # training tokens over training samples times max_seq_length
     chat: bool  # whether rows went through a chat template
-    chat_template: str | None = None  # only one that the user gave
     stop_ids: list[int] = Field(default_factory=list)  # what responses end with: not always the tokenizer's end token
 
 

@@ -8,7 +8,9 @@ from trainlane.settings.fields import IMAGE, TEXT, Digests, Names, Section, Size
 class Data(Section):
     # Where the data lies may change between runs. What it holds is compared by the dataset's digest.
     source: str = setting(
-        "", "A folder, file, archive or URL; or `synthetic`, to measure a model without loading.", free=True
+        "",
+        "A folder, file, archive, URL, `s3://` or `hf://` address; or `synthetic`, to measure a model without loading.",
+        free=True,
     )
     sha256: Digests = setting(
         "", "The source's checksum, or a mapping from file name to checksum for a folder.", free=True

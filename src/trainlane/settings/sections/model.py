@@ -1,10 +1,26 @@
 """The model to start from, and which of its weights are trained."""
 
-from trainlane.settings.fields import IMAGE, Section, setting
+from typing import Literal
+
+from trainlane.settings.fields import IMAGE, TEXT, Names, Section, setting
 
 
 class Model(Section):
-    name: str = setting("", "A torchvision classifier, `resnet8`, `resnet20`, `resnet56` or `mnist-cnn`.")
+    name: str = setting(
+        "",
+        "For images: a torchvision classifier, `resnet8`, `resnet20`, `resnet56` or `mnist-cnn`. "
+        "For text: a name on the Hugging Face Hub, a folder, or a folder's `s3://` address.",
+    )
+    revision: str = setting(
+        "",
+        "A hub model's branch, tag or commit. Unset: the commit that this workspace met first.",
+        only=TEXT,
+        free=True,
+    )
+    method: Literal["lora", "qlora", "full"] = setting(
+        "lora", "Train adapters, adapters on a 4-bit model, or every weight.", only=TEXT
+    )
+    trust_remote_code: bool = setting(False, "Run the Python files that come with the model.", only=TEXT)
     weights: str = setting(
         "",
         "Starting weights: a file, a URL, or torchvision's name for them (`DEFAULT`).",
@@ -16,3 +32,7 @@ class Model(Section):
 
 class Lora(Section):
     rank: int = setting(8, "The adapters' rank.", ge=1)
+    alpha: int = setting(16, "An adapter's output is scaled by alpha / rank.", ge=1)
+    dropout: float = setting(0.0, "Dropout on the adapters' input.", ge=0, lt=1)
+    target_modules: Names = setting([], "The layers to adapt, such as `q_proj`. Unset: every linear one but the head.")
+    merge: bool = setting(False, "Also export the model with the adapters merged in, as `model/merged/`.")

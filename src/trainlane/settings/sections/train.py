@@ -4,19 +4,23 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from trainlane.settings.fields import IMAGE, Section, setting
+from trainlane.settings.fields import IMAGE, TEXT, Section, setting
 
 
 class Train(Section):
     epochs: int = setting(1, "Passes over the training data.", ge=1, free=True)
     max_steps: int | None = setting(None, "Train for this many steps instead of `epochs`.", ge=1, free=True)
-    batch_size: int = setting(64, "Samples that one process handles at a time.", ge=1, free=True)
+    batch_size: int = setting(
+        64, "Samples that one process handles at a time. For text, 1 by default.", ge=1, free=True
+    )
     accumulation_steps: int = setting(1, "Batches that a process adds up for one step.", ge=1, free=True)
     global_batch_size: int | None = setting(
         None, "Samples in one step. Unset: batch size x accumulation x processes.", ge=1, free=True
     )
     optimizer: Literal["adamw", "sgd"] = setting("adamw", "The optimizer.")
-    learning_rate: float = setting(1e-3, "The peak learning rate.", gt=0)
+    learning_rate: float = setting(
+        1e-3, "The peak learning rate. For text, 2e-4 by default, and 2e-5 with `full`.", gt=0
+    )
     momentum: float = setting(0.9, "SGD's momentum, or AdamW's first beta.", ge=0, lt=1)
     weight_decay: float = setting(0.0, "Weight decay. Biases and norms are exempt.", ge=0)
     schedule: Literal["cosine", "linear", "constant"] = setting("cosine", "The rate's course after warm-up.")
@@ -26,6 +30,13 @@ class Train(Section):
     seed: int = setting(0, "Seeds the weights, the sample order, augmentation and dropout.", ge=0, lt=2**63)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto", "`auto` is bf16 on a GPU that has it, else fp32."
+    )
+    parallelism: Literal["ddp", "fsdp", "hybrid"] = setting(
+        "ddp", "Each process holds the whole model, a share of it, or a share of its node's copy.", free=True
+    )
+    cpu_offload: bool = setting(False, "Keep a sharded model's weights and optimizer in host memory.", free=True)
+    gradient_checkpointing: bool = setting(
+        False, "Compute activations again instead of keeping them.", only=TEXT, free=True
     )
     channels_last: bool = setting(True, "Keep images and filters channels-last.", only=IMAGE, free=True)
     compile: bool = setting(False, "Use torch.compile.", free=True)
@@ -44,6 +55,14 @@ class Train(Section):
     def _one_way_to_the_global_batch(self) -> Self:
         if self.global_batch_size and self.accumulation_steps != 1:
             raise ValueError("set global_batch_size or accumulation_steps; each follows from the other")
+        return self
+
+    @model_validator(mode="after")
+    def _only_shards_are_offloaded(self) -> Self:
+        if self.cpu_offload and self.parallelism == "ddp":
+            raise ValueError("cpu_offload applies only where parallelism is fsdp or hybrid")
+        if self.cpu_offload and self.precision == "fp16":
+            raise ValueError("cpu_offload does not work with fp16; use bf16 or fp32")
         return self
 
     def total_steps(self, steps_per_epoch: int) -> int:

@@ -1,0 +1,184 @@
+"""Models and datasets of the Hugging Face Hub, each kept in the workspace as of one commit.
+
+The hub's own client does the transfers, so `HF_TOKEN`, `HF_ENDPOINT` and `HF_HUB_OFFLINE` work as usual.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, TypeVar
+from urllib.parse import unquote
+
+from trainlane import console
+from trainlane.data.parallel import ordered_map
+from trainlane.data.sources.local import is_clutter
+from trainlane.errors import InputError, TrainlaneError, explain
+from trainlane.workspace import Workspace
+from trainlane.workspace.files import exclusive, key_of, seal, sha256_of, staged
+from trainlane.workspace.records import Record
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
+    from huggingface_hub.hf_api import RepoFile
+
+Answer = TypeVar("Answer")
+
+NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+ORIGIN = ".origin.json"
+
+_ADDRESS = re.compile(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?(?:/(.*))?")
+_PAUSES = (0.25, 1, 3)
+_TRANSFERS = 4
+
+
+class Origin(Record):
+    """Lies in a download, and among the workspace's notes of what each revision last stood for."""
+
+    name: str
+    commit: str
+
+
+class Unreachable(TrainlaneError):
+    """The hub did not answer, which may pass."""
+
+
+@dataclass(frozen=True)
+class Repository:
+    kind: Literal["model", "dataset"]
+    name: str
+    workspace: Workspace
+
+    @property
+    def _api(self) -> "HfApi":
+        from huggingface_hub import HfApi
+
+        return HfApi(os.environ.get("HF_ENDPOINT"))
+
+    @contextlib.contextmanager
+    def _explained(self, asked: str) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        what = f"{self.kind} {self.name}"
+        section = "data" if self.kind == "dataset" else "model"
+        token = f"set HF_TOKEN (on a cluster, in the secret that {section}.secret names)"
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise InputError(f"The {what} is gated. Accept its terms on its page of the hub, and {token}.") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise InputError(
+                f"The {what} is not found: the hub does not know it, and there is no such folder. "
+                f"Check the name. If it is private, {token}."
+            ) from None
+        except (errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError):
+            raise InputError(f"The {what} has no {asked}. Check the name on its page of the hub.") from None
+        except Exception as error:  # the client's own errors come from an HTTP library that differs by release
+            if explain(error):
+                raise
+            cause = error.__cause__ or error
+            status = getattr(getattr(cause, "response", None) or getattr(error, "response", None), "status_code", 0)
+            if 400 <= status < 500 and status not in (408, 429):
+                raise InputError(
+                    f"The hub refuses the {what} (HTTP {status}): it is unknown, gated or private, or the token is "
+                    f"not valid. Check the name, and {token}."
+                ) from None
+            reason = f"HTTP {status}" if status else type(cause).__name__
+            raise Unreachable(
+                f"The hub at {self._api.endpoint} cannot be reached for the {what} ({reason}). "
+                "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or give a local copy."
+            ) from None
+
+    def _ask(self, question: Callable[[], Answer], asked: str) -> Answer:
+        for pause in _PAUSES:
+            with contextlib.suppress(Unreachable), self._explained(asked):
+                return question()
+            time.sleep(pause)
+        with self._explained(asked):
+            return question()
+
+    def commit(self, revision: str, *, keep: bool = False) -> str:
+        """What a revision stands for. The workspace's last answer serves with `keep`, or without the hub."""
+        if re.fullmatch("[0-9a-f]{40}", revision):
+            return revision
+        note = self.workspace.downloads / ".seen" / f"{key_of('hub', self.kind, self.name, revision)}.json"
+        with exclusive(note, "asking the hub the same"):
+            known = Origin.peek(note)
+            if known and keep:
+                return known.commit
+            try:
+                info = self._ask(
+                    lambda: self._api.repo_info(self.name, revision=revision or None, repo_type=self.kind, timeout=15),
+                    f"revision '{revision}'",
+                )
+            except Unreachable:
+                if not known:
+                    raise
+                console.warn(f"cannot check {self.name} for changes on the hub; using commit {known.commit[:12]}")
+                return known.commit
+            Origin(name=self.name, commit=str(info.sha)).save(note)
+        return str(info.sha)
+
+    def files(self, commit: str, path: str = "") -> list["RepoFile"]:
+        """The file at a path, or all those below it."""
+        from huggingface_hub.hf_api import RepoFile
+
+        def listed(folder: str, *, recursive: bool) -> list[RepoFile]:
+            options = {"recursive": recursive, "revision": commit, "repo_type": self.kind}
+            entries = self._ask(
+                lambda: list(self._api.list_repo_tree(self.name, folder or None, **options)),  # type: ignore[arg-type]
+                f"file or folder '{path}'" if path else f"revision '{commit}'",
+            )
+            return [entry for entry in entries if isinstance(entry, RepoFile)]
+
+        beside = listed(path.rpartition("/")[0], recursive=False) if path else []
+        found = [file for file in beside if file.path == path] or listed(path, recursive=True)
+        return [file for file in found if not any(map(is_clutter, file.path.split("/")))]
+
+    def download(self, commit: str, part: str, choose: Callable[[], Sequence["RepoFile"]]) -> tuple[Path, bool]:
+        """A folder of the chosen files, and whether they were transferred. `part` names the choice."""
+        target = self.workspace.downloads / key_of("hub", self.kind, self.name, commit, part)
+        partial = self.workspace.downloads / ".partial" / target.name  # whole files stay here for the next try
+        with exclusive(target, f"downloading {self.name}"):
+            if target.exists():
+                return target, False
+            files = choose()
+            done, progress = 0, console.Progress("downloading", sum(file.size for file in files))
+            for size in ordered_map(lambda file: self._transfer(commit, file, partial), files, _TRANSFERS):
+                progress.update(done := done + size, console.size(done))
+            with staged(target) as staging:
+                for file in files:
+                    (staging / file.path).parent.mkdir(parents=True, exist_ok=True)
+                    (partial / file.path).rename(staging / file.path)
+                Origin(name=self.name, commit=commit).save(staging / ORIGIN)
+                seal(staging)
+            shutil.rmtree(partial, ignore_errors=True)
+        return target, True
+
+    def _transfer(self, commit: str, file: "RepoFile", folder: Path) -> int:
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        disable_progress_bars()
+        with self._explained(f"file '{file.path}'"):  # here the client retries by itself
+            self._api.hf_hub_download(self.name, file.path, repo_type=self.kind, revision=commit, local_dir=folder)
+        if file.lfs and (found := sha256_of(folder / file.path)) != file.lfs.sha256:
+            (folder / file.path).unlink()
+            raise TrainlaneError(
+                f"{file.path} of {self.name} arrived damaged: its SHA-256 is {found}, not {file.lfs.sha256}. Run again."
+            )
+        return file.size
+
+
+def mirror(address: str, workspace: Workspace) -> tuple[Path, bool]:
+    """A local copy of a dataset's file or folder, and whether anything was transferred."""
+    parts = _ADDRESS.fullmatch(address.rstrip("/"))
+    if not parts or ".." in address.split("/"):
+        raise InputError(f"{address} should be hf://datasets/OWNER/NAME, with @REVISION and /PATH where needed.")
+    repository, path = Repository("dataset", parts[1], workspace), parts[3] or ""
+    commit = repository.commit(unquote(parts[2] or ""))
+    folder, transferred = repository.download(commit, path, lambda: repository.files(commit, path))
+    return folder / path, transferred

@@ -1,0 +1,111 @@
+"""The language model that fine-tuning starts from: a folder, an address, or a name on the hub."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trainlane import console
+from trainlane.data.sources import Source, fetch, hub, is_remote, local_path, tell
+from trainlane.data.sources.local import unwrap
+from trainlane.data.text.corpus import check_options
+from trainlane.data.text.model_folder import CONFIG, context_length, needed_files, read_config
+from trainlane.errors import InputError
+from trainlane.settings import Settings
+from trainlane.tasks.ask import ask
+from trainlane.workspace import Workspace
+
+
+def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) -> Settings:
+    """A folder outranks the hub's model of the same name. Its path is written so that it cannot be taken for one."""
+    check_options(settings.data)
+    name = settings.model.name.removeprefix("hf://")
+    is_folder = name == settings.model.name and any((folder / name).is_dir() for folder in folders)
+    if is_folder or not (hub.NAME.fullmatch(name) or is_remote(name)):
+        try:
+            name = os.path.join(".", workspace.portable(local_path(name, folders)))  # noqa: PTH118 (it keeps the dot)
+        except InputError as error:
+            raise InputError(f"model.name: {error}") from None
+    if settings.model.revision and not hub.NAME.fullmatch(name):
+        raise InputError(f"model.revision applies to a model on the hub, and {name} is not one. Remove it.")
+    template = _template(settings.data.chat_template, folders)
+    return settings.replace(model={"name": name}, data={"chat_template": template})
+
+
+def _template(given: str, folders: Sequence[Path]) -> str:
+    """A file's text takes the place of its name, so that the run's settings hold it."""
+    if not given or "{{" in given:
+        return given
+    try:
+        text = local_path(given, folders).read_text("utf-8-sig")
+    except (InputError, OSError, UnicodeError) as error:
+        raise InputError(f"data.chat_template is neither Jinja text nor a readable UTF-8 file: {error}") from None
+    if "{{" not in text:
+        raise InputError(f"{given}, which data.chat_template names, holds no Jinja template.")
+    return text
+
+
+def check(settings: Settings, workspace: Workspace) -> Settings:
+    """Refuse what would fail later, from the model's configuration alone, and pin a hub model's commit."""
+    model = settings.model
+    if model.method == "qlora" and not importlib.util.find_spec("bitsandbytes"):
+        raise InputError("model.method=qlora needs bitsandbytes. Install it with: pip install 'trainlane[qlora]'")
+    if is_remote(model.name):
+        return settings  # it is checked once it has been downloaded
+    folder = workspace.root / model.name
+    if hub.NAME.fullmatch(model.name):
+        repository, commit = _pinned(settings, workspace)
+        folder, _ = repository.download(commit, CONFIG, lambda: _configuration(repository, commit))
+        settings = settings.replace(model={"revision": commit})
+    config = _checked_config(settings, folder)
+    is_usual = "auto_map" not in config and str(config.get("architectures")).endswith(("CausalLM']", "LMHeadModel']"))
+    if (settings.lora.target_modules or not is_usual) and not model.trust_remote_code:  # asking takes seconds
+        ask("check_language_model", str(folder), settings.lora.target_modules)
+    return settings
+
+
+def _pinned(settings: Settings, workspace: Workspace) -> tuple[hub.Repository, str]:
+    # Were an unset revision to follow the hub, a change there would keep an interrupted run from continuing.
+    repository, revision = hub.Repository("model", settings.model.name, workspace), settings.model.revision
+    return repository, repository.commit(revision, keep=not revision)
+
+
+def _configuration(repository: hub.Repository, commit: str) -> list[Any]:
+    files = repository.files(commit)
+    needed_files(repository.name, [file.path for file in files], with_code=False)
+    return [file for file in files if file.path == CONFIG]
+
+
+def _checked_config(settings: Settings, folder: Path) -> dict[str, Any]:
+    name, length = settings.model.name, settings.data.max_seq_length
+    if folder.is_file():
+        raise InputError(f"model.name: {folder} is a file. Name the folder that holds the model and its {CONFIG}.")
+    config = read_config(folder)
+    if (limit := context_length(config)) and length > limit:
+        raise InputError(f"data.max_seq_length is {length}, but the context of {name} is {limit} tokens. Lower it.")
+    quantised = config.get("quantization_config")
+    if quantised and not (quantised.get("load_in_4bit") and settings.model.method == "qlora"):
+        raise InputError(f"{name} is already quantised. Name the original, which model.method=qlora can quantise.")
+    return config
+
+
+def download(settings: Settings, workspace: Workspace) -> Source:
+    name, with_code = settings.model.name, settings.model.trust_remote_code
+    if hub.NAME.fullmatch(name):
+        repository, commit = _pinned(settings, workspace)
+
+        def choose() -> list[Any]:
+            files = {file.path: file for file in repository.files(commit)}
+            return [files[path] for path in needed_files(name, list(files), with_code=with_code)]
+
+        folder, transferred = repository.download(commit, "model and code" if with_code else "model", choose)
+        console.note(f"{'downloaded' if transferred else 'already have'} {name} at commit {commit[:12]}")
+        source = Source(folder, commit, transferred)
+    else:
+        source = fetch(name, workspace)
+        tell(name, source)
+    folder = unwrap(source.path)
+    _checked_config(settings, folder)
+    needed_files(name, [path.name for path in folder.iterdir()], with_code=with_code)
+    return Source(folder, source.digest, source.transferred)

@@ -1,0 +1,75 @@
+"""Attention within each document of a pack. With no mask, the pairs across documents cost nothing."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from trainlane.tasks.causal_lm.documents import Documents
+
+NAME = "trainlane_documents"
+
+
+@functools.cache
+def _kernel_options(device: torch.device) -> frozenset[str]:
+    """The options of torch's variable-length kernel. There are none where it cannot run."""
+    if device.type != "cuda" or not torch.backends.cuda.is_flash_attention_available():
+        return frozenset()
+    from torch.nn.attention.varlen import varlen_attn
+
+    probe = torch.empty(1, 1, 8, 64, dtype=torch.float16, device=device)
+    usable = torch.backends.cuda.can_use_flash_attention(
+        torch.backends.cuda.SDPAParams(probe, probe, probe, None, 0.0, True, False)
+    )
+    return frozenset(inspect.signature(varlen_attn).parameters if usable else ())
+
+
+def _in_one_kernel(query: Tensor, key: Tensor, value: Tensor, documents: Documents, scale: float | None) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    dtype, groups = torch.get_autocast_dtype(query.device.type), query.shape[1] // key.shape[1]
+    query, key, value = (tensor[0].transpose(0, 1).to(dtype) for tensor in (query, key, value))
+    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}
+    if "enable_gqa" in _kernel_options(query.device):
+        options["enable_gqa"] = groups > 1
+    else:
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    bounds, longest = documents.bounds, max(documents.lengths)
+    output = varlen_attn(query, key, value, bounds, bounds, longest, longest, **options)
+    assert isinstance(output, Tensor)
+    return output[None]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # each batch has other lengths
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    documents: Documents | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Takes (1, heads, tokens, width), and gives (1, tokens, heads, width)."""
+    is_plain = attention_mask is None and options.get("position_bias") is None
+    if documents is None or not is_plain or not query.shape[2] == key.shape[2] == len(documents.ids):
+        # The model has ways of its own. The proof will show that its documents meet.
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    width = query.shape[3]
+    if (
+        {"scale", "window_size"} <= _kernel_options(query.device)
+        and torch.is_autocast_enabled(query.device.type)
+        and not options.get("dropout")
+        and width == value.shape[3] <= 128
+        and width % 8 == 0
+    ):
+        return _in_one_kernel(query, key, value, documents, options.get("scaling")), None
+    parts = zip(*(tensor.split(documents.lengths, dim=2) for tensor in (query, key, value)), strict=True)
+    return torch.cat([sdpa_attention_forward(module, q, k, v, None, **options)[0] for q, k, v in parts], dim=1), None
+
+
+AttentionInterface.register(NAME, _attend)

@@ -1,0 +1,63 @@
+"""A batch of text is one run of tokens without padding, cut into documents."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from trainlane.data.text.sample import IGNORED
+from trainlane.tasks.base import Batch
+
+
+def collate(tokens: NDArray[np.int32]) -> Batch:
+    """From ids, labels and positions. What would make the host wait for the device is worked out here."""
+    ids, labels, positions = tokens.astype(np.int64)
+    bounds = np.append(np.flatnonzero(positions == 0), len(ids))
+    places = np.flatnonzero(labels[1:] != IGNORED)  # a document's first token is never a target
+    arrays = {
+        "ids": ids,
+        "positions": positions,
+        "bounds": bounds.astype(np.int32),
+        "cpu_lengths": np.diff(bounds),
+        "places": places,
+        "owners": np.searchsorted(bounds, places, side="right") - 1,
+        "targets": labels[places + 1],
+    }
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+@dataclass(frozen=True)
+class Documents:
+    ids: Tensor
+    positions: Tensor
+    bounds: Tensor
+    lengths: list[int]
+    places: Tensor  # of the tokens that a target follows
+    owners: Tensor  # the document of each place
+    targets: Tensor
+
+    @classmethod
+    def of(cls, batch: Batch) -> Self:
+        tensors = {name: tensor for name, tensor in batch.items() if name != "cpu_lengths"}
+        return cls(lengths=batch["cpu_lengths"].tolist(), **tensors)
+
+    def padded(self) -> Tensor:
+        """A row for each document. The padding follows it, so a causal model needs no mask."""
+        return pad_sequence(list(self.ids.split(self.lengths)), batch_first=True)
+
+    def exchanges(self) -> list[tuple[list[int], list[int]]]:
+        """Each document's tokens before its first target, and the run of targets that follows them."""
+        ids, trained = self.ids.tolist(), set((self.places + 1).tolist())
+        found = []
+        for start, end in itertools.pairwise(self.bounds.tolist()):
+            first = next(place for place in range(start, end) if place in trained)
+            last = next((place for place in range(first, end) if place not in trained), end)
+            if first == start + 1:  # running text, whose opening words serve as a prompt
+                first = max(first, min(start + 32, (start + last) // 2))
+            found.append((ids[start:first], ids[first:last]))
+        return found

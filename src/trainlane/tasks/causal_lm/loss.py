@@ -1,0 +1,52 @@
+"""The output layer and cross-entropy in one, so that only a chunk of the logits ever exists."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
+
+
+class _HeadLoss(torch.autograd.Function):
+    """Each chunk's gradients are taken while its logits are at hand, so nothing is computed twice."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, learn: bool) -> Tensor:
+        device = hidden.device.type
+        to_hidden, to_weight, to_bias = (
+            torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and learn and needed else None
+            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        )
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        total = hidden.new_zeros((), dtype=torch.float32)
+        size = max(_CHUNK_LOGITS[device] // len(weight), 1)
+        for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
+            wanted = targets[rows, None]
+            scores = functional.linear(hidden[rows], weight, bias).log_softmax(1, dtype=torch.float32)
+            right = scores.gather(1, wanted)
+            total -= right.sum()
+            if not learn:
+                continue
+            # The smallest chances would be denormal numbers, on which a CPU is many times slower.
+            error = scores.clamp_(min=-60).exp_().scatter_(1, wanted, right.expm1()).to(dtype)
+            if to_hidden is not None:
+                to_hidden[rows] = error @ weight
+            if to_weight is not None:
+                to_weight += error.T @ hidden[rows]
+            if to_bias is not None:
+                to_bias += error.sum(0)
+        ctx.save_for_backward(to_hidden, to_weight, to_bias)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if gradient is None else gradient * factor for gradient in ctx.saved_tensors), None, None
+
+
+def head_loss(hidden: Tensor, head: nn.Linear, targets: Tensor) -> Tensor:
+    """The summed cross-entropy of `head(hidden)`."""
+    loss: Tensor = _HeadLoss.apply(hidden, head.weight, head.bias, targets, torch.is_grad_enabled())
+    return loss

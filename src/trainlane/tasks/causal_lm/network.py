@@ -1,0 +1,151 @@
+"""A transformers model as a function from documents to their loss.
+
+There are two short cuts: documents pass through the model as one row, and logits are made only for targets.
+Architectures differ, so each is first tried on the model in hand, as it is placed and in its precision.
+"""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn import functional
+
+from trainlane import console
+from trainlane.data.text.sample import IGNORED
+from trainlane.tasks.causal_lm import attention
+from trainlane.tasks.causal_lm.documents import Documents, collate
+from trainlane.tasks.causal_lm.loss import head_loss
+from trainlane.tasks.causal_lm.models import Model, blocks, unwrapped
+
+_TRIAL_LENGTH = 8
+
+
+def _distance(one: Tensor, other: Tensor) -> float:
+    return float((one.float() - other.float()).norm() / other.float().norm())
+
+
+class Network(nn.Module):
+    def __init__(self, model: Model, length: int, *, speaks: bool = False) -> None:
+        """`length` is that of the longest document. With `speaks`, the user hears of a short cut that fails."""
+        super().__init__()
+        self.model, self._length, self._speaks = model, length, speaks
+        self._own_attention = self.core.config._attn_implementation
+        self.packs = self.chunks = self._is_proven = False
+
+    @property
+    def core(self) -> Model:
+        return unwrapped(self.model)
+
+    def compile(self, *arguments: Any, **options: Any) -> None:
+        for block in blocks(self.core):  # they share their code, so it is compiled once
+            block.compile(*arguments, **{"dynamic": True, **options})
+
+    def forward(self, documents: Documents) -> Tensor:
+        """The summed loss of the targets."""
+        if not self._is_proven:
+            self._prove(documents.ids.device)
+        if self.chunks:
+            hidden = self._at_places(self.core.base_model, documents)
+            return head_loss(hidden, self.core.get_output_embeddings(), documents.targets)
+        logits = self._at_places(self.core, documents)
+        return functional.cross_entropy(logits.float(), documents.targets, reduction="sum")
+
+    def _at_places(self, module: nn.Module, documents: Documents) -> Tensor:
+        if self.packs:
+            ids, positions = documents.ids[None], documents.positions[None]
+            output: Tensor = module(input_ids=ids, position_ids=positions, use_cache=False, documents=documents)[0]
+            return output.squeeze(0).index_select(0, documents.places)
+        rows: Tensor = module(input_ids=documents.padded(), use_cache=False)[0]
+        places = documents.owners * rows.shape[1] + documents.positions[documents.places]
+        return rows.flatten(0, 1).index_select(0, places)
+
+    def _set_packs(self, packs: bool) -> None:
+        self.packs, wanted = packs, attention.NAME if packs else self._own_attention
+        if self.core.config._attn_implementation != wanted:
+            self.core.set_attn_implementation(wanted)
+
+    @torch.no_grad()
+    def _prove(self, device: torch.device) -> None:
+        """Every rank comes here in its first pass, as a sharded model requires."""
+        was_training = self.training
+        self.eval()
+        vocabulary = self.core.config.get_text_config().vocab_size
+        ids = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2, (3, _TRIAL_LENGTH))
+        places = np.arange(_TRIAL_LENGTH)
+        tokens = [np.stack([row, np.where(places, row, IGNORED), places]) for row in ids]
+        batches = (collate(np.hstack([first, tokens[2]])) for first in tokens[:2])
+        one, other = (Documents.of({name: tensor.to(device) for name, tensor in batch.items()}) for batch in batches)
+        logits = self.core(input_ids=one.padded(), use_cache=False)[0]
+        self.chunks = self._all_agree(self._head_is_plain(one, logits), device)
+        obstacle = self._obstacle_to_packs() or self._fault_of_packs(one, other, logits[:, :-1].flatten(0, 1))
+        self._set_packs(not obstacle)
+        if self._speaks and obstacle:
+            console.warn(f"training unpacked, with a padded row for each document: {obstacle}")
+        if self._speaks and not self.chunks:
+            console.note("this model changes its logits after the output layer, so they are computed whole")
+        self.train(was_training)
+        torch.clear_autocast_cache()  # its copies of the weights were made without gradients
+        self._is_proven = True
+
+    @staticmethod
+    def _all_agree(verdict: bool, device: torch.device) -> bool:
+        """Ranks that judged differently would go on to different trials, and wait for each other."""
+        vote = torch.tensor(int(verdict), device=device)
+        if torch.distributed.is_initialized():
+            torch.distributed.all_reduce(vote, torch.distributed.ReduceOp.MIN)
+        return bool(vote)
+
+    def _head_is_plain(self, documents: Documents, logits: Tensor) -> bool:
+        """Whether the logits are, bit for bit, a linear layer's of the body's output. Some models scale or cap them."""
+        body, head = self.core.base_model, self.core.get_output_embeddings()
+        if body is self.core or type(head) is not nn.Linear:
+            return False
+        hidden = body(input_ids=documents.padded(), use_cache=False)[0]
+        return hidden.shape[-1] == head.in_features and torch.equal(head(hidden).float(), logits.float())
+
+    def _obstacle_to_packs(self) -> str:
+        if self._own_attention != "sdpa" or not self.core.is_backend_compatible():
+            return "this model has no attention that can be kept within documents"
+        config = self.core.config.get_text_config()
+        for name in ("sliding_window", "attention_chunk_size"):  # a short trial would never reach its edge
+            if 0 < (getattr(config, name, None) or 0) < self._length:
+                return f"this model's {name} of {getattr(config, name)} is less than data.max_seq_length"
+        return ""
+
+    def _fault_of_packs(self, one: Documents, other: Documents, alone: Tensor) -> str:
+        """The two packs differ in their first document and share their second."""
+        self._set_packs(True)
+        packed, changed = self._at_places(self.core, one), self._at_places(self.core, other)
+        second, device = slice(_TRIAL_LENGTH - 1, None), packed.device
+        # The first comparison is of the same arithmetic, so it can be strict in any precision.
+        if not self._all_agree(_distance(changed[second], packed[second]) < 1e-5, device):
+            return "in this model, a document of a pack is affected by the one before it"
+        if not self._all_agree(
+            _distance(packed, alone) < (0.05 if torch.is_autocast_enabled(device.type) else 1e-3), device
+        ):
+            return "this model gives other logits for a document in a pack than for the same one alone"
+        return ""
+
+    def generate(self, prompts: list[list[int]], stop_ids: list[int], limit: int) -> list[list[int]]:
+        """The likeliest tokens after each prompt, up to but without one that stops it."""
+        longest, packs = max(map(len, prompts)), self.packs
+        rows = [[(0, 0)] * (longest - len(prompt)) + [(token, 1) for token in prompt] for prompt in prompts]
+        ids, mask = torch.tensor(rows, device=self.core.get_input_embeddings().weight.device).unbind(2)
+        self._set_packs(False)
+        made = self.core.generate(
+            input_ids=ids,
+            attention_mask=mask,
+            do_sample=False,
+            max_new_tokens=limit,
+            eos_token_id=stop_ids or None,
+            pad_token_id=stop_ids[0] if stop_ids else 0,
+            use_cache=True,
+            synced_gpus=any(isinstance(module, FSDPModule) for module in self.modules()),
+        )
+        self._set_packs(packs)
+        return [
+            list(itertools.takewhile(lambda token: token not in stop_ids, row)) for row in made[:, longest:].tolist()
+        ]

@@ -1,0 +1,89 @@
+"""FSDP2: each rank holds a share of every weight, and gathers one block at a time."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from trainlane.training.parallel import Parallel
+
+# Up to this many gradients are kept whole between a step's passes. More would undo the sharding.
+_WHOLE_GRADIENTS = 1 << 28
+
+
+def _repeated(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        is_item = isinstance(module, nn.ModuleList | nn.Sequential) and next(child.children(), None) is not None
+        if is_item and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield child
+        else:
+            yield from _repeated(child)
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    """The outermost items of the model's lists, which are a transformer's layers. One that shares a weight
+    with another part stays with the rest of the model."""
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    return [block for block in _repeated(model) if {uses[parameter] for parameter in block.parameters()} == {1}]
+
+
+class Sharded(Parallel):
+    needs_all_ranks = True
+
+    def _spread(self) -> nn.Module:
+        world, train = self._world, self._settings.train
+        if train.parallelism == "hybrid":
+            nodes = self._settings.cluster.nodes
+            mesh = init_device_mesh(world.device.type, (nodes, world.size // nodes), mesh_dim_names=("copy", "shard"))
+        else:
+            mesh = init_device_mesh(world.device.type, (world.size,), mesh_dim_names=("shard",))
+        self._sharers = mesh.get_group("shard")
+        # Weights travel in the narrow type, unless BatchNorm needs them in that of its statistics.
+        has_statistics = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in self.model.modules())
+        precision = MixedPrecisionPolicy(
+            None if has_statistics else world.dtype, torch.float32, cast_forward_inputs=False
+        )
+        offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if train.cpu_offload else OffloadPolicy()
+        # Weights that are mapped from a file take no memory until they are cast, so only one block is ever whole.
+        for module in (*_blocks(self.model), self._plain):
+            parameters = [parameter for parameter in module.parameters() if not isinstance(parameter, DTensor)]
+            self._place(parameters)
+            for parameter in parameters:
+                parameter.data = parameter.data.contiguous()
+            fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
+        return self._plain
+
+    @property
+    def _root(self) -> FSDPModule:
+        assert isinstance(self._plain, FSDPModule)
+        return self._plain
+
+    @contextlib.contextmanager
+    def accumulating(self, active: bool) -> Iterator[None]:
+        if sum(parameter.numel() for parameter in self._trained) <= _WHOLE_GRADIENTS:
+            self._root.set_requires_gradient_sync(not active)
+        else:  # they are scattered in each pass, but a hybrid's nodes still meet only in the last
+            self._root.set_requires_all_reduce(not active)
+        yield
+
+    def clip_gradients(self, norm: float) -> None:
+        gradients = self._gradients()
+        # Offloaded gradients lie on the host, where the ranks may have no collectives.
+        square = torch.nn.utils.get_total_norm(gradients).square().to(self._world.device)
+        dist.all_reduce(square, group=self._sharers)
+        factor = (norm / (square.sqrt() + 1e-6)).clamp(max=1)
+        torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+
+    def state(self) -> dict[str, Tensor]:
+        self._root.reshard()  # an evaluation leaves the weights outside the blocks gathered
+        return super().state()
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        moved = tensor.to(self._world.device)
+        return moved.full_tensor() if isinstance(moved, DTensor) else moved
