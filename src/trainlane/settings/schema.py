@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 from trainlane.settings.fields import IMAGE, TEXT, Section, setting
 from trainlane.settings.sections.cluster import Cluster
 from trainlane.settings.sections.data import Data
+from trainlane.settings.sections.gate import Gate
 from trainlane.settings.sections.model import Lora, Model
 from trainlane.settings.sections.monitor import Monitor
 from trainlane.settings.sections.network import Network
@@ -37,6 +38,7 @@ class Settings(Section):
     slurm: Slurm = setting(Slurm(), "", free=True)
     network: Network = setting(Network(), "", free=True)
     monitor: Monitor = setting(Monitor(), "", free=True)
+    gate: Gate = setting(Gate(), "", free=True)
 
     def entries(self) -> Iterator[Entry]:
         """Every setting. Each takes on what its section declares."""

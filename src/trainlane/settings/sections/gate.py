@@ -1,0 +1,35 @@
+"""What a model must reach to be published, and where it goes."""
+
+import re
+from typing import Self
+
+from pydantic import field_validator, model_validator
+
+from trainlane.settings.fields import Section, setting
+
+
+class Gate(Section):
+    metric: str = setting("", "The figure to judge by, such as `accuracy` or `perplexity`. Unset: publish nothing.")
+    min: float | None = setting(None, "Refuse a model whose metric is lower.")
+    max: float | None = setting(None, "Refuse a model whose metric is higher.")
+    no_worse: bool = setting(True, "Refuse a model that is worse than the current one on this run's evaluation data.")
+    tolerance: float = setting(0.0, "How much worse than the current model still counts as no worse.", ge=0)
+    name: str = setting("", "The model's folder under `models/`. Unset: the recipe's name.")
+    copy_to: str = setting("", "An `s3://` folder that gets a copy of each published version.")
+
+    @field_validator("name")
+    @classmethod
+    def _plain(cls, name: str) -> str:
+        if not re.fullmatch(r"([A-Za-z0-9][\w.-]{0,99})?", name, re.ASCII):
+            raise ValueError("should hold only letters, digits, dots, dashes and underscores")
+        return name
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        if not self.metric and self.model_dump(exclude_defaults=True):
+            raise ValueError("name the figure to judge by in gate.metric, such as accuracy")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("min is above max, so no model could pass")
+        if self.copy_to and not self.copy_to.startswith("s3://"):
+            raise ValueError("copy_to should start with s3://")
+        return self
