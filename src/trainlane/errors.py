@@ -23,9 +23,15 @@ class Interrupted(TrainlaneError):
     """A signal or `trainlane stop` ended the run."""
 
 
+class Rejected(TrainlaneError):
+    """The model was trained and evaluated, and the gate refused it."""
+
+    exit_code = 3
+
+
 def from_exit_code(code: int, message: str) -> TrainlaneError:
     """Rebuild an error that another process reported."""
-    return InputError(message) if code == InputError.exit_code else TrainlaneError(message)
+    return {kind.exit_code: kind for kind in (InputError, Rejected)}.get(code, TrainlaneError)(message)
 
 
 # torch and safetensors wrap the system's error in types of their own, so only its text survives.

@@ -26,7 +26,7 @@ def _root(
 ) -> None:
     """From raw data to an evaluated model, on a laptop or on many GPU nodes.
 
-    Exit codes: 0 done, 1 the run failed, 2 bad settings or input.
+    Exit codes: 0 done, 1 the run failed, 2 bad settings or input, 3 the gate refused the model.
     """
 
 

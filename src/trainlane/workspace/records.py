@@ -87,6 +87,7 @@ class JobSpec(Record):
     settings: dict[str, Any]
     dataset: str
     base_model: str = ""
+    model: str = ""  # to evaluate, where it is not the run's own
     global_batch: int = 0
     hangs: int = 0
 
@@ -165,6 +166,18 @@ class Basis(BaseModel):
     batch_per_process: int
 
 
+class Verdict(BaseModel):
+    """What the gate made of a model."""
+
+    passed: bool
+    reason: str
+    metric: str
+    value: float | None  # None where it is not a number
+    compared_with: str | None = None  # the version that was current
+    compared_value: float | None = None  # on this run's evaluation data
+    published: str | None = None  # the new version's folder, in the workspace
+
+
 class RunState(Record):
     """A run's history, kept by the steps."""
 
@@ -193,5 +206,6 @@ class Result(Record):
     dataset: DatasetUse | None = None
     model: str | None = None
     evaluation: dict[str, Any] = Field(default_factory=dict)
+    gate: Verdict | None = None
     attempts: list[Attempt] = Field(default_factory=list)
     useful_time_share: float | None = None
