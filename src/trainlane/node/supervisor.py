@@ -10,6 +10,7 @@ import psutil
 
 from trainlane import host
 from trainlane.errors import InputError
+from trainlane.node.observer import Observer
 from trainlane.node.torchrun import Torchrun, describe_exit, environment
 from trainlane.settings import Settings
 from trainlane.workspace import AttemptFolder
@@ -38,7 +39,9 @@ class Supervisor:
         if spec is None:
             raise InputError(f"{attempt.spec} is missing on this node. All nodes must share one workspace.")
         self._saves = spec.stage == "train"
-        self._cluster = Settings.model_validate(spec.settings).cluster
+        self._is_doctor = spec.stage == "doctor"
+        self._settings = Settings.model_validate(spec.settings)
+        self._cluster = self._settings.cluster
         self._oom_kills = host.oom_kills()
         self._stop_reason = ""
         self._deadline: float | None = None
@@ -57,21 +60,26 @@ class Supervisor:
             signal.signal(number, lambda got, _: self._ask_to_stop(f"received {signal.Signals(got).name}"))
         if SHARED_HOST in os.environ:
             host.when_closed(0, lambda: self._ask_to_stop("lost the step that started it"))
-        torchrun = Torchrun(self._attempt, log, environment(self._cluster))
-        try:
-            return self._supervise(torchrun)
-        finally:
-            torchrun.kill()
+        observer = Observer(self._attempt, self._node, self._settings, environment(self._cluster))
+        if observer.refusal and not self._is_doctor:  # a doctor wants to hear from every node
+            self._record("fatal", observer.refusal)
+            return 1
+        with observer.watching() as variables:
+            torchrun = Torchrun(self._attempt, log, variables)
+            try:
+                return self._supervise(torchrun, observer)
+            finally:
+                torchrun.kill()
 
     def _ask_to_stop(self, reason: str) -> None:
         self._stop_reason = self._stop_reason or reason
 
-    def _supervise(self, torchrun: Torchrun) -> int:
+    def _supervise(self, torchrun: Torchrun, observer: Observer) -> int:
         while True:
             code = torchrun.wait(0.1)
             ended = {rank: p for rank, p in torchrun.ranks().items() if _status(p) == psutil.STATUS_ZOMBIE}
             if ended or code is not None:
-                return self._conclude(torchrun, ended)
+                return self._conclude(torchrun, observer, ended)
             if not self._holds_lease():
                 return 1
             if self._is_out_of_time():
@@ -114,7 +122,7 @@ class Supervisor:
             host.send(ranks.values(), signal.SIGUSR2)
             host.send(ranks.values(), signal.SIGCONT)  # a stopped process prints its stack only when woken
 
-    def _conclude(self, torchrun: Torchrun, ended: dict[int, psutil.Process]) -> int:
+    def _conclude(self, torchrun: Torchrun, observer: Observer, ended: dict[int, psutil.Process]) -> int:
         if outcome := Outcome.peek(self._attempt.outcome):
             if not outcome.finished:
                 return STOPPED_EARLY
@@ -127,6 +135,8 @@ class Supervisor:
         torchrun.kill()
         if host.oom_kills() > self._oom_kills:
             self._record("host-memory", "was killed for want of memory", min(silent, default=None), noticed)
+        elif fault := observer.fabric_fault():
+            self._record("error", fault, None, noticed)
         elif silent:
             self._record("killed", torchrun.end_of(ended[silent[0]].pid), silent[0], noticed)
         elif not ended:

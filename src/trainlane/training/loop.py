@@ -19,6 +19,7 @@ from trainlane.training.loader import Loader, Part
 from trainlane.training.metrics import MetricsLog
 from trainlane.training.monitor import Monitor
 from trainlane.training.parallel import Parallel
+from trainlane.training.stopwatch import Stopwatch
 from trainlane.training.world import World
 from trainlane.workspace import AttemptFolder
 
@@ -52,13 +53,17 @@ class Loop:
         self._scaler = parallel.scaler()
         self._checkpoints = Checkpoints(attempt, world, parallel, self._optimizer, self._scaler, train.keep_checkpoints)
         self._saved_at = time.monotonic()
+        self._stopwatch = Stopwatch(attempt, world, parallel.model, task.unit)
         self._tally = _Tally()
         self._progress = console.Progress("training", self.total)
         self._log: MetricsLog | None = None  # only rank 0 reports
 
     def run(self) -> int:
         """Train to the end, or until asked to stop. Gives the step reached, which has been saved."""
-        step = self._start()
+        with self._stopwatch.following(self._monitor):
+            return self._train_from(self._start())
+
+    def _train_from(self, step: int) -> int:
         batches = self._loader.steps(range(step, self.total))
         stop = False
         while step < self.total and not stop:
@@ -112,7 +117,7 @@ class Loop:
                 if number == len(parts):
                     exchange = dist.all_reduce(shared, async_op=True)  # it travels during the backward pass
                 self._monitor.enter("computing gradients")
-                self._scaler.scale(loss * (part.is_real * world.size / guess)).backward()
+                self._stopwatch.backward(self._scaler.scale(loss * (part.is_real * world.size / guess)))
         self._monitor.enter("updating")
         exchange.wait()
         total, count, stop, save = shared.tolist()

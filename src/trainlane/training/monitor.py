@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.records import Beat, JobSpec, Lease
@@ -27,6 +28,7 @@ class Monitor:
         self._published = -1
         self.stop_requested = False
         self.beat = Beat()
+        self.on_enter: Callable[[str], None] = lambda phase: None
         self.enter("starting", slow=True)
         faulthandler.enable()
         # Written by the interpreter's C handler, so it works even while a thread holds the interpreter lock.
@@ -43,6 +45,7 @@ class Monitor:
             patience = max(_COMPILING if settings["train"]["compile"] else _SLOW_PHASE, patience or 0)
         self.beat.phase, self.beat.patience = phase, patience
         self.beat.ticks += 1
+        self.on_enter(phase)
 
     def learn(self, seconds: float) -> None:
         """Take note of how long a step or an evaluation batch took."""

@@ -29,7 +29,7 @@ class World:
     loader_threads: int
 
     @classmethod
-    def join(cls, settings: Settings) -> Self:
+    def join(cls, settings: Settings, store: dist.Store) -> Self:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         if SHARED_HOST in os.environ:
             neighbours, place = size, rank
@@ -46,9 +46,9 @@ class World:
             threads = cores - loaders
         torch.set_num_threads(threads)
         if device.type == "cuda":
-            dist.init_process_group("nccl", device_id=device)
+            dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
         else:
-            dist.init_process_group("gloo")
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
         precision = settings.train.precision
         if precision == "auto":
             has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

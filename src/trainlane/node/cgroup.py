@@ -1,0 +1,67 @@
+"""What our container uses and may use, under cgroup v1 and v2. Outside one, the machine's figures stand in."""
+
+import os
+import re
+from pathlib import Path
+
+import psutil
+
+from trainlane.node.sysfs import SYS, text
+
+
+class Cgroup:
+    def __init__(self, sysfs: Path = SYS, membership: Path = Path("/proc/self/cgroup")) -> None:
+        self._root = sysfs / "fs/cgroup"
+        self._groups = [line.split(":", 2)[1:] for line in text(membership).splitlines()]
+        self._cpu = self._files("cpuacct", "cpuacct.usage") or self._files("", "cpu.stat")
+        self._memory = self._files("memory", "memory.usage_in_bytes") or self._files("", "memory.current")
+        self._io = self._files("blkio", "blkio.throttle.io_service_bytes") or self._files("", "io.stat")
+
+    def _files(self, controller: str, name: str) -> list[Path]:
+        """A control file in our group and in each above it. Version 2 has no controller's name."""
+        return [
+            path
+            for controllers, own in self._groups
+            if controller in controllers.split(",")
+            for folder in (Path(own.lstrip("/")), *Path(own.lstrip("/")).parents)
+            if os.access(path := self._root / controllers / folder / name, os.R_OK)
+        ]
+
+    def cores(self) -> float:
+        quotas = [text(path).split() for path in self._files("", "cpu.max")]
+        quotas += [[text(p), text(p.with_name("cpu.cfs_period_us"))] for p in self._files("cpu", "cpu.cfs_quota_us")]
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min([allowed, *(int(pair[0]) / int(pair[1]) for pair in quotas if pair and pair[0].isdigit())])
+
+    def memory_limit(self) -> int:
+        limits = map(text, (*self._files("memory", "memory.limit_in_bytes"), *self._files("", "memory.max")))
+        return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+    def cpu_seconds(self) -> float:
+        if not self._cpu:
+            times = psutil.cpu_times()
+            return times.user + times.nice + times.system
+        content = self._cpu[0].read_text()
+        return int(content) / 1e9 if self._cpu[0].name == "cpuacct.usage" else _sum("usage_usec ", content) / 1e6
+
+    def memory(self) -> int:
+        """Less the cache that the kernel can drop, as Kubernetes counts it."""
+        if not self._memory:
+            machine = psutil.virtual_memory()
+            return machine.total - machine.available
+        file = self._memory[0]
+        key = "inactive_file " if file.name == "memory.current" else "total_inactive_file "
+        return max(int(file.read_text()) - _sum(key, text(file.with_name("memory.stat"))), 0)
+
+    def disk_bytes(self) -> tuple[int, int]:
+        """Read from and written to block devices. Network storage shows in the interfaces instead."""
+        if content := text(self._io[0]).removeprefix("Total 0") if self._io else "":
+            return _sum("(?:rbytes=|Read )", content), _sum("(?:wbytes=|Write )", content)
+        disks = psutil.disk_io_counters()
+        if disks is None:
+            raise OSError("no disk has counters")
+        return disks.read_bytes, disks.write_bytes
+
+
+def _sum(key: str, content: str) -> int:
+    return sum(map(int, re.findall(rf"\b{key}(\d+)", content)))

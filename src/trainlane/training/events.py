@@ -1,0 +1,53 @@
+"""The run's metrics as TensorBoard events, in RUN/tensorboard. Losing them is no reason to fail."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from trainlane.workspace import RunFolder
+
+Row = Mapping[str, Any]
+
+
+def start(run: RunFolder, rows: Iterable[Row]) -> Path:
+    """Replace the earlier events, which may tell of lost steps, with these rows."""
+    with contextlib.suppress(OSError):
+        for earlier in run.path.glob("tensorboard/events.out.tfevents.*.trainlane-*"):
+            earlier.unlink()
+    path = _new_file(run)
+    append(path, rows)
+    return path
+
+
+def add_evaluation(run: RunFolder, evaluation: Row) -> None:
+    scores = {f"eval_{name}": value for name, value in evaluation.items() if isinstance(value, float)}
+    append(_new_file(run), [{"step": run.state().trained_steps or max(run.checkpoint_steps(), default=0), **scores}])
+
+
+def _new_file(run: RunFolder) -> Path:
+    return run.path / f"tensorboard/events.out.tfevents.{time.time():.6f}.trainlane-{secrets.token_hex(2)}"
+
+
+def append(path: Path, rows: Iterable[Row]) -> None:
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        with path.open("ab") as file:
+            events = [] if file.tell() else [Event(wall_time=time.time(), file_version="brain.Event:2")]
+            for event in (*events, *map(_event, rows)):
+                RecordWriter(file).write(event.SerializeToString())
+
+
+def _event(row: Row) -> Any:
+    values = [
+        Summary.Value(tag=f"eval/{name[5:]}" if name.startswith("eval_") else f"train/{name}", simple_value=value)
+        for name, value in row.items()
+        if name not in ("step", "time") and isinstance(value, int | float)
+    ]
+    return Event(wall_time=row.get("time") or time.time(), step=row["step"], summary=Summary(value=values))

@@ -1,0 +1,116 @@
+"""Splits a rank's time into data, compute and communication.
+
+On a GPU the marks are events in the stream, read once they have passed. So they show what the GPU waited for, and
+the host never waits for them.
+"""
+
+import contextlib
+import functools
+import os
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from trainlane.training.monitor import Monitor
+from trainlane.training.world import World
+from trainlane.workspace import AttemptFolder
+from trainlane.workspace.observations import Activity, Observations, TimeSplit, keep
+
+_ACTIVITIES: dict[str, Activity] = {"loading": "data", "saving": "checkpoints", "evaluating": "evaluation"}
+_RECENT_STEPS = 200
+_SAVE_SECONDS = 20
+
+
+class _HostEvent:
+    """The part of `torch.cuda.Event` that we use."""
+
+    def record(self) -> None:
+        self.time = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, later: "_HostEvent") -> float:
+        return (later.time - self.time) * 1000
+
+
+class Stopwatch:
+    def __init__(self, attempt: AttemptFolder, world: World, model: torch.nn.Module, unit: str) -> None:
+        self._path = Observations(attempt).split(world.rank)
+        node = int(os.environ["GROUP_RANK"])
+        self._split = TimeSplit(rank=world.rank, node=node, host=socket.gethostname(), unit=unit)
+        self._event: Callable[[], Any] = _HostEvent
+        if world.device.type == "cuda":
+            self._event = functools.partial(torch.cuda.Event, enable_timing=True)
+        self._marks: deque[tuple[Activity, int, Any]] = deque()
+        self._step = 0  # counted from this attempt's start
+        self._next_save = time.monotonic() + 2
+        self._time_sharding(model)
+
+    @contextlib.contextmanager
+    def following(self, monitor: Monitor) -> Iterator[None]:
+        """Take the phases from the monitor, and save however the block ends."""
+        self._mark("startup")
+        before, monitor.on_enter = monitor.on_enter, self._enter
+        try:
+            yield
+        finally:
+            monitor.on_enter = before
+            with contextlib.suppress(RuntimeError):  # the GPU may be what failed
+                self._mark("startup")
+                self._add_up()
+            keep(self._split, self._path)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """The pass ends by waiting for the exchange of gradients, in a callback. Ours is queued before that one."""
+        engine = torch.autograd.Variable._execution_engine
+        loss.register_hook(lambda _: engine.queue_callback(lambda: self._mark("communication")))
+        loss.backward()
+
+    def _time_sharding(self, model: torch.nn.Module) -> None:
+        """FSDP also communicates inside the passes. It has no hooks for that; if its methods move, this is compute."""
+        for module in model.modules():
+            state = module._get_fsdp_state() if hasattr(type(module), "_get_fsdp_state") else None  # type: ignore[operator]
+            for group in getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]:
+                for name in ("unshard", "wait_for_unshard", "post_backward"):
+                    if method := getattr(group, name, None):
+                        setattr(group, name, functools.partial(self._communicate, method))
+
+    def _communicate(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if not self._marks or self._marks[-1][0] != "compute":
+            return method(*arguments, **options)
+        self._mark("communication")
+        result = method(*arguments, **options)
+        self._mark("compute")
+        return result
+
+    def _enter(self, phase: str) -> None:
+        self._step += phase == "loading"
+        self._mark(_ACTIVITIES.get(phase, "compute"))
+        if phase in _ACTIVITIES:
+            self._add_up()
+            if time.monotonic() > self._next_save:
+                self._next_save = time.monotonic() + _SAVE_SECONDS
+                keep(self._split, self._path)
+
+    def _mark(self, activity: Activity) -> None:
+        if self._step <= 1 and activity not in ("checkpoints", "evaluation"):
+            activity = "startup"  # the first step fills the loader, tunes kernels and compiles
+        event = self._event()
+        event.record()
+        self._marks.append((activity, self._step, event))
+
+    def _add_up(self) -> None:
+        split, marks = self._split, self._marks
+        while len(marks) > 1 and marks[0][2].query() and marks[1][2].query():
+            activity, step, began = marks.popleft()
+            seconds = began.elapsed_time(marks[0][2]) / 1000
+            split.seconds[activity] = split.seconds.get(activity, 0) + seconds
+            split.steps = max(step - 1, 0)
+            if activity == "communication":
+                split.recent_waits[step] = split.recent_waits.get(step, 0) + seconds
+                split.recent_waits.pop(step - _RECENT_STEPS, None)
