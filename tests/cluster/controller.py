@@ -27,6 +27,7 @@ class Controller:
         self.project, self.api = project, Api()
         self.seen_jobs = {}  # by UID, as they were first seen
         self.seen_pods = []
+        self.first_seen = None
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._loop, daemon=True)
 
@@ -47,6 +48,9 @@ class Controller:
     def pods(self):
         return self.project.pods(self.job_label)
 
+    def is_clear(self):
+        return not self.jobs() and not self.pods()
+
     def suspend(self, name, value):
         return self.api.patch(self.path(name), self.suspension(value))
 
@@ -64,6 +68,7 @@ class Controller:
             if QUEUE in metadata.get("labels", {}):  # as Kueue's webhook does. Admitting it is up to the test
                 job = self.suspend(metadata["name"], True)
             self.seen_jobs[metadata["uid"]] = job
+            self.first_seen = self.first_seen or time.time()
         if "deletionTimestamp" not in metadata:
             pods = self.project.pods(f"{self.job_label}={metadata['name']}")
             self.reconcile(job, {pod["metadata"]["name"]: pod for pod in pods})

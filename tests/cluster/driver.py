@@ -26,14 +26,15 @@ class Step:
     def log(self):
         return self.project.log(self.pod)
 
-    def wait_until_said(self, text):
-        def said():
-            phase = self.project.api.get(self.project.path("Pod", self.pod))["status"]["phase"]
-            found = phase != "Pending" and text in self.log()
-            assert found or phase in ("Pending", "Running"), self.log()
-            return found
+    def _phase(self):
+        return self.project.api.get(self.project.path("Pod", self.pod))["status"]["phase"]
 
-        wait_for(said)
+    def is_alive(self):
+        return self._phase() in ("Pending", "Running")
+
+    def wait_until_said(self, text, times=1):
+        wait_for(lambda: self._phase() != "Pending" and (self.log().count(text) >= times or not self.is_alive()))
+        assert self.log().count(text) >= times, self.log()
 
     def finish(self, code=0):
         """Wait for the end, and give the log."""
@@ -43,7 +44,9 @@ class Step:
 
     def error(self, code=1):
         """Wait for the step to fail, and give its message."""
-        return "\n".join(re.findall(rf"(?m)^\[trainlane error {code}\] (.*)", self.finish(code)))
+        message = "\n".join(re.findall(rf"(?m)^\[trainlane error {code}\] (.*)", self.finish(code)))
+        print(message)
+        return message
 
     def send(self, number):
         """Signal the container's first process, as the kubelet does, but leave the pod in place, as Argo does."""

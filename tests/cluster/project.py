@@ -3,16 +3,18 @@
 import contextlib
 import copy
 import random
+import re
 import secrets
 
 import psutil
 import yaml
 
 from tests.cluster.api import SERVER, Refused, path_of, state, wait_for
-from tests.command import trainlane
+from trainlane import client
 from trainlane.workspace import Workspace
 
 ACCOUNT = CLAIM = "trainlane"
+SECRET = "data-connection"
 
 
 def restricted(pod):
@@ -40,7 +42,7 @@ class Project:
 
     def set_up(self):
         """Apply what `trainlane setup` prints, and give its claim a folder."""
-        for thing in yaml.safe_load_all(trainlane("setup", "--namespace", self.name).stdout):
+        for thing in yaml.safe_load_all(client.setup(namespace=self.name, secrets=[SECRET])):
             if thing["kind"] == "PersistentVolumeClaim":
                 self.provide(thing)
             self.create(thing)
@@ -111,7 +113,7 @@ class Project:
             name = pod["metadata"]["name"]
             parts.append(f"--- {name}: {pod['status']['phase']}")
             with contextlib.suppress(Refused):
-                parts.append(self.log(name)[-3000:])
+                parts.append(re.sub(r"(?ms)^\[KFP Executor.*^}\n", "", self.log(name))[-3000:])
         return "\n".join(parts)
 
     def remove(self):

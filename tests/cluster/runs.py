@@ -1,0 +1,53 @@
+"""Small runs for the tests, and ways to steer them."""
+
+import shutil
+from pathlib import Path
+
+from tests import samples
+from tests.cluster.api import IMAGE, wait_for
+from tests.cluster.driver import PipelineRun
+from trainlane.workspace.records import Beat
+
+STEPS = 600
+SMALL_NODES = ["cluster.cpus=1", "cluster.memory=1Gi"]
+_TINY = ["data.source=digits", "data.classes=[a,b,c,d]", "model.name=mnist-cnn", "train.batch_size=4"]
+
+
+class TinyRun(PipelineRun):
+    """The committed pipeline on two nodes. Its steps crawl until `hurry`, so a test has all the time it needs."""
+
+    def __init__(self, project, *overrides):
+        samples.idx_folder(project.space.root / "digits")
+        self._orders = project.space.root / "hooks"
+        shutil.copytree(Path(__file__).parent / "hooks", self._orders)
+        self.order("slow")
+        pace = [f"train.max_steps={STEPS}", "train.eval_epochs=0", "train.save_epochs=0"]
+        settings = [*_TINY, *SMALL_NODES, *pace, "cluster.env={PYTHONPATH: /workspace/hooks}", *overrides]
+        super().__init__(project, image=IMAGE, name="tiny", overrides="\n".join(settings))
+        self.folder = project.space.run("tiny")
+
+    def order(self, what):
+        (self._orders / what).touch()
+
+    def hurry(self):
+        (self._orders / "slow").unlink()
+
+    def step_of(self, attempt):
+        beat = Beat.peek(self.folder.attempt(attempt).beat(0))
+        return beat.step - beat.first_step if beat else 0
+
+    def wait_until_training(self, attempt="train-1", beyond=0):
+        def is_training():
+            assert self.steps["train"].is_alive(), self.steps["train"].log()
+            return self.step_of(attempt) > beyond
+
+        wait_for(is_training)
+
+    def training(self):
+        """Run until the ranks have made a step, and give the pipeline's step that follows them."""
+        step = self.reach("train")
+        self.wait_until_training()
+        return step
+
+    def causes(self):
+        return [attempt.cause for attempt in self.folder.state().attempts]
