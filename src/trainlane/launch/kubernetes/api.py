@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ Object = dict[str, Any]
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _TIMEOUT = (5, 30)
-_REJECTIONS = 5  # a token that is being rotated fails once or twice
+_ROTATION_SECONDS = 3  # a token that is being rotated fails once or twice
+_START_SECONDS = 20  # a server that has just started denies everybody, until it has read the accounts and roles
 
 
 class Refused(TrainlaneError):
@@ -56,12 +58,12 @@ class Api:
     def __init__(self, namespace: str = "") -> None:
         self._client, default = _connect()
         self.namespace = namespace or default
-        self._rejections = 0
+        self._granted: set[tuple[str, str]] = set()
+        self._denied_since: dict[tuple[str, str], float] = {}
 
     def path(self, version: str, plural: str, name: str = "") -> str:
-        return f"/{'apis' if '/' in version else 'api'}/{version}/namespaces/{self.namespace}/{plural}/{name}".rstrip(
-            "/"
-        )
+        root = "apis" if "/" in version else "api"
+        return f"/{root}/{version}/namespaces/{self.namespace}/{plural}/{name}".rstrip("/")
 
     def request(self, method: str, path: str, body: Object | None = None, **query: object) -> bytes:
         from kubernetes.client import ApiException
@@ -81,29 +83,39 @@ class Api:
             )
             content: bytes = response.data
         except ApiException as error:
-            raise self._sort(error) from None
+            raise self._sort(error, (method, path)) from None
         except (urllib3.exceptions.HTTPError, OSError) as error:
             raise Unreachable(f"{type(error).__name__} from {self._client.configuration.host}") from None
-        self._rejections = 0
+        self._granted.add((method, path))
+        self._denied_since.pop((method, path), None)
         return content
 
-    def _sort(self, error: Any) -> Exception:
+    def _sort(self, error: Any, request: tuple[str, str]) -> Exception:
         try:
             message = json.loads(error.body)["message"]
         except (TypeError, ValueError, KeyError):
             message = str(error.reason)
         if "CERTIFICATE_VERIFY_FAILED" in message:
             return Refused(0, "The API server's certificate is not trusted. Check the CA in your kubeconfig.")
-        if error.status == 401:
-            self._rejections += 1
-            if self._rejections > _REJECTIONS:
-                return Refused(401, "The API server does not accept our credentials (401). Log in again.")
-            self._client = _connect()[0]
-        if error.status in (0, 401, 408, 429) or error.status >= 500:
+        is_denied = error.status == 401 or (error.status == 403 and " cannot " in message)
+        if (
+            error.status in (0, 408, 429)
+            or error.status >= 500
+            or (is_denied and self._may_pass(error.status, request))
+        ):
+            if error.status == 401:
+                self._client = _connect()[0]  # which reads the token again
             return Unreachable(f"{error.status or 'TLS'}: {message[:200]}")
-        if error.status == 403 and " cannot " in message:
+        if error.status == 401:
+            return Refused(401, "The API server does not accept our credentials (401). Log in again.")
+        if is_denied:
             message += f"\nAsk for the Role that `trainlane setup --namespace {self.namespace}` prints."
         return Refused(error.status, f"The API server refused ({error.status}): {message}")
+
+    def _may_pass(self, status: int, request: tuple[str, str]) -> bool:
+        patience = _START_SECONDS if request in self._granted else _ROTATION_SECONDS if status == 401 else 0
+        now = time.monotonic()
+        return now - self._denied_since.setdefault(request, now) < patience
 
     def find(self, path: str, **query: object) -> Object | None:
         try:

@@ -1,6 +1,7 @@
 """Creates a job, reads its pods, and removes it.
 
 It polls, with two requests whatever the number of nodes. Unlike a watch, that has nothing to expire or resume.
+While all nodes run it asks seldom, as the first news of trouble comes through the workspace.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from trainlane.launch.kubernetes.api import Api, Object, Refused
 from trainlane.workspace.records import Failure
 
 _EVENT_SECONDS = 5
+_CALM_SECONDS = 10
 
 
 class Kind(Protocol):
@@ -25,15 +27,17 @@ class Kind(Protocol):
     version: str
     plural: str
     container: str
-    job_label: str  # the one by which pods name their job
     operator: str
 
-    def adapt(self, api: Api) -> None:
+    def adapt(self, api: Api, job: Job) -> None:
         """Learn what this cluster's version of the kind accepts."""
 
     def spec(self, job: Job) -> Object: ...
 
-    def node_of(self, labels: dict[str, str]) -> int: ...
+    def selector(self, job: Job) -> str:
+        """Matches the labels of the job's nodes."""
+
+    def node_of(self, metadata: Object) -> int: ...
 
 
 class _PlainDumper(yaml.SafeDumper):
@@ -54,6 +58,9 @@ class KubernetesLauncher:
         self._started: dict[tuple[str, int], str] = {}  # the UID of each node's pod, once it has run
         self._warnings: list[Waiting] = []
         self._events_due = float("inf")
+        self._pods: dict[int, Object] = {}  # as `status` last saw them
+        self._calm_until: dict[str, float] = {}
+        self._cancelled: set[str] = set()
 
     @functools.cached_property
     def _api(self) -> Api:
@@ -91,7 +98,7 @@ class KubernetesLauncher:
 
     def _create(self, job: Job, extra: Object, **query: object) -> None:
         try:
-            self._kind.adapt(self._api)
+            self._kind.adapt(self._api, job)
             manifest = pod.merge(self.manifest(job), extra)
             self._api.request("POST", self._path(), manifest, fieldValidation="Strict", **query)
         except Refused as refusal:
@@ -117,14 +124,28 @@ class KubernetesLauncher:
                 raise
             if ownership:  # or the job would go with the pod of the step that died
                 self._api.request("PATCH", self._path(job.name), ownership)
+        self._cancelled.discard(job.name)
         self._warnings, self._events_due = [], time.monotonic() + _EVENT_SECONDS
 
-    def _pods(self, job: Job) -> dict[int, Object]:
-        found = self._api.items("pods", labelSelector=f"{self._kind.job_label}={job.name}")
-        return {self._kind.node_of(item["metadata"]["labels"]): item for item in found}
-
     def status(self, job: Job) -> JobStatus | None:
-        resource, pods = self._api.find(self._path(job.name)), self._pods(job)
+        folder = job.folder
+        has_news = folder.failures() or folder.save_request.exists() or folder.outcome.exists()
+        if time.monotonic() < self._calm_until.get(job.name, 0) and not has_news:
+            return JobStatus([NodeStatus("running")] * job.settings.cluster.nodes)
+        status = self._ask(job)
+        is_calm = status and all(node.state == "running" for node in status.nodes) and job.name not in self._cancelled
+        self._calm_until = {job.name: time.monotonic() + _CALM_SECONDS} if is_calm else {}
+        return status
+
+    def _find_pods(self, job: Job) -> dict[int, Object]:
+        """Where a pod has been replaced, the first one tells what happened."""
+        found = self._api.items("pods", labelSelector=self._kind.selector(job))
+        found.sort(key=lambda item: item["metadata"]["creationTimestamp"], reverse=True)
+        return {self._kind.node_of(item["metadata"]): item for item in found}
+
+    def _ask(self, job: Job) -> JobStatus | None:
+        resource = self._api.find(self._path(job.name))
+        pods = self._pods = self._find_pods(job)
         if resource is None and not pods:
             self._started = {key: uid for key, uid in self._started.items() if key[0] != job.name}
             return None
@@ -141,7 +162,7 @@ class KubernetesLauncher:
         if waiting and is_suspended:
             queue = job.settings.cluster.queue
             return JobStatus(nodes, [Waiting(f"queued in {queue}" if queue else "suspended", is_queued=True)], failure)
-        return JobStatus(nodes, self._reasons(job, waiting) if waiting else [], failure)
+        return JobStatus(nodes, self._reasons(job, resource, waiting) if waiting and resource else [], failure)
 
     def _node(self, job: Job, node: int, found: Object | None, files: set[str]) -> NodeStatus:
         if job.folder.done(node).name in files:
@@ -154,39 +175,39 @@ class KubernetesLauncher:
             self._started[job.name, node] = found["metadata"]["uid"]
         return status
 
-    def _reasons(self, job: Job, pods: list[Object | None]) -> list[Waiting]:
+    def _reasons(self, job: Job, resource: Object, pods: list[Object | None]) -> list[Waiting]:
         if time.monotonic() > self._events_due:
             self._events_due = time.monotonic() + _EVENT_SECONDS
-            self._warnings = self._events(job)
+            self._warnings = self._events(resource["metadata"])
             if None in pods and not self._warnings:
                 self._warnings = [Waiting(f"for pods; if none come, check that {self._kind.operator} is running")]
         reasons = [states.waiting(item, job.settings.cluster) for item in pods if item]
         warnings = [warning for warning in self._warnings if None in pods or warning.certain_after is None]
         return list({waiting.reason: waiting for waiting in (*reasons, *warnings)}.values())
 
-    def _events(self, job: Job) -> list[Waiting]:
-        """Some causes show nowhere else. OpenShift AI's runner may not read events, which must do no harm."""
-        found = []
+    def _events(self, metadata: Object) -> list[Waiting]:
+        """OpenShift AI's runner may not read events, which must do no harm."""
+        events = []
         with contextlib.suppress(Refused):
-            for event in self._api.items("events", fieldSelector="type=Warning"):
-                reason, message = event.get("reason", ""), event.get("message", "")
-                if not event["involvedObject"].get("name", "").startswith(job.name):
-                    continue
-                if reason in ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"):
-                    found.append(Waiting(f"a pod cannot be set up ({reason})", detail=message))
-                elif reason.startswith("FailedCreate") and "exceeded quota" in message:
-                    found.append(Waiting("for room in the namespace's quota", detail=message))
-                elif reason.startswith("FailedCreate") and ("forbidden" in message or "invalid" in message):
-                    found.append(Waiting("the cluster refuses its pods", certain_after=10, detail=message))
-        return found
+            events = self._api.items("events", fieldSelector="type=Warning")
+        ours = (
+            event
+            for event in events
+            if f"{event['involvedObject'].get('name')}-".startswith(f"{metadata['name']}-")
+            and event["metadata"]["creationTimestamp"] >= metadata["creationTimestamp"]  # not of an earlier namesake
+        )
+        return list(filter(None, map(states.warning, ours)))
 
     def logs(self, job: Job, node: int) -> str:
-        if not (found := self._pods(job).get(node)):
+        if not (found := self._pods.get(node)):
             return ""
         path = self._api.path("v1", "pods", f"{found['metadata']['name']}/log")
-        return self._api.request("GET", path, container=self._kind.container, tailLines=2000).decode(errors="replace")
+        query = {"container": self._kind.container, "tailLines": 2000, "previous": states.has_restarted(found)}
+        return self._api.request("GET", path, None, **query).decode(errors="replace")
 
     def cancel(self, job: Job) -> None:
+        self._calm_until = {}
+        self._cancelled.add(job.name)
         try:
             self._api.request("DELETE", self._path(job.name), {"propagationPolicy": "Background"})
         except Refused as refusal:

@@ -10,6 +10,13 @@ from trainlane.launch.kubernetes.api import Object
 from trainlane.settings import Settings
 from trainlane.workspace.layout import MOUNT
 
+POD_SECURITY = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+CONTAINER_SECURITY = {
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"]},
+}
+
 _GPUS = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}
 # An arbitrary UID has no home and no name, and the root is read-only.
 _WRITABLE = {
@@ -97,10 +104,24 @@ def merge(base: Any, patch: Any) -> Any:
     lists = isinstance(base, list) and isinstance(patch, list)
     if lists and patch and all(isinstance(item, dict) and "name" in item for item in (*base, *patch)):
         given, known = {item["name"]: item for item in patch}, {item["name"] for item in base}
-        return [merge(item, given.get(item["name"], {})) for item in base] + [
-            i for i in patch if i["name"] not in known
-        ]
+        added = [item for item in patch if item["name"] not in known]
+        return [merge(item, given.get(item["name"], {})) for item in base] + added
     return patch
+
+
+def _check_patched(pod: Object, container_name: str) -> None:
+    """Only the API server would notice these, and only once the operator makes a pod."""
+    spec = pod.get("spec")
+    containers = spec.get("containers") if isinstance(spec, dict) else None
+    if stray := pod.keys() - {"metadata", "spec"}:
+        raise InputError(f"cluster.pod_patch has '{min(stray)}'. A pod template has only `metadata` and `spec`.")
+    is_named = isinstance(containers, list) and all(isinstance(item, dict) and "name" in item for item in containers)
+    if not containers or not is_named:
+        raise InputError(f"cluster.pod_patch must give spec.containers as a list, like [{{name: {container_name}}}].")
+    if bare := [item["name"] for item in containers if not item.get("image") and item["name"] != container_name]:
+        raise InputError(
+            f"cluster.pod_patch adds a container '{bare[0]}' with no image. The nodes' own is '{container_name}'."
+        )
 
 
 def template(job: Job, container_name: str) -> Object:
@@ -116,17 +137,13 @@ def template(job: Job, container_name: str) -> Object:
         "resources": _resources(settings),
         "volumeMounts": mounts,
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": _given({"drop": ["ALL"], "add": list(settings.network.capabilities)}),
-        },
+        "securityContext": merge(CONTAINER_SECURITY, {"capabilities": {"add": settings.network.capabilities or None}}),
     }
     spec = {
         "containers": [_given(container)],
         "volumes": volumes,
         "terminationGracePeriodSeconds": cluster.grace_seconds + 5,
-        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "securityContext": POD_SECURITY,
         "automountServiceAccountToken": bool(cluster.service_account),
         "enableServiceLinks": False,
         "serviceAccountName": cluster.service_account,
@@ -138,7 +155,7 @@ def template(job: Job, container_name: str) -> Object:
     }
     # A mesh's sidecar would sit in the ranks' traffic, and keep the pod from ever succeeding.
     annotations = {"sidecar.istio.io/inject": "false", **_networks(settings.network.attachments), **cluster.annotations}
-    pod: Object = merge(
-        {"metadata": {"labels": labels(job), "annotations": annotations}, "spec": _given(spec)}, cluster.pod_patch
-    )
+    metadata = {"labels": labels(job), "annotations": annotations}
+    pod: Object = merge({"metadata": metadata, "spec": _given(spec)}, cluster.pod_patch)
+    _check_patched(pod, container_name)
     return pod

@@ -12,10 +12,9 @@ class PyTorchJob:
     version = "kubeflow.org/v1"
     plural = "pytorchjobs"
     container = "pytorch"
-    job_label = f"{_LABEL}/job-name"
     operator = "the Kubeflow Training Operator (on OpenShift AI, the `trainingoperator` component)"
 
-    def adapt(self, api: Api) -> None:
+    def adapt(self, api: Api, job: Job) -> None:
         """There is only one form of it."""
 
     def spec(self, job: Job) -> Object:
@@ -36,5 +35,9 @@ class PyTorchJob:
             "pytorchReplicaSpecs": replicas,
         }
 
-    def node_of(self, labels: dict[str, str]) -> int:
+    def selector(self, job: Job) -> str:
+        return f"{_LABEL}/job-name={job.name}"
+
+    def node_of(self, metadata: Object) -> int:
+        labels = metadata["labels"]
         return int(labels[f"{_LABEL}/replica-index"]) + (labels[f"{_LABEL}/replica-type"].lower() == "worker")

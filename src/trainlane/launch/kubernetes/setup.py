@@ -1,16 +1,44 @@
 """What a namespace needs once: the workspace's claim, and the least that the steps must be allowed."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
+from trainlane.errors import InputError
+from trainlane.launch.kubernetes import trainjob
 from trainlane.launch.kubernetes.api import Object
 
 _NAME = "trainlane"
+_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+
+
+def _check(namespace: str, size: str, names: Mapping[str, Sequence[str]]) -> None:
+    """`kubectl apply` would refuse one object, and leave the others applied."""
+    wrong = [
+        (flag, name) for flag in names for name in names[flag] if not re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", name)
+    ]
+    if namespace and not re.fullmatch(_LABEL, namespace):
+        wrong.append(("--namespace", namespace))
+    if wrong:
+        raise InputError(f"{wrong[0][0]} is '{wrong[0][1]}'. Kubernetes takes lower-case letters, digits and '-'.")
+    if not re.fullmatch(r"\d+(\.\d+)?([KMGTP]i|[kMGTP])", size):
+        raise InputError(f"--size is '{size}'. Write it as Kubernetes does, such as 200Gi or 2T.")
 
 
 def objects(
-    *, namespace: str, volume: str, size: str, storage_class: str, accounts: Sequence[str], secrets: Sequence[str]
+    *,
+    namespace: str,
+    volume: str,
+    size: str,
+    storage_class: str,
+    accounts: Sequence[str],
+    secrets: Sequence[str],
+    runtime: bool = False,
 ) -> list[Object]:
-    """Without `accounts`, the Role is bound to a new one. Only the named secrets can be read."""
+    """Without `accounts`, the Role is bound to a new one. Only the named secrets can be read.
+
+    The TrainingRuntime comes only on request, as a cluster without Kubeflow Trainer would refuse it.
+    """
+    _check(namespace, size, {"--volume": [volume], "--service-account": accounts, "--secret": secrets})
 
     def made(version: str, kind: str, name: str, **fields: object) -> Object:
         metadata = {"name": name} | ({"namespace": namespace} if namespace else {})
@@ -24,12 +52,15 @@ def objects(
         claim["storageClassName"] = storage_class
     rules = [
         rule("kubeflow.org", "pytorchjobs", "create", "get", "patch", "delete"),
+        rule("trainer.kubeflow.org", "trainjobs", "create", "get", "patch", "delete"),
+        rule("trainer.kubeflow.org", "trainingruntimes", "get"),
         rule("", "pods", "get", "list"),
         rule("", "pods/log", "get"),
         rule("", "events", "list"),
     ]
     if secrets:
         rules.append(rule("", "secrets", "get") | {"resourceNames": list(secrets)})
+    runtimes = [made(trainjob.VERSION, "TrainingRuntime", trainjob.OWN_RUNTIME, spec=trainjob.runtime_spec())]
     rbac = "rbac.authorization.k8s.io"
     return [
         made("v1", "PersistentVolumeClaim", volume, spec=claim),
@@ -42,4 +73,5 @@ def objects(
             roleRef={"apiGroup": rbac, "kind": "Role", "name": _NAME},
             subjects=[{"kind": "ServiceAccount", "name": account} for account in accounts or [_NAME]],
         ),
+        *(runtimes if runtime else []),
     ]

@@ -17,8 +17,22 @@ def conditions(resource: Object) -> dict[str, Object]:
     return {condition["type"]: condition for condition in resource.get("status", {}).get("conditions") or []}
 
 
+def _statuses(pod: Object, kind: str) -> list[Object]:
+    return list(pod.get("status", {}).get(kind) or [])
+
+
 def _states(pod: Object, kind: str) -> dict[str, Object]:
-    return {status["name"]: status.get("state", {}) for status in pod.get("status", {}).get(kind) or []}
+    return {status["name"]: status.get("state", {}) for status in _statuses(pod, kind)}
+
+
+def _state(pod: Object, container: str) -> Object:
+    """A TrainJob's runtime may have containers restart. They cannot rejoin, so the earlier end is what counts."""
+    status = next((status for status in _statuses(pod, "containerStatuses") if status["name"] == container), {})
+    return dict(status.get("lastState") or status.get("state") or {})
+
+
+def has_restarted(pod: Object) -> bool:
+    return any(status.get("restartCount") for status in _statuses(pod, "containerStatuses"))
 
 
 def _unschedulable(message: str, cluster: Cluster) -> Waiting:
@@ -62,7 +76,7 @@ def waiting(pod: Object, cluster: Cluster) -> Waiting:
     if not pod["spec"].get("nodeName"):
         return Waiting("for the scheduler")
     for kind in ("initContainerStatuses", "containerStatuses"):
-        for status in pod.get("status", {}).get(kind) or []:
+        for status in _statuses(pod, kind):
             if found := _container_waits(status.get("state", {}).get("waiting", {}), status["image"]):
                 return found
     if any("running" in state for state in _states(pod, "initContainerStatuses").values()):
@@ -70,9 +84,23 @@ def waiting(pod: Object, cluster: Cluster) -> Waiting:
     return Waiting("pulling the image and mounting volumes")
 
 
+def warning(event: Object) -> Waiting | None:
+    """Some causes show in no status."""
+    reason, message = event.get("reason", ""), event.get("message", "")
+    if reason in ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"):
+        return Waiting(f"a pod cannot be set up ({reason})", detail=message)
+    if not reason.startswith("FailedCreate") and reason != "TrainJobResourcesCreationFailed":
+        return None
+    if "exceeded quota" in message:
+        return Waiting("for room in the namespace's quota", detail=message)
+    if re.search("forbidden|invalid|denied", message):
+        return Waiting("the cluster refuses its pods", certain_after=10, detail=message)
+    return None
+
+
 def _failure(pod: Object, container: str) -> tuple[Cause, str, Object] | None:
     status = pod.get("status", {})
-    ended = _states(pod, "containerStatuses").get(container, {}).get("terminated", {})
+    ended = _state(pod, container).get("terminated", {})
     code, message = ended.get("exitCode", 0), ended.get("message", "")
     if ended.get("reason") == "OOMKilled":
         return "host-memory", "its container was killed at its limit (OOMKilled)", ended
@@ -97,7 +125,7 @@ def _failure(pod: Object, container: str) -> tuple[Cause, str, Object] | None:
 
 
 def node_status(pod: Object, node: int, container: str) -> NodeStatus:
-    state = _states(pod, "containerStatuses").get(container, {})
+    state = _state(pod, container)
     if state.get("terminated", {}).get("exitCode") == 0:
         return NodeStatus("succeeded")
     if "terminated" not in state and pod.get("status", {}).get("phase") != "Failed":

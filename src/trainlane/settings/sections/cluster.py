@@ -20,7 +20,7 @@ def _cores(value: Any) -> Any:
 
 class Cluster(Section):
     launcher: Literal["auto", "local", "pytorchjob", "trainjob", "slurm"] = setting(
-        "auto", "What starts the nodes. `auto` is a job inside a pipeline's pod, and `local` elsewhere."
+        "auto", "What starts the nodes. In a pipeline's pod `auto` is PyTorchJob, else TrainJob; elsewhere, `local`."
     )
     nodes: int = setting(1, "Nodes to train on.", ge=1, le=4096)
     procs_per_node: int | None = setting(
@@ -67,6 +67,9 @@ class Cluster(Section):
         {}, "Kubernetes: merged into the pod template last. Lists merge by `name`, and `null` removes a key."
     )
     deadline_seconds: int = setting(14 * 86400, "Kubernetes: a job is ended after this long, whatever happens.", ge=1)
+    runtime: str = setting(
+        "", "TrainJob: its runtime. Unset: the namespace's `trainlane` if there is one, else `torch-distributed`."
+    )
     autoscaling: bool = setting(False, "Kubernetes: wait for a new machine when none is large enough.")
 
     @field_validator("env")
@@ -88,6 +91,10 @@ class Cluster(Section):
         if relative := [path for path in volumes if not path.startswith("/")]:
             raise ValueError(f"'{relative[0]}' should be the path to mount at, such as /mnt/data")
         return volumes
+
+    @property
+    def on_kubernetes(self) -> bool:
+        return self.launcher in ("pytorchjob", "trainjob")
 
     @property
     def processes(self) -> int:
