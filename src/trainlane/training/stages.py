@@ -42,6 +42,8 @@ class Stages:
             os.environ["HF_HUB_OFFLINE"] = "1"  # for a model's own code too
         context = Context(self.settings, self.manifest, base_model, world.device, world.dtype)
         self.task = task_class(self.settings.task)(context)
+        # Of another run's model, only the metrics are wanted.
+        self._compared = self.task if isinstance(self.task, Compared) and not self.spec.model else None
 
     def loader(self, split: str) -> Loader:
         train, reader = self.settings.train, SplitReader(self.dataset, split)
@@ -100,11 +102,13 @@ class Stages:
             self.attempt.check_lease()
 
     def evaluate(self) -> Outcome:
-        metrics, outputs = self._examine(self.task.load(self.attempt.run.model))
-        if isinstance(self.task, Compared):
+        run = self.attempt.run
+        folder = run.workspace.root / self.spec.model if self.spec.model else run.model
+        metrics, outputs = self._examine(self.task.load(folder))
+        if self._compared:
             gc.collect()  # there may be room for only one model
             self.monitor.enter("loading the base model", slow=True)
-            before, earlier = self._examine(self.task.baseline())
+            before, earlier = self._examine(self._compared.baseline())
             metrics |= {f"base_{name}": value for name, value in before.items() if isinstance(value, float)}
             metrics["generations"] = [
                 new | {"base_output": old["output"]} for new, old in zip(outputs, earlier, strict=True)
@@ -116,13 +120,13 @@ class Stages:
     def _examine(self, model: nn.Module) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         parallel, loader = self.spread(model, training=False), self.loader("eval")
         metrics = evaluate(self.task, parallel, loader, self.monitor, show=self.world.rank == 0)
-        if not isinstance(self.task, Compared):
+        if not self._compared:
             return metrics, []
         self.monitor.enter("generating", slow=True)
         if self.world.rank != 0 and not parallel.needs_all_ranks:
             return metrics, []
         with torch.no_grad():
-            return metrics, parallel(self.task.generate, loader.to_device(loader.first(_GENERATIONS)))
+            return metrics, parallel(self._compared.generate, loader.to_device(loader.first(_GENERATIONS)))
 
 
 def _shortened(value: object) -> str:
