@@ -2,13 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint format pipeline docs bench
+IMAGE ?= trainlane
+ACCELERATOR ?= cpu
+ENGINE ?= $(firstword $(shell command -v podman || command -v docker || command -v buildah) podman)
+
+.PHONY: run test test-cluster lint format pipeline docs image bench bench-gpu
 
 run: $(VENV)/.installed
 	$(BIN)/trainlane run quickstart
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# Needs root. docs/testing.md says what each bed installs and starts.
+test-cluster: $(VENV)/.installed-dev
+	VENV=$(abspath $(VENV)) tests/cluster/run.sh
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -25,6 +33,9 @@ pipeline: $(VENV)/.installed
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m trainlane.settings.reference > docs/settings.md
+
+image:
+	$(ENGINE) build -f images/Containerfile --build-arg ACCELERATOR=$(ACCELERATOR) -t $(IMAGE) .
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks

@@ -7,7 +7,7 @@ from typing import Any
 
 from kfp import compiler, dsl, kubernetes
 
-from trainlane.components import download, evaluate, plan, shard, train
+from trainlane.components import download, evaluate, plan, promote, shard, train
 from trainlane.workspace.layout import DEFAULT_IMAGE, DEFAULT_VOLUME, MOUNT
 
 
@@ -33,7 +33,7 @@ def build(
         batch_size: int = 0,
         learning_rate: float = 0.0,
     ) -> None:
-        """Download data, shard it once, train on several nodes, and evaluate.
+        """Download data, shard it once, train on several nodes, evaluate, and publish what passes the gate.
 
         Args:
             recipe: A shipped recipe's name, the path of a YAML file in the workspace, or YAML text.
@@ -69,7 +69,8 @@ def build(
         data = sharded.outputs["dataset"]
         trained = train.train(ticket=ticket, downloads=downloaded.output, dataset=data)
         evaluated = evaluate.evaluate(ticket=ticket, dataset=data, model=trained.outputs["model"])
-        for task in (planned, downloaded, sharded, trained, evaluated):
+        promoted = promote.promote(ticket=ticket, dataset=data, model=trained.outputs["model"]).after(evaluated)
+        for task in (planned, downloaded, sharded, trained, evaluated, promoted):
             task.set_caching_options(False)  # KFP's cache cannot see what the volume holds; ours can
             task.set_container_image(image)
             kubernetes.mount_pvc(task, volume, MOUNT)
@@ -93,10 +94,8 @@ def write(path: Path, definition: Any = pipeline) -> None:
     for platform in definition.platform_spec.platforms.values():
         for executor in platform.deployment_spec.executors.values():
             for mount in executor["pvcMount"]:
-                if (
-                    "constant" in mount and "pvcNameParameter" in mount
-                ):  # old servers refuse the newer field that repeats it
-                    del mount["pvcNameParameter"]
+                if "constant" in mount and "pvcNameParameter" in mount:
+                    del mount["pvcNameParameter"]  # it repeats the constant, and old servers refuse it
     compiler.Compiler().compile(definition, str(path))
 
 

@@ -1,6 +1,6 @@
 # PIPELINE DEFINITION
 # Name: trainlane
-# Description: Download data, shard it once, train on several nodes, and evaluate.
+# Description: Download data, shard it once, train on several nodes, evaluate, and publish what passes the gate.
 # Inputs:
 #    accelerator: str [Default: '']
 #    batch_size: int [Default: 0.0]
@@ -80,6 +80,21 @@ components:
     outputDefinitions:
       parameters:
         Output:
+          parameterType: STRING
+  comp-promote:
+    executorLabel: exec-promote
+    inputDefinitions:
+      artifacts:
+        dataset:
+          artifactType:
+            schemaTitle: system.Dataset
+            schemaVersion: 0.0.1
+        model:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
+      parameters:
+        ticket:
           parameterType: STRING
   comp-shard:
     executorLabel: exec-shard
@@ -197,6 +212,32 @@ deploymentSpec:
           \ trainlane.stages import plan\n\n    return plan.plan(form.pop(\"recipe\"\
           ), form.pop(\"overrides\"), form.pop(\"name\"), form)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
+    exec-promote:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - promote
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          exec env _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef promote(ticket: str, dataset: Input[Dataset], model: Input[Model])\
+          \ -> None:\n    \"\"\"Publish the model if it passes the gate.\"\"\"\n \
+          \   from trainlane.stages import pointers, promote\n\n    promote.promote(ticket,\
+          \ pointers.DatasetPointer.read(dataset), pointers.ModelPointer.read(model))\n\
+          \n"
+        image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
     exec-shard:
       container:
         args:
@@ -249,7 +290,8 @@ deploymentSpec:
           \n"
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
 pipelineInfo:
-  description: Download data, shard it once, train on several nodes, and evaluate.
+  description: Download data, shard it once, train on several nodes, evaluate, and
+    publish what passes the gate.
   name: trainlane
 root:
   dag:
@@ -338,6 +380,37 @@ root:
               componentInputParameter: recipe
         taskInfo:
           name: plan
+      promote:
+        cachingOptions: {}
+        componentRef:
+          name: comp-promote
+        dependentTasks:
+        - evaluate
+        - plan
+        - shard
+        - train
+        inputs:
+          artifacts:
+            dataset:
+              taskOutputArtifact:
+                outputArtifactKey: dataset
+                producerTask: shard
+            model:
+              taskOutputArtifact:
+                outputArtifactKey: model
+                producerTask: train
+          parameters:
+            base_image:
+              runtimeValue:
+                constant: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
+            pipelinechannel--image:
+              componentInputParameter: image
+            ticket:
+              taskOutputParameter:
+                outputParameterKey: Output
+                producerTask: plan
+        taskInfo:
+          name: promote
       shard:
         cachingOptions: {}
         componentRef:
@@ -482,6 +555,12 @@ platforms:
             pvcNameParameter:
               componentInputParameter: volume
         exec-plan:
+          pvcMount:
+          - componentInputParameter: volume
+            mountPath: /workspace
+            pvcNameParameter:
+              componentInputParameter: volume
+        exec-promote:
           pvcMount:
           - componentInputParameter: volume
             mountPath: /workspace

@@ -7,6 +7,7 @@ import typer
 
 from trainlane import client
 from trainlane.cli.options import WORKSPACE, Image, Name, Overrides, Recipe, Volume, Workspace
+from trainlane.launch.sriov import OPERATOR_NAMESPACE
 from trainlane.workspace.layout import DEFAULT_VOLUME
 
 app = typer.Typer()
@@ -40,6 +41,14 @@ def setup(
         list[str] | None, typer.Option(help="An account that runs steps. Repeatable. Unset: a new one, trainlane.")
     ] = None,
     secret: Annotated[list[str] | None, typer.Option(help="A secret that steps may read. Repeatable.")] = None,
+    trainjob: Annotated[bool, typer.Option("--trainjob", help="Add a TrainingRuntime, for Kubeflow Trainer.")] = False,
+    sriov: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PORT=SUBNET[,vlan=N]", help="Add a node policy and a network for a port. Repeatable."),
+    ] = None,
+    sriov_namespace: Annotated[str, typer.Option(help="The SR-IOV operator's namespace.")] = OPERATOR_NAMESPACE,
+    sriov_functions: Annotated[int, typer.Option(help="Virtual functions for each port.", min=1)] = 8,
+    mtu: Annotated[int, typer.Option(help="The ports' MTU.", min=1280, max=9216)] = 9000,
 ) -> None:
     """Print the claim, Role and binding that a namespace needs."""
     text = client.setup(
@@ -49,5 +58,10 @@ def setup(
         storage_class=storage_class,
         service_accounts=service_account or (),
         secrets=secret or (),
+        trainjob=trainjob,
+        sriov=sriov or (),
+        sriov_namespace=sriov_namespace,
+        sriov_functions=sriov_functions,
+        mtu=mtu,
     )
     print(text, end="")

@@ -16,7 +16,7 @@ app = typer.Typer()
 
 @app.command()
 def run(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = WORKSPACE, name: Name = "") -> None:
-    """Run the whole pipeline here: plan, download, shard, train, evaluate."""
+    """Run the whole pipeline here: plan, download, shard, train, evaluate, promote."""
     began = time.monotonic()
     result = client.run(recipe, overrides or (), workspace=workspace, name=name)
     folder = find_run(result.name, workspace)
@@ -27,11 +27,14 @@ def run(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = WORK
         "evaluation": f"{console.headline(result.evaluation)} on {result.evaluation['samples']:,} samples",
         "training": f"{console.count(result.steps, 'step')} on {console.count(result.world_size, 'rank')}{resumed}",
         "model": folder.model,
+        "published": result.gate and result.gate.published and folder.workspace.root / result.gate.published,
+        "report": folder.report.exists() and folder.report,
         "result": folder.result,
         "logs": folder.logs,
     }
     for label, value in rows.items():
-        print(f"  {label:<11} {value}")
+        if value:
+            print(f"  {label:<11} {value}")
 
 
 @app.command()

@@ -2,7 +2,31 @@
 
 from trainlane.client.cluster import compile, render, setup
 from trainlane.client.here import predict, prepare, run
-from trainlane.errors import InputError, TrainlaneError
+from trainlane.client.published import ModelVersion, models, rollback
+from trainlane.client.running import RunSummary, logs, runs, stop
+from trainlane.client.server import PipelineRun, Schedule, Server
+from trainlane.errors import InputError, Rejected, TrainlaneError
 from trainlane.workspace.records import Result
 
-__all__ = ["InputError", "Result", "TrainlaneError", "compile", "predict", "prepare", "render", "run", "setup"]
+__all__ = [
+    "InputError",
+    "ModelVersion",
+    "PipelineRun",
+    "Rejected",
+    "Result",
+    "RunSummary",
+    "Schedule",
+    "Server",
+    "TrainlaneError",
+    "compile",
+    "logs",
+    "models",
+    "predict",
+    "prepare",
+    "render",
+    "rollback",
+    "run",
+    "runs",
+    "setup",
+    "stop",
+]

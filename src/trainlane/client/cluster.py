@@ -7,22 +7,24 @@ from pathlib import Path
 from trainlane.client.request import Overrides, Recipe, explained, override_items
 from trainlane.data.sources import SYNTHETIC, credentials
 from trainlane.errors import InputError
+from trainlane.launch import sriov as networks
 from trainlane.launch.base import job_for
 from trainlane.launch.choose import launcher_for
 from trainlane.launch.kubernetes import setup as namespace_setup
 from trainlane.launch.kubernetes.launcher import as_yaml
 from trainlane.settings import Settings, dump, load
 from trainlane.settings.load import find_recipe
-from trainlane.stages import placement, plan
+from trainlane.stages import gate, placement, plan
 from trainlane.workspace import Workspace
 from trainlane.workspace.layout import DEFAULT_IMAGE, DEFAULT_VOLUME, MOUNT
 
 
 def _manifest(settings: Settings, workspace: Workspace, name: str) -> str:
     cluster = settings.cluster
-    if cluster.launcher in ("auto", "pytorchjob"):
+    if cluster.launcher == "auto" or cluster.on_kubernetes:
         known = {"image": cluster.image or DEFAULT_IMAGE, "volume": cluster.volume or DEFAULT_VOLUME}
-        settings = placement.for_cluster(settings.replace(cluster={"launcher": "pytorchjob", **known}))
+        launcher = cluster.launcher if cluster.on_kubernetes else "pytorchjob"
+        settings = placement.for_cluster(settings.replace(cluster={"launcher": launcher, **known}))
     return launcher_for(settings).render(job_for(workspace.run(name).attempt("train-1"), settings))
 
 
@@ -37,6 +39,7 @@ def for_pipeline(recipe: Recipe, overrides: Overrides, image: str, volume: str) 
     given = [f"cluster.{key}={value}" for key, value in (("image", image), ("volume", volume)) if value]
     settings = load(str(recipe), [*override_items(overrides), *given])
     credentials.refuse_signed(settings)
+    settings = gate.settled(settings, find_recipe(str(recipe)))
     cluster, source = settings.cluster, settings.data.source
     if not cluster.image:
         raise InputError("No image is named. Build one with `make image`, push it, and give it as --image.")
@@ -99,8 +102,13 @@ def setup(
     storage_class: str = "",
     service_accounts: Sequence[str] = (),
     secrets: Sequence[str] = (),
+    trainjob: bool = False,
+    sriov: Sequence[str] = (),
+    sriov_namespace: str = networks.OPERATOR_NAMESPACE,
+    sriov_functions: int = 8,
+    mtu: int = 9000,
 ) -> str:
-    """The claim, the Role and its binding, as YAML for `kubectl apply`."""
+    """The claim, the Role and its binding, as YAML for `kubectl apply`. On request, a runtime and networks too."""
     objects = namespace_setup.objects(
         namespace=namespace,
         volume=volume,
@@ -108,5 +116,10 @@ def setup(
         storage_class=storage_class,
         accounts=service_accounts,
         secrets=secrets,
+        runtime=trainjob,
     )
-    return as_yaml(*objects)
+    parts = [as_yaml(*objects)]
+    if sriov:
+        sizes = {"functions": sriov_functions, "mtu": mtu}
+        parts.append(networks.render(sriov, namespace=namespace, operator_namespace=sriov_namespace, **sizes))
+    return "---\n".join(parts)

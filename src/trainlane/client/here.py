@@ -15,7 +15,7 @@ from trainlane.errors import InputError
 from trainlane.settings import Settings, dump, load
 from trainlane.settings.fields import TEXT
 from trainlane.settings.load import find_recipe, suggest
-from trainlane.stages import base_model, download, plan, shard
+from trainlane.stages import base_model, download, gate, plan, shard
 from trainlane.stages.locate import locate
 from trainlane.stages.step import already_running
 from trainlane.tasks.ask import ask
@@ -31,6 +31,7 @@ def _resolve(recipe: Recipe, overrides: Overrides, space: Workspace) -> tuple[Se
     file = find_recipe(str(recipe), folders)
     settings, signed = credentials.separate(load(str(recipe), override_items(overrides), folders=folders))
     settings = locate(settings, space, [Path.cwd(), *([file.parent] if file else []), space.root])
+    settings = gate.settled(settings, file)
     known = os.environ.get(credentials.VARIABLE, "").split()
     return settings, file, {credentials.VARIABLE: " ".join([*signed, *known])}
 
@@ -50,7 +51,7 @@ def run(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "w
     try:
         folder.logs.mkdir(exist_ok=True)
         arguments = {"recipe": dump(settings, brief=True), "name": folder.name}
-        drive(arguments, {VARIABLE: str(space.root), **variables}, folder.logs / "pipeline.log")
+        drive(arguments, {VARIABLE: str(space.root), **variables}, folder.pipeline_log)
     except InputError:
         if is_new and not folder.plan.exists():  # refused in planning, so there is no run to keep
             remove(folder.path)

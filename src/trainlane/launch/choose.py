@@ -1,9 +1,7 @@
 """Which launcher the settings ask for."""
 
 from trainlane.launch.base import Launcher
-from trainlane.launch.kubernetes import here
-from trainlane.launch.kubernetes.launcher import KubernetesLauncher
-from trainlane.launch.kubernetes.pytorchjob import PyTorchJob
+from trainlane.launch.kubernetes import here, kinds
 from trainlane.launch.local import LocalLauncher
 from trainlane.settings import Settings
 
@@ -11,10 +9,11 @@ from trainlane.settings import Settings
 def launcher_name(settings: Settings) -> str:
     if settings.cluster.launcher != "auto":
         return settings.cluster.launcher
-    return "pytorchjob" if here.is_step() else "local"
+    return kinds.offered() if here.is_step() else "local"
 
 
 def launcher_for(settings: Settings) -> Launcher:
-    if launcher_name(settings) == "local":
+    name = launcher_name(settings)
+    if name == "local":
         return LocalLauncher()
-    return KubernetesLauncher(PyTorchJob(), settings.cluster.namespace)
+    return kinds.launcher(name, settings.cluster.namespace)

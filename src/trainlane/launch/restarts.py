@@ -9,6 +9,7 @@ from trainlane import console
 from trainlane.errors import Interrupted
 from trainlane.launch import diagnose, lease
 from trainlane.launch.base import Job, Launcher, job_for
+from trainlane.launch.choose import launcher_for
 from trainlane.launch.follow import Follower, patiently, remove
 from trainlane.settings import Settings
 from trainlane.workspace import AttemptFolder, RunFolder
@@ -53,6 +54,13 @@ def run_job(launcher: Launcher, run: RunFolder, spec: JobSpec) -> tuple[AttemptF
         console.warn(f"{diagnose.describe(failure)} {plan}.")
         _back_off(run, min(3 ** (len(failures) - 1), 300) if failure in failures else 1)
         job = None
+
+
+def stop_unattended(run: RunFolder, settings: Settings) -> None:
+    """End the job of a step that is gone. The run's stop request makes a follower do just that."""
+    last = run.state().attempts[-1]
+    launcher = launcher_for(settings.replace(cluster={"launcher": last.launcher}))
+    _close(run, Follower(launcher, Job(last.job, settings, run.attempt(last.name))).run())
 
 
 def _is_same(one: Failure, other: Failure) -> bool:

@@ -10,7 +10,7 @@ from trainlane.data.sources import credentials
 from trainlane.settings import dump, load
 from trainlane.settings.load import find_recipe
 from trainlane.settings.text import split_overrides
-from trainlane.stages import base_model, continuation
+from trainlane.stages import base_model, continuation, gate
 from trainlane.stages.download import secrets_of
 from trainlane.stages.locate import locate
 from trainlane.stages.placement import place
@@ -44,6 +44,7 @@ def plan(recipe: str, overrides: str, name: str, form: Mapping[str, Any]) -> str
         credentials.refuse_signed(settings)
         recipe_file = find_recipe(recipe, folders)
         settings = locate(settings, workspace, [*folders, *([recipe_file.parent] if recipe_file else [])])
+        settings = gate.settled(settings, recipe_file)
         run = workspace.run(run_name(name, recipe_file))
         settings = place(settings, run)
         with secrets_of(settings, settings.model.secret):

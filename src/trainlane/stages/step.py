@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import signal
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -67,6 +69,28 @@ def claim(run: RunFolder, wait: float) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _stoppable(run: RunFolder, *, at_any_time: bool) -> Iterator[None]:
+    """Obey `trainlane stop`. Where a step has a job, its follower sees to that."""
+    stopped, done = Interrupted("Stopped by `trainlane stop`."), threading.Event()
+
+    def watch() -> None:
+        while at_any_time and not done.wait(0.5):
+            if run.stop_request.exists():
+                os.kill(os.getpid(), signal.SIGTERM)
+                return
+
+    if run.stop_request.exists():
+        raise stopped
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    except Interrupted as error:
+        raise (stopped if at_any_time and run.stop_request.exists() else error) from None
+    finally:
+        done.set()
+
+
+@contextlib.contextmanager
 def step(name: str, ticket_text: str) -> Iterator[Step]:
     """Run a step after `plan`, as the only writer of its run."""
     with reporting(name):
@@ -78,9 +102,8 @@ def step(name: str, ticket_text: str) -> Iterator[Step]:
             if plan.owner != ticket.owner:
                 raise RunConflict(f"A later pipeline run has taken over the name {run.name}, so this one ends.")
             try:
-                if run.stop_request.exists():
-                    raise Interrupted("Stopped by `trainlane stop`.")
-                yield Step(workspace, run, Settings.model_validate(plan.settings))
+                with _stoppable(run, at_any_time=name in ("download", "shard")):
+                    yield Step(workspace, run, Settings.model_validate(plan.settings))
             except Exception as error:
                 if not isinstance(error, RunConflict):
                     results.write_failure(run, str(explain(error) or repr(error)))

@@ -42,6 +42,10 @@ class Workspace:
     def datasets(self) -> Path:
         return self.root / "datasets"
 
+    @property
+    def models(self) -> Path:
+        return self.root / "models"
+
     def run(self, name: str) -> "RunFolder":
         if not name or name.startswith(".") or "/" in name or not name.isprintable() or len(name.encode()) > 200:
             raise InputError(
@@ -68,8 +72,10 @@ class RunFolder:
         self.workspace = Workspace(path.parent.parent)
         self.settings = path / "settings.yaml"
         self.result = path / "result.json"
+        self.report = path / "report.html"
         self.metrics = path / "metrics.jsonl"
         self.logs = path / "logs"
+        self.pipeline_log = path / "logs/pipeline.log"  # of `trainlane run`; on a cluster KFP keeps the steps' logs
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.plan = path / ".state/plan.json"

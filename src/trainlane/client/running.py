@@ -1,0 +1,92 @@
+"""The runs in a workspace, wherever they were started: listing, reading and stopping them."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainlane.client.here import find_run
+from trainlane.client.request import explained
+from trainlane.errors import InputError, TrainlaneError
+from trainlane.launch.restarts import stop_unattended
+from trainlane.settings import Settings
+from trainlane.workspace import RunFolder, Workspace, activity
+from trainlane.workspace.records import DamagedRecord, Plan, Result
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """`status` is running, waiting, unattended, unfinished, damaged, or that of the run's result."""
+
+    name: str
+    status: str
+    step: int
+    changed: float
+    evaluation: dict[str, Any]
+
+
+def _summary(run: RunFolder) -> RunSummary:
+    result = Result.peek(run.result)
+    try:
+        status = activity.status(run)
+    except DamagedRecord:
+        status = "damaged"
+    if result and status == result.status:
+        scalars = {name: value for name, value in result.evaluation.items() if isinstance(value, int | float)}
+        return RunSummary(run.name, status, result.steps, activity.last_change(run), scalars)
+    step = max([*run.checkpoint_steps(), *(row.get("step", 0) for row in run.metric_rows()[-1:])], default=0)
+    return RunSummary(run.name, status, step, activity.last_change(run), {})
+
+
+@explained()
+def runs(*, workspace: str | Path = "workspace") -> list[RunSummary]:
+    """The workspace's runs, the latest last."""
+    return sorted(map(_summary, Workspace.at(workspace).runs()), key=lambda run: run.changed)
+
+
+def logs(run: str | Path, *, node: int = 0, follow: bool = False, workspace: str | Path = "workspace") -> Iterator[str]:
+    """A node's lines from each attempt in turn. With `follow`, until the run ends."""
+    folder = find_run(run, workspace)
+    positions: dict[Path, int] = {}
+    while True:
+        goes_on = follow and activity.is_live(folder)  # asked first, so that the last lines are not missed
+        for attempt in folder.state().attempts:
+            path = folder.attempt(attempt.name).log(node)
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                if path not in positions:
+                    yield f"--- {attempt.name}, node {node} ---"
+                file.seek(positions.setdefault(path, 0))
+                for line in file:
+                    if line.endswith(b"\n") or not goes_on:
+                        positions[path] += len(line)
+                        yield line.decode(errors="replace").rstrip("\n")
+        if not goes_on:
+            break
+        time.sleep(0.5)
+    if node and not positions:
+        raise InputError(f"The run {folder.name} has no log of a node {node}. Nodes count from 0.")
+    if (result := Result.peek(folder.result)) and result.error and activity.status(folder) == result.status:
+        yield from (f"--- {result.status} ---", *result.error.splitlines())
+    elif not positions:
+        yield "--- no node has started ---"
+
+
+@explained()
+def stop(run: str | Path, *, workspace: str | Path = "workspace") -> int:
+    """Have a run save and end, and wait for that. Gives its last saved step, or 0."""
+    folder = find_run(run, workspace)
+    if not activity.is_live(folder):
+        raise InputError(f"The run {folder.name} is not running. Its status is {activity.status(folder)}.")
+    settings = Settings.model_validate(Plan.load(folder.plan).settings)
+    folder.stop_request.touch()
+    seconds = settings.cluster.grace_seconds + 60
+    deadline = time.monotonic() + seconds
+    while activity.is_followed(folder):
+        if time.monotonic() > deadline:
+            raise TrainlaneError(f"The run {folder.name} was asked to stop {seconds} s ago, and has not yet.")
+        time.sleep(0.2)
+    if activity.open_attempt(folder):
+        stop_unattended(folder, settings)
+    return max(folder.checkpoint_steps(), default=0)

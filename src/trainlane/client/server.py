@@ -1,0 +1,200 @@
+"""Runs and schedules on a pipeline server."""
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainlane import console
+from trainlane.client import cluster
+from trainlane.client.connection import Connection
+from trainlane.client.cron import for_kfp
+from trainlane.client.display import shown_on_stderr
+from trainlane.client.request import Overrides, Recipe
+from trainlane.errors import InputError, TrainlaneError
+from trainlane.launch.base import Unreachable
+from trainlane.launch.follow import patiently
+from trainlane.settings.load import find_recipe, suggest
+from trainlane.stages.plan import run_name
+from trainlane.workspace import Workspace
+from trainlane.workspace.layout import MOUNT
+
+_EXPERIMENT = "trainlane"
+_ENDED = ("succeeded", "failed", "canceled", "skipped")
+_LONGEST_PAUSE = 10
+
+
+@dataclass(frozen=True)
+class PipelineRun:
+    """A run on a server. `name` is its folder in the workspace."""
+
+    id: str
+    name: str
+    url: str
+    _connection: Connection = field(repr=False, compare=False)
+
+    def state(self) -> str:
+        """KFP's word for it, in lower case: pending, running, succeeded, failed, canceled and so on."""
+        return _state(patiently(self._get, 30))
+
+    def wait(self) -> None:
+        """Follow the run to its end, and raise unless it succeeded. Interrupting this leaves it running."""
+        shown, pause = "", 0.25
+        with shown_on_stderr():
+            while (state := _state(run := patiently(self._get))) not in _ENDED:
+                if (now := " ".join([state, *_steps(run, "running")])) != shown:
+                    console.note(shown := now)
+                time.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
+        if state != "succeeded":
+            where = "".join(f" in its {name} step" for name in _steps(run, "failed")[:1])
+            why = f" {run.error.message}" if run.error and run.error.message else ""
+            ending = "failed" if state == "failed" else f"was {state}"
+            raise TrainlaneError(f"The run {self.name} {ending}{where}.{why} See {self.url}")
+
+    def _get(self) -> Any:
+        with self._connection.client() as client:
+            return client.get_run(self.id)
+
+
+def _state(item: Any) -> str:
+    return str(item.state or "pending").lower()
+
+
+def _steps(run: Any, state: str) -> list[str]:
+    """The server also lists the tasks that it adds around ours."""
+    tasks = (run.run_details and run.run_details.task_details) or []
+    ours = ("plan", "download", "shard", "train", "evaluate", "promote")
+    return [task.display_name for task in tasks if task.display_name in ours and _state(task) == state]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`cron` is as the server has it: six fields, with seconds first. `url` is the page that lists its runs."""
+
+    id: str
+    name: str
+    cron: str
+    enabled: bool
+    url: str
+
+
+def _schedule(item: Any, connection: Connection) -> Schedule:
+    cron, periodic = (getattr(item.trigger, name, None) for name in ("cron_schedule", "periodic_schedule"))
+    when = cron.cron if cron else f"@every {periodic.interval_second}s" if periodic else ""
+    url = connection.experiment_url(item.experiment_id)
+    return Schedule(item.recurring_run_id, item.display_name, when, item.status != "DISABLED", url)
+
+
+class Server:
+    """A Kubeflow Pipelines server. In an OpenShift AI workbench it needs no arguments."""
+
+    def __init__(self, endpoint: str = "", *, token: str = "", ca_bundle: str | Path = "", namespace: str = "") -> None:
+        self._connection = Connection(endpoint, token, ca_bundle, namespace)
+
+    def submit(
+        self,
+        recipe: Recipe,
+        overrides: Overrides = (),
+        *,
+        image: str = "",
+        volume: str = "",
+        name: str = "",
+        experiment: str = _EXPERIMENT,
+        service_account: str = "",
+    ) -> PipelineRun:
+        """Check the settings, then start one run. The same name again continues that run."""
+        name = run_name(name, find_recipe(str(recipe)))
+        with _request(recipe, overrides, image, volume, name) as request, self._client() as client:
+            run = client.run_pipeline(
+                client.create_experiment(experiment).experiment_id,
+                name,
+                service_account=service_account or None,
+                **request,
+            )
+        return PipelineRun(run.run_id, name, self._connection.run_url(run.run_id), self._connection)
+
+    def schedule(
+        self,
+        recipe: Recipe,
+        overrides: Overrides = (),
+        *,
+        cron: str,
+        name: str,
+        image: str = "",
+        volume: str = "",
+        experiment: str = _EXPERIMENT,
+        service_account: str = "",
+    ) -> Schedule:
+        """Start a run at these times, one at a time. Each gets a folder whose name begins with `name`."""
+        cron = for_kfp(cron)
+        if not name:
+            raise InputError("A schedule needs a name.")
+        with _request(recipe, overrides, image, volume, f"{name}-*") as request:
+            if any(existing.name == name for existing in self.schedules()):
+                raise InputError(f"There is already a schedule '{name}'. Delete it, or choose another name.")
+            with self._client() as client:
+                made = client.create_recurring_run(
+                    client.create_experiment(experiment).experiment_id,
+                    name,
+                    cron_expression=cron,
+                    max_concurrency=1,
+                    no_catchup=True,  # else a pause would end in a burst of runs
+                    service_account=service_account or None,
+                    **request,
+                )
+        return _schedule(made, self._connection)
+
+    def schedules(self) -> list[Schedule]:
+        """All the server's schedules in this namespace."""
+        found: list[Schedule] = []
+        token = ""
+        with self._client() as client:
+            while True:
+                page = client.list_recurring_runs(token, 100, namespace=self._connection.namespace)
+                found += [_schedule(item, self._connection) for item in page.recurring_runs or []]
+                if not (token := page.next_page_token):
+                    return found
+
+    def pause(self, schedule: str) -> None:
+        """Start no more runs of the schedule with this name or id. A run that has begun goes on."""
+        self._change(schedule, lambda client: client.disable_recurring_run)
+
+    def resume(self, schedule: str) -> None:
+        """Undo `pause`. Times that were missed are not made up for."""
+        self._change(schedule, lambda client: client.enable_recurring_run)
+
+    def delete(self, schedule: str) -> None:
+        """Remove the schedule with this name or id. Its runs' folders stay."""
+        self._change(schedule, lambda client: client.delete_recurring_run)
+
+    def _change(self, name: str, action: Callable[[Any], Callable[[str], object]]) -> None:
+        known = self.schedules()
+        ids = [schedule.id for schedule in known if name in (schedule.name, schedule.id)]
+        if not ids:
+            raise InputError(f"There is no schedule '{name}'.{suggest(name, (schedule.name for schedule in known))}")
+        if len(ids) > 1:
+            raise InputError(f"Several schedules are named '{name}'. Give one's id: {', '.join(ids)}.")
+        with self._client() as client:
+            action(client)(ids[0])
+
+    @contextlib.contextmanager
+    def _client(self) -> Iterator[Any]:
+        """Nothing is sent twice: the first request may have started a run."""
+        try:
+            with self._connection.client() as client:
+                yield client
+        except Unreachable as fault:
+            raise TrainlaneError(str(fault)) from None
+
+
+@contextlib.contextmanager
+def _request(recipe: Recipe, overrides: Overrides, image: str, volume: str, name: str) -> Iterator[dict[str, Any]]:
+    Workspace(Path(MOUNT)).run(run_name(name, None))
+    settings = cluster.for_pipeline(recipe, overrides, image, volume)
+    with tempfile.TemporaryDirectory() as folder:
+        cluster.write_pipeline(settings, file := Path(folder) / "pipeline.yaml")
+        # The recipe is the pipeline's default too. As a parameter it shows on the run's page.
+        yield {"pipeline_package_path": str(file), "params": {"recipe": cluster.recipe_text(settings), "name": name}}

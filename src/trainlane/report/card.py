@@ -1,0 +1,53 @@
+"""A published version's model card, with the front matter that the Hugging Face Hub reads."""
+
+import re
+import time
+
+import yaml
+
+from trainlane.settings import Settings, dump
+from trainlane.settings.fields import IMAGE, TEXT
+from trainlane.workspace.models import PROVENANCE, Provenance
+
+_PIPELINE_TAGS = {IMAGE: "image-classification", TEXT: "text-generation"}
+_SHOWN_CLASSES = 50
+
+
+def _code(value: object) -> str:
+    """Names come from users' files, and must not become markup or leave their cell."""
+    return "`" + re.sub(r"[`|\r\n]", " ", str(value)) + "`"
+
+
+def model_card(name: str, version: str, made: Provenance) -> str:
+    settings = Settings.model_validate(made.settings)
+    front: dict[str, object] = {"tags": ["trainlane"]}
+    if settings.task in _PIPELINE_TAGS:
+        front["pipeline_tag"] = _PIPELINE_TAGS[settings.task]
+    if settings.task == TEXT:
+        front["base_model"] = settings.model.name
+        front["library_name"] = "transformers" if settings.model.method == "full" else "peft"
+    facts = {
+        "Model": _code(settings.model.name),
+        "Data": f"{_code(settings.data.source)}, digest {_code(made.dataset_digest)}",
+        "Run": f"{_code(made.run)}, {made.steps:,} steps",
+        "Published": f"{time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime(made.time))} by Trainlane {made.trainlane}",
+        "Gate": made.verdict.reason,
+        "Replaces": made.replaces or "nothing",
+    }
+    if made.classes:
+        more = len(made.classes) - _SHOWN_CLASSES
+        facts["Classes"] = ", ".join(map(_code, made.classes[:_SHOWN_CLASSES])) + f" and {more:,} more" * (more > 0)
+    lines = [
+        f"---\n{yaml.safe_dump(front)}---\n",
+        f"# {name} {version}\n",
+        "| | |\n|---|---|",
+        *(f"| {label} | {text} |" for label, text in facts.items()),
+        "\n## Evaluation\n",
+        "On held-out samples of the same source. The figures say nothing of other data.\n",
+        "| Metric | Value |\n|---|---|",
+        *(f"| {_code(metric)} | {value:.6g} |" for metric, value in made.evaluation.items()),
+        "\n## Recipe\n",
+        *(f"    {line}" for line in dump(settings, brief=True).splitlines()),
+        f"\n`{PROVENANCE}` has every setting, and each file's checksum.\n",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,107 @@
+"""Judges a model: against fixed bounds, and against the one that is being served."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainlane import console
+from trainlane.errors import InputError
+from trainlane.launch.choose import launcher_for
+from trainlane.launch.restarts import run_job
+from trainlane.settings import Settings
+from trainlane.settings.fields import IMAGE, TEXT
+from trainlane.settings.load import suggest
+from trainlane.settings.sections.gate import Gate
+from trainlane.workspace import RunFolder
+from trainlane.workspace.models import ModelFolder, Provenance
+from trainlane.workspace.records import JobSpec, Verdict
+
+_METRICS = {IMAGE: ("accuracy", "top5_accuracy", "loss"), TEXT: ("perplexity", "loss")}
+
+
+def settled(settings: Settings, recipe_file: Path | None) -> Settings:
+    """Check the metric before anything is trained for it, and name the model while its recipe's name is known."""
+    gate = settings.gate
+    if not gate.metric:
+        return settings
+    if settings.task in _METRICS and not _runs_a_script(settings.model_dump()):
+        _require(gate.metric, list(_METRICS[settings.task]))
+    name = recipe_file.stem if recipe_file else settings.model.name.rstrip("/").rpartition("/")[2]
+    name = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip("._-")[:100]
+    return settings.replace(gate={"name": gate.name or name or "model"})
+
+
+def _runs_a_script(settings: Mapping[str, Any]) -> bool:
+    return bool(settings["train"].get("script"))
+
+
+def _require(metric: str, known: list[str]) -> None:
+    if metric not in known:
+        has = f"The evaluation has {', '.join(known)}" if known else "The evaluation has no figures"
+        raise InputError(f"gate.metric is '{metric}'. {has}.{suggest(metric, known)}")
+
+
+def scalars(evaluation: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in evaluation.items() if isinstance(value, int | float)}
+
+
+def by_bounds(gate: Gate, evaluation: Mapping[str, Any]) -> Verdict:
+    _require(gate.metric, list(scalars(evaluation)))
+    value = evaluation[gate.metric]
+    if not math.isfinite(value):
+        return Verdict(passed=False, reason=f"{gate.metric} is {value}", metric=gate.metric, value=None)
+    passed, reason = True, "is within the bounds" if (gate.min, gate.max) != (None, None) else "has nothing to beat"
+    if gate.min is not None and value < gate.min:
+        passed, reason = False, f"is below gate.min={gate.min:g}"
+    if gate.max is not None and value > gate.max:
+        passed, reason = False, f"is above gate.max={gate.max:g}"
+    return Verdict(passed=passed, reason=f"{gate.metric} {value:.6g} {reason}", metric=gate.metric, value=value)
+
+
+def by_current(run: RunFolder, new: Provenance, models: ModelFolder) -> Verdict:
+    """Judge a model that is within the bounds. One that cannot be compared is not let through."""
+    settings, verdict, version = Settings.model_validate(new.settings), new.verdict, models.current_version()
+    gate = settings.gate
+    if version is None or not gate.no_worse or verdict.value is None:
+        return verdict
+    current = models.provenance(version)
+    if obstacle := _obstacle(new, current):
+        reason = (
+            f"it cannot be compared with {version}, as {obstacle}. "
+            "Set gate.no_worse=false to replace that all the same, or choose another gate.name"
+        )
+        return verdict.model_copy(update={"passed": False, "reason": reason, "compared_with": version})
+    figures = current.evaluation
+    if current.dataset_digest != new.dataset_digest:
+        console.note(f"evaluating the current model, {version}, on this run's data")
+        sections = {name: current.settings[name] for name in ("model", "lora")}
+        spec = JobSpec(
+            stage="evaluate",
+            settings=new.settings | sections,
+            dataset=new.dataset,
+            base_model=new.base_model,
+            model=run.workspace.portable(models.path / version),
+        )
+        figures = scalars(run_job(launcher_for(settings), run, spec)[1].evaluation)
+    _require(gate.metric, list(figures))
+    theirs = figures[gate.metric]
+    is_worse = (theirs - verdict.value if gate.higher_is_better else verdict.value - theirs) > gate.tolerance
+    reason = f"{gate.metric} {verdict.value:.6g} is {'' if is_worse else 'no '}worse than {version}'s {theirs:.6g}"
+    compared = {"compared_with": version, "compared_value": theirs if math.isfinite(theirs) else None}
+    return verdict.model_copy(update={"passed": not is_worse, "reason": reason, **compared})
+
+
+def _obstacle(new: Provenance, current: Provenance) -> str:
+    if new.settings["task"] != current.settings["task"]:
+        return "their tasks differ"
+    if new.dataset_digest == current.dataset_digest:
+        return ""
+    if _runs_a_script(new.settings) or _runs_a_script(current.settings):
+        return "the data has changed, and only its own script can evaluate that model"
+    if new.classes != current.classes:
+        return "their classes differ"
+    if new.settings["task"] != IMAGE and new.base_model_digest != current.base_model_digest:
+        return "their base models differ"
+    return ""
