@@ -1,9 +1,11 @@
 """The sections put together. docs/settings.md is generated from this."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
+from pydantic import field_validator
 from pydantic.fields import FieldInfo
 
 from trainlane.settings.fields import IMAGE, TEXT, Section, setting
@@ -15,6 +17,8 @@ from trainlane.settings.sections.monitor import Monitor
 from trainlane.settings.sections.network import Network
 from trainlane.settings.sections.slurm import Slurm
 from trainlane.settings.sections.train import Train
+
+FILES = "files"  # the kind of data that is left as it is, for a user's script to read
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,9 @@ class Entry:
 
 
 class Settings(Section):
-    task: Literal["image-classification", "causal-lm"] = setting(IMAGE, "What the model learns.")
+    task: str = setting(
+        IMAGE, f"What the model learns: `{IMAGE}`, `{TEXT}`, or [your own](own-code.md) `module:Class`."
+    )
     data: Data = Data()
     model: Model = Model()
     lora: Lora = setting(Lora(), "", only=TEXT)
@@ -39,6 +45,24 @@ class Settings(Section):
     network: Network = setting(Network(), "", free=True)
     monitor: Monitor = setting(Monitor(), "", free=True)
     gate: Gate = setting(Gate(), "", free=True)
+
+    @field_validator("task")
+    @classmethod
+    def _names_a_task(cls, task: str) -> str:
+        if task not in (IMAGE, TEXT) and not re.fullmatch(r"\w+(\.\w+)*:\w+", task):
+            raise ValueError(f"should be '{IMAGE}', '{TEXT}', or your own as module:Class, such as my_task:MyTask")
+        return task
+
+    @property
+    def has_own_code(self) -> bool:
+        return bool(self.train.script) or ":" in self.task
+
+    @property
+    def kind(self) -> str:
+        """The built-in task whose data and settings this run has, or `FILES`."""
+        if self.train.script and not self.data.source:
+            return FILES
+        return TEXT if self.task == TEXT else IMAGE
 
     def entries(self) -> Iterator[Entry]:
         """Every setting. Each takes on what its section declares."""

@@ -1,6 +1,7 @@
 """The protocol between the one training loop and a kind of model."""
 
 import importlib
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -14,6 +15,7 @@ from trainlane.data.shards.format import Manifest
 from trainlane.data.shards.reader import Samples
 from trainlane.settings import Settings
 from trainlane.settings.fields import IMAGE, TEXT
+from trainlane.workspace import RunFolder
 
 Batch = dict[str, Tensor]  # it is moved to the device, except for names that start with `cpu_`
 Totals = dict[str, Tensor]
@@ -77,7 +79,17 @@ class Compared(Protocol):
         """An `output` for each of a few held-out samples, with whatever else should be shown beside it."""
 
 
-def task_class(name: str) -> type[Task]:
-    module, _, attribute = _TASKS[name].partition(":")
+@runtime_checkable
+class Watching(Protocol):
+    """What a task may add, to hear on rank 0 of each row of metrics.jsonl. An epoch's last step always has one."""
+
+    def logged(self, model: nn.Module, row: dict[str, Any]) -> None: ...
+
+
+def task_class(name: str, run: RunFolder | None = None) -> type[Task]:
+    """A user's module is looked for first in the run's copy of their code."""
+    if run and name not in _TASKS:
+        sys.path.insert(0, str(run.path / "code"))
+    module, _, attribute = _TASKS.get(name, name).partition(":")
     found: type[Task] = getattr(importlib.import_module(module), attribute)
     return found

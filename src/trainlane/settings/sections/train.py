@@ -1,10 +1,18 @@
 """How the model is trained."""
 
-from typing import Literal, Self
+import shlex
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
-from trainlane.settings.fields import IMAGE, TEXT, Section, setting
+from trainlane.settings.fields import IMAGE, TEXT, Names, Section, setting
+
+
+def _words(value: Any) -> Any:
+    try:
+        return shlex.split(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("has a quote that is not closed") from None
 
 
 class Train(Section):
@@ -50,6 +58,17 @@ class Train(Section):
     save_steps: int = setting(0, "Save after this many steps; 0 for never.", ge=0, free=True)
     save_minutes: float = setting(15, "Save after this many minutes; 0 for never.", ge=0, free=True)
     keep_checkpoints: int = setting(2, "Keep this many recent checkpoints, and the best.", ge=1, free=True)
+    script: Annotated[list[str], BeforeValidator(_words)] = setting(
+        [],
+        "[Your own program](own-code.md) in place of our loop: a Python file or `-m MODULE`, then its arguments.",
+        free=True,
+    )
+    code: str = setting(
+        "",
+        "The folder whose Python files the nodes get. Unset: that of the script, or of the task's module.",
+        free=True,
+    )
+    files: Names = setting([], "Further files and folders within `code` for the nodes.", free=True)
 
     @model_validator(mode="after")
     def _one_way_to_the_global_batch(self) -> Self:

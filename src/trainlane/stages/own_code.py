@@ -1,0 +1,175 @@
+"""A user's script or task: found and checked in planning, and copied into the run's folder for the nodes."""
+
+import contextlib
+import filecmp
+import importlib.util
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from trainlane import console
+from trainlane.data.sources import local_path
+from trainlane.data.sources.local import entries, walk
+from trainlane.errors import InputError
+from trainlane.settings import Settings
+from trainlane.workspace import RunFolder, Workspace, script_variables
+from trainlane.workspace.records import Record
+
+_MAX_FILES = 10_000
+_MAX_BYTES = 200 * 10**6
+_IN_THE_CLAIM = "In a pipeline on a cluster, the code must lie in the workspace's claim or in the image."
+
+
+class _Copied(Record):
+    """Which files of the folder are ours. It is also the script's working folder."""
+
+    names: list[str]
+
+
+def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) -> Settings:
+    """Settle `train.code`, and name the script relative to it. Installed code leaves it empty."""
+    train = settings.train
+    if not settings.has_own_code:
+        return settings
+    script_variables.check(train.script)
+    try:
+        root = local_path(train.code, folders) if train.code else None
+    except InputError as error:
+        raise InputError(f"train.code: {error} {_IN_THE_CLAIM}") from None
+    if root and not root.is_dir():
+        raise InputError(f"train.code: {root} is a file. Name the folder that holds your code.")
+    script = list(train.script)
+    if script and script[0] != "-m":
+        if file := _find_script(settings, [root, *folders] if root else folders):
+            root = root or file.parent
+            if not file.is_relative_to(root):
+                raise InputError(f"train.script: {file} lies outside train.code, which is {root}.")
+            script[0] = str(file.relative_to(root))
+    else:
+        root = _find_module(settings, [root] if root else folders) or root
+    if root is None:
+        if train.files:
+            raise InputError("train.files are looked for in train.code, which is not set. Name that folder.")
+        return settings
+    settings = settings.replace(train={"code": workspace.portable(root), "script": script})
+    _files(settings, workspace)
+    return settings
+
+
+def _may_be_in_the_image(settings: Settings) -> bool:
+    cluster = settings.cluster
+    return cluster.launcher == "slurm" or (bool(cluster.image) and cluster.launcher != "local")
+
+
+def _find_script(settings: Settings, folders: Sequence[Path]) -> Path | None:
+    name = settings.train.script[0]
+    if re.fullmatch(r"torchrun|python[\d.]*|(ba)?sh|-.*", name):
+        raise InputError(f"train.script starts with '{name}'. Give only the Python file and its own arguments.")
+    try:
+        file = local_path(name, folders)
+    except InputError as error:
+        if name.startswith("/") and _may_be_in_the_image(settings):
+            return None
+        raise InputError(f"train.script: {error} {_IN_THE_CLAIM}") from None
+    if not file.is_file() or file.suffix in (".sh", ".ipynb"):
+        raise InputError(f"train.script: {file} is not a Python file. Name the file that torchrun would start.")
+    _check_syntax(file)
+    return file
+
+
+def _find_module(settings: Settings, folders: Sequence[Path]) -> Path | None:
+    """The folder from which the module can be imported."""
+    script = settings.train.script
+    key, name = ("train.script", "".join(script[1:2])) if script else ("task", settings.task)
+    module, _, attribute = name.partition(":")
+    if not re.fullmatch(r"\w+(\.\w+)*", module):
+        raise InputError("train.script: -m should be followed by a module's name, such as my_package.train.")
+    package, stem = module.partition(".")[0], module.replace(".", "/")
+    for folder in folders if package != "trainlane" else ():
+        for file in (folder / f"{stem}.py", folder / stem / ("__main__.py" if script else "__init__.py")):
+            if file.is_file():
+                _check_syntax(file)
+                # Importing it would take seconds, and the nodes' packages.
+                if attribute and not re.search(rf"\b{attribute}\b|import \*", file.read_text(errors="replace")):
+                    raise InputError(f"task: {file} has no class {attribute}. Check the name.")
+                return folder.resolve()
+    if module.endswith(".py") or not (_may_be_in_the_image(settings) or importlib.util.find_spec(package)):
+        places = " or ".join(map(str, dict.fromkeys(folders)))
+        raise InputError(
+            f"{key}: the module {module} is not installed, and there is no {stem}.py in {places}. "
+            f"Name it as `import` would, and its folder in train.code. {_IN_THE_CLAIM}"
+        )
+    return None
+
+
+def _check_syntax(file: Path) -> None:
+    try:
+        compile(file.read_bytes(), file, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError) as error:
+        line = f", line {number}" if (number := getattr(error, "lineno", None)) else ""
+        raise InputError(f"{file}{line} is not valid Python: {getattr(error, 'msg', error)}.") from None
+
+
+def _python_files(folder: Path, workspace: Workspace, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Only folders that hold Python files are entered, since a dataset may well lie beside the code."""
+    if folder.resolve() in above or (folder / "pyvenv.cfg").exists():
+        return
+    inside = entries(folder)
+    files = [path for path in inside if path.suffix == ".py" and path.is_file()]
+    yield from files
+    if files or not above or (folder.name.isidentifier() and len(above) == 1 and len(inside) < 100):
+        for path in inside:
+            if path.is_dir() and path not in (workspace.root, workspace.root / "runs", workspace.downloads):
+                with contextlib.suppress(PermissionError):
+                    yield from _python_files(path, workspace, above | {folder.resolve()})
+
+
+def _files(settings: Settings, workspace: Workspace) -> dict[str, Path]:
+    """What the nodes get: Python files, `train.files`, and files that the script's command line names."""
+    train, root = settings.train, workspace.root / settings.train.code
+    named = [Path(os.path.normpath(root / word.rpartition("=")[2])) for word in train.script]
+    is_relative = [not word.rpartition("=")[2].startswith("/") for word in train.script]
+    chosen = [
+        path
+        for path, relative in zip(named, is_relative, strict=True)
+        if relative and path.is_relative_to(root) and os.path.isfile(path)  # noqa: PTH113 (it accepts any text)
+    ]
+    for name in train.files:
+        path = Path(os.path.normpath(root / name))
+        if not path.is_relative_to(root) or not path.exists() or workspace.root.is_relative_to(path):
+            raise InputError(
+                f"train.files: '{name}' should be a file or a folder in {root}, and not hold the workspace."
+            )
+        chosen += map(Path, walk(str(path))) if path.is_dir() else [path]
+    files = {str(path.relative_to(root)): path for path in (*chosen, *_python_files(root, workspace))}
+    size = sum(path.stat().st_size for path in files.values())
+    if len(files) > _MAX_FILES or size > _MAX_BYTES:
+        raise InputError(
+            f"The code in {root} comes to {console.count(len(files), 'file')} and {console.size(size)}, too much to "
+            "copy into each run. Give it a folder of its own, and name data and weights by absolute paths."
+        )
+    return files
+
+
+def copy(settings: Settings, run: RunFolder) -> bool:
+    """Bring the run's copy up to date, and tell whether an earlier copy differed."""
+    if not settings.train.code:
+        return False
+    files, listing = _files(settings, run.workspace), run.code / ".copied.json"
+    earlier = _Copied.peek(listing)
+    gone = set(earlier.names if earlier else ()) - files.keys()
+    for name in gone:
+        (run.code / name).unlink(missing_ok=True)
+    changed = [
+        name
+        for name, path in files.items()
+        if not ((run.code / name).is_file() and filecmp.cmp(path, run.code / name, shallow=False))
+    ]
+    run.code.mkdir(exist_ok=True)
+    for name in changed:
+        (run.code / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(files[name], run.code / name)
+    _Copied(names=sorted(files)).save(listing)
+    return earlier is not None and bool(gone or changed)
