@@ -1,0 +1,23 @@
+"""Lets a command without `--name` find the Slurm job that it left behind, instead of paying for a second."""
+
+from pathlib import Path
+
+from trainlane.launch.slurm.launcher import job_of
+from trainlane.settings import Settings, dump
+from trainlane.stages import plan
+from trainlane.workspace import RunFolder, Workspace, activity
+from trainlane.workspace.files import key_of, write_text
+
+
+def run_for(space: Workspace, settings: Settings, name: str, recipe_file: Path | None) -> RunFolder:
+    run = space.run(plan.run_name(name, recipe_file))
+    if settings.cluster.launcher != "slurm" or run.name == name:
+        return run
+    latest = space.root / "runs/.latest" / key_of(name, dump(settings, brief=True))
+    if latest.exists():
+        earlier = space.run(latest.read_text(encoding="utf-8"))
+        if not activity.is_followed(earlier) and job_of(earlier).awaits_follower():
+            return earlier
+    latest.parent.mkdir(parents=True, exist_ok=True)
+    write_text(latest, run.name)
+    return run

@@ -1,0 +1,26 @@
+"""Binds a rank to the cores beside its GPU."""
+
+import contextlib
+import os
+
+import psutil
+
+from trainlane import console
+from trainlane.settings import Settings
+from trainlane.settings.sections.slurm import parse_cores
+
+
+def bind(settings: Settings, local_rank: int) -> int:
+    """Gives the number of cores that the rank now has to itself, or 0 if it is left unbound."""
+    ranges = [set(parse_cores(text)) for text in settings.slurm.rank_cores]
+    if settings.cluster.launcher != "slurm" or not ranges:
+        return 0
+    # On part of a node, Slurm has chosen other cores and other GPUs than the list has in mind.
+    if not set().union(*ranges) <= os.sched_getaffinity(0):
+        if local_rank == 0:
+            console.warn("the ranks are not bound, as the job does not have all the cores of slurm.rank_cores")
+        return 0
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, ranges[local_rank])
+    return len(ranges[local_rank])
