@@ -1,10 +1,19 @@
 """What the ranks of `tests.ranks` inherit."""
 
-import torch._dynamo  # noqa: F401
-from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
+import importlib
+import os
 
-import trainlane.tasks.causal_lm.task
-import trainlane.tasks.image.task
-import trainlane.training.loop
-import trainlane.training.rank
-import trainlane.training.sharded  # noqa: F401
+os.environ["HF_HUB_OFFLINE"] = "1"  # a real rank sets it before these imports
+
+for module in (
+    "torch._dynamo",
+    "trainlane.tasks.causal_lm.task",
+    "trainlane.tasks.image.task",
+    "trainlane.training.loop",
+    "trainlane.training.rank",
+    "trainlane.training.sharded",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
+    "peft.tuners.lora.bnb",
+):
+    importlib.import_module(module)

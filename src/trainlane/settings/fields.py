@@ -17,12 +17,13 @@ class Section(BaseModel):
     )
 
 
-def setting(default: Any, help: str, *, only: str = "", free: bool = False, **limits: Any) -> Any:
+def setting(default: Any, help: str, *, only: str = "", free: bool = False, old: str = "", **limits: Any) -> Any:
     """Declare a setting.
 
     `only` names the one task that it applies to. `free` lets it change when a run is continued.
+    `old` lists the flags and variables that stand for it in the drop-in commands.
     """
-    return Field(default, description=help, json_schema_extra={"only": only, "free": free}, **limits)
+    return Field(default, description=help, json_schema_extra={"only": only, "free": free, "old": old}, **limits)
 
 
 def parse_size(value: Any) -> Any:

@@ -1,8 +1,9 @@
 """From a recipe and overrides to checked settings. Later layers win."""
 
 import difflib
+import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,9 @@ RECIPES = Path(__file__).parent.parent / "recipes"
 _DEFAULTS = {entry.key: entry.value for entry in Settings().entries()}
 _SECTIONS = {key.partition(".")[0] for key in _DEFAULTS if "." in key}
 # These describe one source, and would be wrong for another.
-_BOUND_TO_SOURCE = ("data.sha256", "data.mirrors", "data.classes", "data.format")
+_BOUND_TO_SOURCE = {
+    f"data.{name}" for name in ("sha256", "mirrors", "classes", "format", "class_map", "image_field", "label_field")
+}
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -103,7 +106,8 @@ def _merge(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
                 items = (old if isinstance(old, dict) else {}) | {item: value}
                 value = {name: given for name, given in items.items() if given is not None}
             flat[key] = value
-    if flat.get("task") == TEXT:  # what suits small images would exhaust the memory, and wreck the weights
+    # What suits small images would exhaust the memory, and wreck the weights.
+    if flat.get("task") == TEXT or flat.get("data.kind") == "text":
         rate = 2e-5 if flat.get("model.method") == "full" else 2e-4
         own = {"train.batch_size": 1, "train.learning_rate": rate}
         flat |= {key: value for key, value in own.items() if flat.get(key) is None}
@@ -115,7 +119,8 @@ def _merge(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     return nested
 
 
-def _validate(values: dict[str, Any]) -> Settings:
+def _validate(values: dict[str, Any], asked: Collection[str]) -> Settings:
+    """A stored recipe holds every default, so a default value counts as a wish only under a key in `asked`."""
     try:
         settings = Settings.model_validate(values)
     except ValidationError as error:
@@ -127,13 +132,18 @@ def _validate(values: dict[str, Any]) -> Settings:
             problems.append(f"{key}{given or ':'} {reason.partition(', unable to')[0]}.")
         raise InputError("\n".join(problems)) from None
     for entry in settings.entries():
-        if entry.only not in ("", settings.task) and entry.value != entry.field.default:
-            raise InputError(f"{entry.key} applies to {entry.only}, and this task is {settings.task}. Remove it.")
-        if entry.key.startswith("lora.") and settings.model.method == "full" and entry.value != entry.field.default:
+        if entry.value == entry.field.default and entry.key not in asked:
+            continue
+        if entry.only not in ("", settings.kind):
+            actual = (
+                f"task is {settings.task}" if settings.kind == settings.task else f"run's data is for {settings.kind}"
+            )
+            raise InputError(f"{entry.key} applies to {entry.only}, and this {actual}. Remove it.")
+        if entry.key.startswith("lora.") and settings.model.method == "full":
             raise InputError(f"{entry.key} applies to adapters, and model.method is full. Remove it.")
     if settings.model.method == "qlora" and settings.train.parallelism != "ddp":
         raise InputError("4-bit weights cannot be sharded. Set train.parallelism=ddp, or model.method=lora.")
-    if not settings.model.name:
+    if not settings.model.name and (settings.kind == TEXT or not settings.has_own_code):
         raise InputError("model.name is not set. Give it in the recipe, or add model.name=... to the overrides.")
     return settings
 
@@ -145,13 +155,21 @@ def load(
     folders: Sequence[Path] = (Path(),),
 ) -> Settings:
     """Merge defaults, a recipe (a shipped name, a file in `folders`, or YAML), a run form and overrides."""
-    given = dict(pair for item in overrides for pair in _flatten(*parse_override(item)))
-    return _validate(_merge([_recipe_layer(recipe, folders), form or {}, given]))
+    pairs = [pair for item in overrides for pair in _flatten(*parse_override(item))]
+    for (key, value), (next_key, next_value) in itertools.pairwise(pairs):
+        if key == next_key == "data.source" and str(value).endswith(".tar") and str(next_value).endswith(".tar"):
+            raise InputError(
+                f"data.source is given as {value} and as {next_value}, as a shell expands {{000..009}}. "
+                "Put quotes around the pattern."
+            )
+    given = dict(pairs)
+    asked = [key for key, value in given.items() if value is not None]
+    return _validate(_merge([_recipe_layer(recipe, folders), form or {}, given]), asked)
 
 
 def dump(settings: Settings, *, brief: bool = False) -> str:
     """Settings as a recipe. A brief one leaves out the defaults."""
     values = settings.model_dump(mode="json", exclude_defaults=brief)
-    if settings.task == TEXT:  # whose defaults for these are its own
+    if settings.kind == TEXT:  # whose defaults for these are its own
         values.setdefault("train", {}).update(settings.train.model_dump(include={"batch_size", "learning_rate"}))
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

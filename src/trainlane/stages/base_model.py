@@ -22,12 +22,14 @@ def names_weights(weights: str) -> bool:
 
 def check(settings: Settings) -> Settings:
     """Refuse an unknown model, and pin its weights: to an address for torchvision's, to a commit for the hub's."""
-    if settings.task == TEXT:
+    if settings.kind == TEXT:
         # Only a step knows its workspace. Elsewhere the download follows at once, and makes its own checks.
         is_step = VARIABLE in os.environ or here.is_step()
         return language_model.check(settings, Workspace.of_step()) if is_step else settings
     model = settings.model
     is_named = names_weights(model.weights)
+    if settings.has_own_code and not is_named:  # the name is the user's to interpret
+        return settings
     if model.name in BUILT_IN_MODELS:
         if is_named:
             raise InputError(f"torchvision has no weights for {model.name}. Give model.weights a file.")
@@ -37,7 +39,7 @@ def check(settings: Settings) -> Settings:
 
 
 def download(settings: Settings, workspace: Workspace) -> Source | None:
-    if settings.task == TEXT:
+    if settings.kind == TEXT:
         return language_model.download(settings, workspace)
     return _weights(settings.model.weights, workspace) if settings.model.weights else None
 

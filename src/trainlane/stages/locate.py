@@ -7,7 +7,7 @@ from trainlane.data.sources import SYNTHETIC, is_remote, local_path
 from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.settings.fields import TEXT
-from trainlane.stages import language_model
+from trainlane.stages import language_model, own_code
 from trainlane.stages.base_model import names_weights
 from trainlane.workspace import Workspace
 
@@ -24,12 +24,13 @@ def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) ->
             raise InputError(f"{key}: {error}") from None
         return address if address.startswith("sample://") else workspace.portable(path)
 
+    settings = own_code.locate(settings, workspace, folders)
     data, weights = settings.data, settings.model.weights
-    if not data.source:
+    if not data.source and not settings.train.script:
         raise InputError("data.source is not set. Give it in the recipe, or add data.source=... to the overrides.")
     if data.mirrors and not all(map(is_remote, (data.source, *data.mirrors))):
         raise InputError("data.mirrors takes URLs, and applies only where data.source is one.")
-    if settings.task == TEXT:
+    if settings.kind == TEXT:
         settings = language_model.locate(settings, workspace, folders)
     return settings.replace(
         data={"source": settle("data.source", data.source)},

@@ -1,6 +1,7 @@
 """Answers questions that need torch, in a process of its own, so that the asker stays light."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from trainlane import host
 from trainlane.errors import TrainlaneError, explain, from_exit_code
+from trainlane.workspace import RunFolder
 
 
 def ask(question: str, *arguments: Any) -> Any:
@@ -17,6 +19,7 @@ def ask(question: str, *arguments: Any) -> Any:
         input=json.dumps([question, arguments]),
         capture_output=True,
         text=True,
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},  # all that is needed has been downloaded
         check=False,
     )
     if done.returncode != 0:
@@ -51,7 +54,7 @@ def predict(task: str, folder: str, inputs: list[str]) -> list[dict[str, Any]]:
     from trainlane.tasks.base import task_class
 
     with torch.no_grad():
-        return task_class(task).predict(Path(folder), inputs)
+        return task_class(task, RunFolder(Path(folder).parent)).predict(Path(folder), inputs)
 
 
 def _main() -> None:

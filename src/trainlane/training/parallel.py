@@ -79,7 +79,7 @@ class Parallel(abc.ABC):
 
     def scaler(self) -> torch.GradScaler:
         # The loop's passes divide by samples, and a sample of text has a term for each token.
-        terms = self._settings.data.max_seq_length if self._settings.task == TEXT else 1
+        terms = self._settings.data.max_seq_length if self._settings.kind == TEXT else 1
         start = 2.0 ** (17 - terms.bit_length())
         return torch.GradScaler(self._world.device.type, start, enabled=self._world.dtype == torch.float16)
 

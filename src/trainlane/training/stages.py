@@ -38,10 +38,10 @@ class Stages:
         self.dataset = root / self.spec.dataset
         base_model = root / self.spec.base_model if self.spec.base_model else None
         self.manifest = Manifest.load(self.dataset / MANIFEST)
-        if self.settings.task == TEXT:
+        if self.settings.kind == TEXT:
             os.environ["HF_HUB_OFFLINE"] = "1"  # for a model's own code too
         context = Context(self.settings, self.manifest, base_model, world.device, world.dtype)
-        self.task = task_class(self.settings.task)(context)
+        self.task = task_class(self.settings.task, attempt.run)(context)
         # Of another run's model, only the metrics are wanted.
         self._compared = self.task if isinstance(self.task, Compared) and not self.spec.model else None
 

@@ -10,6 +10,7 @@ class Model(Section):
         "",
         "For images: a torchvision classifier, `resnet8`, `resnet20`, `resnet56` or `mnist-cnn`. "
         "For text: a name on the Hugging Face Hub, a folder, or a folder's `s3://` address.",
+        old="MODEL_NAME_OR_PATH",
     )
     revision: str = setting(
         "",
@@ -18,7 +19,7 @@ class Model(Section):
         free=True,
     )
     method: Literal["lora", "qlora", "full"] = setting(
-        "lora", "Train adapters, adapters on a 4-bit model, or every weight.", only=TEXT
+        "lora", "Train adapters, adapters on a 4-bit model, or every weight.", only=TEXT, old="PEFT_METHOD"
     )
     trust_remote_code: bool = setting(False, "Run the Python files that come with the model.", only=TEXT)
     weights: str = setting(
@@ -26,13 +27,16 @@ class Model(Section):
         "Starting weights: a file, a URL, or torchvision's name for them (`DEFAULT`).",
         only=IMAGE,
         free=True,
+        old="--pretrained_weights",
     )
     secret: str = setting("", "On a cluster, the secret with `HF_TOKEN`, or a data connection.", free=True)
 
 
 class Lora(Section):
-    rank: int = setting(8, "The adapters' rank.", ge=1)
-    alpha: int = setting(16, "An adapter's output is scaled by alpha / rank.", ge=1)
-    dropout: float = setting(0.0, "Dropout on the adapters' input.", ge=0, lt=1)
-    target_modules: Names = setting([], "The layers to adapt, such as `q_proj`. Unset: every linear one but the head.")
+    rank: int = setting(8, "The adapters' rank.", ge=1, old="LORA_R")
+    alpha: int = setting(16, "An adapter's output is scaled by alpha / rank.", ge=1, old="LORA_ALPHA")
+    dropout: float = setting(0.0, "Dropout on the adapters' input.", ge=0, lt=1, old="LORA_DROPOUT")
+    target_modules: Names = setting(
+        [], "The layers to adapt, such as `q_proj`. Unset: every linear one but the head.", old="TARGET_MODULES"
+    )
     merge: bool = setting(False, "Also export the model with the adapters merged in, as `model/merged/`.")

@@ -1,5 +1,6 @@
 """Loads a language model, and gives it adapters."""
 
+import logging
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +21,8 @@ from trainlane.settings.sections.model import Lora
 Model = Any  # a transformers model, or peft's wrapper around one
 
 transformers.logging.disable_progress_bar()
+# On import it misses a kernel from the hub, which only speeds up 4-bit inference on some CPUs.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", "fan_in_fan_out is set to")  # peft corrects it for each layer
 
 
