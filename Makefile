@@ -37,8 +37,11 @@ docs: $(VENV)/.installed
 image:
 	$(ENGINE) build -f images/Containerfile --build-arg ACCELERATOR=$(ACCELERATOR) -t $(IMAGE) .
 
-bench: $(VENV)/.installed-dev
-	$(BIN)/python -m benchmarks
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks $(ROWS)
+
+bench-gpu: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks gpu-resnet50 gpu-lora
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -51,4 +54,9 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	@echo "Installing into $(VENV), with the development tools."
 	$(BIN)/pip install -qq -e '.[dev]'
+	@touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-bench: pyproject.toml | $(BIN)/pip
+	@echo "Installing into $(VENV), with the peers."
+	$(BIN)/pip install -qq -e '.[bench]'
 	@touch $@ $(VENV)/.installed

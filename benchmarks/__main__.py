@@ -1,20 +1,46 @@
 """`python -m benchmarks [ROW...]` measures the rows, and writes them to benchmarks/results.json."""
 
+import compileall
+import importlib
 import json
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import small_images
+import trainlane
 
-ROWS = {"shard-small": small_images.shard_small, "load-small": small_images.load_small}
+# Imported only when asked for, so that a row does not need the others' peers.
+ROWS = {
+    "shard-small": "small_images.shard_small",
+    "shard-jpeg": "photos.shard_jpeg",
+    "load-small": "small_images.load_small",
+    "load-jpeg": "photos.load_jpeg",
+    "train-cnn": "cnn.train_cnn",
+    "train-limit": "cnn.train_limit",
+    "lora-default": "lora.lora_default",
+    "lora-tuned": "lora.lora_tuned",
+    "overhead": "overhead.overhead",
+    "save-stall": "saving.save_stall",
+    "scale-shard": "scale.scale_shard",
+    "scale-load": "scale.scale_load",
+    "scale-cores": "scale.scale_cores",
+}
+GPU_ROWS = {"gpu-resnet50": "gpu_images.resnet50", "gpu-lora": "gpu_lora.gpu_lora"}
 
-if unknown := set(sys.argv[1:]) - set(ROWS):
-    sys.exit(f"There is no row {', '.join(unknown)}. Choose from {', '.join(ROWS)}.")
-if not small_images.SOURCE.exists():
-    sys.exit("Install Debian's dataset-fashion-mnist, or name a folder with its IDX files in FASHION_MNIST.")
-results = []
-for name in sys.argv[1:] or ROWS:
-    with tempfile.TemporaryDirectory() as scratch:
-        results.append(ROWS[name](Path(scratch)))
-Path(__file__).with_name("results.json").write_text(json.dumps(results, indent=2) + "\n")
+
+def main(names: list[str]) -> None:
+    known = ROWS | GPU_ROWS
+    if unknown := set(names) - set(known):
+        sys.exit(f"There is no row {', '.join(unknown)}. Choose from {', '.join(known)}.")
+    for folder in ("", "components", "pipelines"):  # as pip does for an installed package, and has for the peers
+        compileall.compile_dir(Path(trainlane.__file__).parent / folder, quiet=1)
+    results = []
+    for name in names or ROWS:
+        module, function = known[name].split(".")
+        with tempfile.TemporaryDirectory() as scratch:
+            results.append(getattr(importlib.import_module(f"benchmarks.{module}"), function)(Path(scratch)))
+        Path(__file__).with_name("results.json").write_text(json.dumps(results, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

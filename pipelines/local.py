@@ -18,10 +18,11 @@ from trainlane import host
 from trainlane.pipelines import COMPILED
 
 
-def _use_interpreter(command: list[str], interpreter: str) -> list[str]:
+def _use_interpreter(command: list[str], _: str) -> list[str]:
     """KFP's own version rewrites `python3` in every argument, users' paths too, and does not quote."""
     shell, flags, script, *rest = command
-    return [shell, flags, script.replace(" python3 -m ", f" {shlex.quote(interpreter)} -P -u -m ", 1), *rest]
+    executor = "kfp.dsl.executor_main"
+    return [shell, flags, script.replace(f"python3 -m {executor}", shlex.join(host.quick_python(executor)), 1), *rest]
 
 
 def main() -> int:

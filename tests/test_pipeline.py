@@ -39,7 +39,7 @@ def test_from_a_signed_url_to_a_prediction_on_two_by_two(tmp_path, web, digits):
     assert (first["status"], first["world_size"], first["steps"]) == ("succeeded", 4, 21)
     assert first["evaluation"]["samples"] == 31 and first["evaluation"]["accuracy"] > 0.9
     assert not first["dataset"]["reused"] and not processes(space)
-    assert re.findall(r"(?m)^[a-z]+$", output) == ["plan", "download", "shard", "train", "evaluate"]
+    assert re.findall(r"(?m)^[a-z]+$", output) == ["plan", "download", "shard", "train", "evaluate", "promote"]
     assert str(run.model) in output and "KFP" not in output and "\x1b" not in output
     assert [path for _, path, _ in web.transfers] == ["/digits.tgz?Signature=s3cret"]
     assert "s3cret" not in output and not any(b"s3cret" in text for text in samples.files_of(space.root).values())

@@ -111,7 +111,9 @@ def headline(evaluation: Mapping[str, Any]) -> str:
         "base_perplexity": "the base model's {:.3f}",
         "loss": "loss {:.4f}",
     }
-    return ", ".join(form.format(evaluation[name]) for name, form in forms.items() if name in evaluation)
+    known = [form.format(evaluation[name]) for name, form in forms.items() if name in evaluation]
+    others = (f"{name} {value:.4g}" for name, value in evaluation.items() if isinstance(value, float))
+    return ", ".join(known or list(others)[:3])
 
 
 def size(count: float) -> str:

@@ -52,6 +52,15 @@ def python(module: str, *arguments: object) -> list[str]:
     return [sys.executable, "-P", "-u", "-m", module, *map(str, arguments)]
 
 
+def quick_python(module: str, *arguments: object) -> list[str]:
+    """The same, for a process that holds no tensors. Collecting garbage seldom saves a third of its imports' time."""
+    start = (
+        "import atexit, gc, runpy, sys; gc.set_threshold(200_000); atexit.register(gc.freeze); del sys.argv[:2]; "
+        "runpy.run_module(sys.argv[0], run_name='__main__', alter_sys=True)"
+    )
+    return [sys.executable, "-P", "-u", "-c", start, "-m", module, *map(str, arguments)]
+
+
 def when_closed(descriptor: int, action: Callable[[], object]) -> None:
     """Act when the writer of a pipe is gone. That notices a parent's death, SIGKILL included."""
 

@@ -23,9 +23,10 @@ def run(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = WORK
     minutes, seconds = divmod(round(time.monotonic() - began), 60)
     typer.secho(f"\n{result.name} {result.status} in {f'{minutes} min ' * bool(minutes)}{seconds} s", bold=True)
     resumed = f", continued from step {result.resumed_from_step:,}" * bool(result.resumed_from_step)
+    samples, steps = result.evaluation.get("samples"), f"{console.count(result.steps, 'step')} on " * bool(result.steps)
     rows = {
-        "evaluation": f"{console.headline(result.evaluation)} on {result.evaluation['samples']:,} samples",
-        "training": f"{console.count(result.steps, 'step')} on {console.count(result.world_size, 'rank')}{resumed}",
+        "evaluation": console.headline(result.evaluation) + (f" on {samples:,} samples" if samples else ""),
+        "training": f"{steps}{console.count(result.world_size, 'rank')}{resumed}",
         "model": folder.model,
         "published": result.gate and result.gate.published and folder.workspace.root / result.gate.published,
         "report": folder.report.exists() and folder.report,

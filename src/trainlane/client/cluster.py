@@ -45,7 +45,7 @@ def for_pipeline(recipe: Recipe, overrides: Overrides, image: str, volume: str) 
         raise InputError("No image is named. Build one with `make image`, push it, and give it as --image.")
     if cluster.volume_path:
         raise InputError("cluster.volume_path does not apply to a pipeline, whose workspace is the whole claim.")
-    if not source:
+    if not source and not settings.train.script:
         raise InputError("data.source is not set. Give a URL, or a path in the claim.")
     if source != SYNTHETIC and source.startswith(("/", "~")) and not Path(source).is_relative_to(MOUNT):
         with contextlib.suppress(OSError):
@@ -122,4 +122,4 @@ def setup(
     if sriov:
         sizes = {"functions": sriov_functions, "mtu": mtu}
         parts.append(networks.render(sriov, namespace=namespace, operator_namespace=sriov_namespace, **sizes))
-    return "---\n".join(parts)
+    return "".join(parts)

@@ -17,7 +17,7 @@ from trainlane.errors import Interrupted, TrainlaneError, from_exit_code
 def drive(arguments: dict[str, str], variables: dict[str, str], log: Path) -> None:
     """Run the pipeline to its end, and raise the error of the step that failed."""
     process = subprocess.Popen(
-        host.python("trainlane.pipelines.local"),
+        host.quick_python("trainlane.pipelines.local"),
         env={key: value for key, value in (os.environ | variables).items() if key != "KFP_POD_NAME"},
         stdin=subprocess.PIPE,  # it closes when we die, however that happens
         stdout=subprocess.PIPE,

@@ -69,7 +69,7 @@ def prepare(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path 
     with shown_on_stderr(), credentials.provided(variables):
         console.step("download")
         downloads = download.fetch_all(
-            base_model.check(settings) if settings.model.weights or settings.task == TEXT else settings, space
+            base_model.check(settings) if settings.model.weights or settings.kind == TEXT else settings, space
         )
         console.step("shard")
         return shard.make_dataset(settings, space, downloads).path
@@ -91,6 +91,9 @@ def predict(run: str | Path, inputs: list[str], *, workspace: str | Path = "work
     folder = find_run(run, workspace)
     if not folder.model.exists():
         raise InputError(f"The run {folder.name} has no model yet. Run it to its end first.")
-    task = Plan.load(folder.plan).settings["task"]
+    settings = Plan.load(folder.plan).settings
+    if settings["train"].get("script"):
+        raise InputError(f"A script wrote the model in {folder.model}, so only your own code knows how to apply it.")
+    task = settings["task"]
     answers: list[dict[str, Any]] = ask("predict", task, str(folder.model), [str(item) for item in inputs])
     return answers

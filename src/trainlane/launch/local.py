@@ -74,7 +74,7 @@ class LocalLauncher:
         for node in range(job.settings.cluster.nodes):
             errors = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the launcher)
             process = subprocess.Popen(
-                host.python("trainlane.node", job.folder.path),
+                host.quick_python("trainlane.node", job.folder.path),
                 env={"GLOO_SOCKET_IFNAME": loopback, **os.environ, **_variables(job, node, port)},
                 stdin=subprocess.PIPE,  # it closes when we die, however that happens
                 stdout=subprocess.DEVNULL,

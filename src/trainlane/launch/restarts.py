@@ -132,7 +132,8 @@ def _close(run: RunFolder, failure: Failure | None, *, unattended: bool = False)
         saved = max(run.checkpoint_steps(), default=0)
         attempt.first_step, attempt.step_seconds = beat.first_step, beat.step_seconds
         attempt.last_step = max(beat.step, saved) if beat.phase != "starting" else beat.step
-        attempt.steps_lost = max(attempt.last_step - saved, 0)
+        if beat.step_seconds:  # a script's own checkpoints are unknown to us
+            attempt.steps_lost = max(attempt.last_step - saved, 0)
     run.save_state(state)
     for stack in folder.path.glob("*.stack.txt"):
         if not stack.stat().st_size:

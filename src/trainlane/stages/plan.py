@@ -58,7 +58,9 @@ def plan(recipe: str, overrides: str, name: str, form: Mapping[str, Any]) -> str
                 write_text(run.settings, dump(settings))
         cluster = settings.cluster
         processes = console.count(cluster.procs_per_node or 1, "process", "processes")
-        console.note(f"run {run.name}: {settings.model.name} on {console.count(cluster.nodes, 'node')} x {processes}")
+        script = settings.train.script
+        what = " ".join(script[: 2 if script[:1] == ["-m"] else 1]) or settings.model.name or settings.task
+        console.note(f"run {run.name}: {what} on {console.count(cluster.nodes, 'node')} x {processes}")
         return ticket.model_dump_json()
 
 

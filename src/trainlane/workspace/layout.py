@@ -78,6 +78,7 @@ class RunFolder:
         self.pipeline_log = path / "logs/pipeline.log"  # of `trainlane run`; on a cluster KFP keeps the steps' logs
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
+        self.code = path / "code"  # the nodes' copy of a user's script or task
         self.plan = path / ".state/plan.json"
         self.lease = path / ".state/lease.json"
         self.stop_request = path / ".state/stop"

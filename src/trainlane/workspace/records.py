@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from trainlane.errors import InputError
 from trainlane.workspace.files import write_text
@@ -32,6 +32,8 @@ Cause = Literal[
 
 class Record(BaseModel):
     """A JSON file with a format version. Unknown keys are ignored, so adding one needs no new version."""
+
+    model_config = ConfigDict(defer_build=True)  # a process uses few of them, and starts sooner for it
 
     version: int = 1
 
@@ -90,6 +92,7 @@ class JobSpec(Record):
     model: str = ""  # to evaluate, where it is not the run's own
     global_batch: int = 0
     hangs: int = 0
+    then_evaluate: bool = False  # in the same job, where nobody could start a second
 
 
 class Lease(Record):
