@@ -11,7 +11,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # No client may go looking for a real endpoint.
-os.environ.update(AWS_EC2_METADATA_DISABLED="true", KUBECONFIG=os.devnull, NO_PROXY="*")
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", KUBECONFIG=os.devnull, NO_PROXY="*")
 for variable in ("KUBERNETES_SERVICE_HOST", "KFP_POD_NAME", "KF_PIPELINES_ENDPOINT", "HF_TOKEN"):
     os.environ.pop(variable, None)
 

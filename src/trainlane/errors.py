@@ -23,6 +23,10 @@ class Interrupted(TrainlaneError):
     """A signal or `trainlane stop` ended the run."""
 
 
+class Detached(Interrupted):
+    """We no longer follow the run, and its job goes on."""
+
+
 class Rejected(TrainlaneError):
     """The model was trained and evaluated, and the gate refused it."""
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -59,6 +60,12 @@ def quick_python(module: str, *arguments: object) -> list[str]:
         "runpy.run_module(sys.argv[0], run_name='__main__', alter_sys=True)"
     )
     return [sys.executable, "-P", "-u", "-c", start, "-m", module, *map(str, arguments)]
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])
 
 
 def when_closed(descriptor: int, action: Callable[[], object]) -> None:

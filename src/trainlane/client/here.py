@@ -9,13 +9,14 @@ from filelock import Timeout
 from trainlane import console
 from trainlane.client.display import shown_on_stderr
 from trainlane.client.driver import drive
+from trainlane.client.reattach import run_for
 from trainlane.client.request import Overrides, Recipe, explained, override_items
 from trainlane.data.sources import credentials
 from trainlane.errors import InputError
 from trainlane.settings import Settings, dump, load
 from trainlane.settings.fields import TEXT
 from trainlane.settings.load import find_recipe, suggest
-from trainlane.stages import base_model, download, gate, plan, shard
+from trainlane.stages import base_model, download, gate, shard
 from trainlane.stages.locate import locate
 from trainlane.stages.step import already_running
 from trainlane.tasks.ask import ask
@@ -41,7 +42,7 @@ def run(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "w
     """Run the whole pipeline from this machine. The same name again continues that run."""
     space = Workspace.at(workspace)
     settings, file, variables = _resolve(recipe, overrides, space)
-    folder = space.run(plan.run_name(name, file))
+    folder = run_for(space, settings, name, file)
     is_new = not folder.path.exists()
     guard = lock(folder.pipeline_lock)
     try:

@@ -10,6 +10,7 @@ from typing import Any
 from trainlane.client.here import find_run
 from trainlane.client.request import explained
 from trainlane.errors import InputError, TrainlaneError
+from trainlane.launch.choose import launcher_for
 from trainlane.launch.restarts import stop_unattended
 from trainlane.settings import Settings
 from trainlane.workspace import RunFolder, Workspace, activity
@@ -87,6 +88,6 @@ def stop(run: str | Path, *, workspace: str | Path = "workspace") -> int:
         if time.monotonic() > deadline:
             raise TrainlaneError(f"The run {folder.name} was asked to stop {seconds} s ago, and has not yet.")
         time.sleep(0.2)
-    if activity.open_attempt(folder):
-        stop_unattended(folder, settings)
+    if launcher := activity.open_launcher(folder):
+        stop_unattended(launcher_for(settings.replace(cluster={"launcher": launcher})), folder, settings)
     return max(folder.checkpoint_steps(), default=0)

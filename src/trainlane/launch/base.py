@@ -2,12 +2,12 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 from trainlane.settings import Settings
-from trainlane.workspace import AttemptFolder
+from trainlane.workspace import AttemptFolder, RunFolder
 from trainlane.workspace.files import key_of
-from trainlane.workspace.records import Failure
+from trainlane.workspace.records import Failure, JobSpec, Outcome
 
 
 @dataclass(frozen=True)
@@ -76,3 +76,18 @@ class Launcher(Protocol):
 
     def cancel(self, job: Job) -> None:
         """Send the nodes SIGTERM and have the job removed. Does not wait."""
+
+
+@runtime_checkable
+class Delegate(Protocol):
+    """A launcher whose job follows and restarts its own nodes, and so needs nobody outside."""
+
+    def render(self, job: Job) -> str: ...
+
+    def check(self, job: Job) -> None: ...
+
+    def see_through(self, run: RunFolder, spec: JobSpec) -> tuple[AttemptFolder, Outcome]:
+        """Submit the stage, or attach to it. Gives the attempt that finished."""
+
+    def stop(self, run: RunFolder) -> None:
+        """Have the run's job save and end, or leave the queue, and wait for that."""

@@ -4,6 +4,7 @@ import contextlib
 import signal
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 from trainlane import console, host
@@ -42,6 +43,16 @@ def remove(launcher: Launcher, job: Job, seconds: float, meanwhile: Callable[[],
     while patiently(lambda: launcher.status(job), seconds) and time.monotonic() < deadline:
         meanwhile()
         time.sleep(min(launcher.poll_seconds, 0.5))
+
+
+def relay(log: Path, position: int) -> int:
+    """Pass on the whole lines of a log from this position. Gives the next."""
+    with contextlib.suppress(OSError), log.open("rb") as file:
+        file.seek(position)
+        lines, newline, _ = file.read().rpartition(b"\n")
+        position += len(lines + newline)
+        console.write((lines + newline).decode(errors="replace"))
+    return position
 
 
 class Follower:
@@ -165,12 +176,7 @@ class Follower:
         )
 
     def _relay_log(self) -> None:
-        """Pass on the whole lines that the first node has written since last time."""
-        with contextlib.suppress(OSError), self._folder.log(0).open("rb") as file:
-            file.seek(self._log_position)
-            lines, newline, _ = file.read().rpartition(b"\n")
-            self._log_position += len(lines + newline)
-            console.write((lines + newline).decode(errors="replace"))
+        self._log_position = relay(self._folder.log(0), self._log_position)
 
     def _scheduler_log(self, node: int) -> str:
         with contextlib.suppress(Unreachable, TrainlaneError):

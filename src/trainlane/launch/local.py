@@ -4,7 +4,6 @@ import contextlib
 import os
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -28,12 +27,6 @@ def _variables(job: Job, node: int, port: int) -> dict[str, str]:
         "PET_NODE_RANK": str(node),
         SHARED_HOST: str(job.folder.path),
     }
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 def _leftovers(job: Job) -> list[psutil.Process]:
@@ -69,7 +62,7 @@ class LocalLauncher:
     def submit(self, job: Job) -> None:
         if job.name in self._nodes:
             return
-        port, loopback = _free_port(), "lo0" if sys.platform == "darwin" else "lo"
+        port, loopback = host.free_port(), "lo0" if sys.platform == "darwin" else "lo"
         nodes = self._nodes[job.name] = []
         for node in range(job.settings.cluster.nodes):
             errors = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the launcher)

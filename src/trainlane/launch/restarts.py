@@ -8,8 +8,7 @@ import time
 from trainlane import console
 from trainlane.errors import Interrupted
 from trainlane.launch import diagnose, lease
-from trainlane.launch.base import Job, Launcher, job_for
-from trainlane.launch.choose import launcher_for
+from trainlane.launch.base import Delegate, Job, Launcher, job_for
 from trainlane.launch.follow import Follower, patiently, remove
 from trainlane.settings import Settings
 from trainlane.workspace import AttemptFolder, RunFolder
@@ -18,7 +17,15 @@ from trainlane.workspace.records import Attempt, Beat, Failure, JobSpec, Outcome
 _OPERATOR_PATIENCE = 200  # seconds that a PyTorchJob's workers wait for their master
 
 
-def run_job(launcher: Launcher, run: RunFolder, spec: JobSpec) -> tuple[AttemptFolder, Outcome]:
+class Preempted(Exception):
+    """The nodes were asked to stop, and the caller has said that it cannot outlast them."""
+
+
+def run_job(
+    launcher: Launcher | Delegate, run: RunFolder, spec: JobSpec, *, outlasts_preemption: bool = True
+) -> tuple[AttemptFolder, Outcome]:
+    if isinstance(launcher, Delegate):
+        return launcher.see_through(run, spec)
     settings = Settings.model_validate(spec.settings)
     failures: list[Failure] = []
     waited = 0
@@ -40,6 +47,8 @@ def run_job(launcher: Launcher, run: RunFolder, spec: JobSpec) -> tuple[AttemptF
             raise diagnose.as_error(job, failure, "The same error came twice, so another restart would not help.")
         limit = settings.cluster.max_restarts
         if failure.cause == "preempted":
+            if not outlasts_preemption:
+                raise Preempted(diagnose.describe(failure))
             plan = "Restarting; pre-emption does not count as a failure"
         elif failure.cause == "unstarted":
             waited += _OPERATOR_PATIENCE
@@ -56,10 +65,12 @@ def run_job(launcher: Launcher, run: RunFolder, spec: JobSpec) -> tuple[AttemptF
         job = None
 
 
-def stop_unattended(run: RunFolder, settings: Settings) -> None:
+def stop_unattended(launcher: Launcher | Delegate, run: RunFolder, settings: Settings) -> None:
     """End the job of a step that is gone. The run's stop request makes a follower do just that."""
+    if isinstance(launcher, Delegate):
+        launcher.stop(run)
+        return
     last = run.state().attempts[-1]
-    launcher = launcher_for(settings.replace(cluster={"launcher": last.launcher}))
     _close(run, Follower(launcher, Job(last.job, settings, run.attempt(last.name))).run())
 
 
@@ -88,9 +99,15 @@ def _find_live_job(launcher: Launcher, run: RunFolder, settings: Settings, spec:
             console.note(f"attaching to the running job {job.name}")
             return job
         patiently(lambda: launcher.cancel(job))
-    lease.revoke(run)
-    _close(run, Failure(cause="lost", message="lost the step that followed it"), unattended=True)
+    write_off(run)
     return None
+
+
+def write_off(run: RunFolder) -> None:
+    """Close the last attempt if its follower died before it could."""
+    if any(attempt.cause == "running" for attempt in run.state().attempts[-1:]):
+        lease.revoke(run)
+        _close(run, Failure(cause="lost", message="lost the step that followed it"), unattended=True)
 
 
 def _new_job(launcher: Launcher, run: RunFolder, settings: Settings, spec: JobSpec) -> Job:

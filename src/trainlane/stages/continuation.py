@@ -11,7 +11,7 @@ def _fixed(settings: Settings) -> dict[str, object]:
 
 
 def _earlier(run: RunFolder) -> Basis | None:
-    return run.state().basis if run.has_progress() else None
+    return run.state().basis if run.has_progress() or run.submission.exists() else None  # a job may save yet
 
 
 def _refuse(run: RunFolder, differences: list[str]) -> None:

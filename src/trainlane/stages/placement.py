@@ -20,7 +20,9 @@ def place(settings: Settings, run: RunFolder) -> Settings:
         return _fit_to_machine(settings)
     if settings.cluster.accelerator == "auto":
         console.note("the nodes get no GPUs; set cluster.accelerator to nvidia or amd for that")
-    settings = here.inherit(for_cluster(settings), run.workspace.root)
+    settings = for_cluster(settings)
+    if settings.cluster.on_kubernetes:
+        settings = here.inherit(settings, run.workspace.root)
     launcher, job = launcher_for(settings), job_for(run.attempt("train-1"), settings)
     patiently(lambda: launcher.check(job), 60)
     return settings

@@ -7,6 +7,7 @@ from typing import Any
 
 from trainlane import console
 from trainlane.data.sources import credentials
+from trainlane.launch.slurm.launcher import admit
 from trainlane.settings import dump, load
 from trainlane.settings.load import find_recipe
 from trainlane.settings.text import split_overrides
@@ -50,6 +51,7 @@ def plan(recipe: str, overrides: str, name: str, form: Mapping[str, Any]) -> str
         with secrets_of(settings, settings.model.secret):
             settings = base_model.check(settings)
         with claim(run, wait=1):
+            admit(run, settings)
             continuation.check_settings(run, settings)
             ticket = Ticket(name=run.name, owner=secrets.token_hex(8))
             Plan(owner=ticket.owner, settings=settings.model_dump(mode="json")).save(run.plan)

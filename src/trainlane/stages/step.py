@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from filelock import Timeout
 
 from trainlane import console, host
-from trainlane.errors import Interrupted, RunConflict, TrainlaneError, explain
+from trainlane.errors import Detached, Interrupted, RunConflict, TrainlaneError, explain
 from trainlane.launch.kubernetes import here
 from trainlane.settings import Settings
 from trainlane.stages import results
@@ -105,6 +105,6 @@ def step(name: str, ticket_text: str) -> Iterator[Step]:
                 with _stoppable(run, at_any_time=name in ("download", "shard")):
                     yield Step(workspace, run, Settings.model_validate(plan.settings))
             except Exception as error:
-                if not isinstance(error, RunConflict):
+                if not isinstance(error, RunConflict | Detached):
                     results.write_failure(run, str(explain(error) or repr(error)))
                 raise

@@ -8,7 +8,7 @@ from filelock import Timeout
 
 from trainlane.workspace.files import lock
 from trainlane.workspace.layout import RunFolder
-from trainlane.workspace.records import Attempt, Result
+from trainlane.workspace.records import Result
 
 _BETWEEN_STEPS = 1800  # a step's pod may wait this long for a machine, and no lock is held meanwhile
 
@@ -30,10 +30,12 @@ def is_followed(run: RunFolder) -> bool:
     return _is_held(run.step_lock) or _is_held(run.pipeline_lock)
 
 
-def open_attempt(run: RunFolder) -> Attempt | None:
-    """The last attempt, if no step has seen it end. Its job may outlive the step, unless it was a local one."""
-    attempts = run.state().attempts
-    return attempts[-1] if attempts and attempts[-1].cause == "running" and attempts[-1].launcher != "local" else None
+def open_launcher(run: RunFolder) -> str:
+    """The launcher of a job that no step has seen end. Such a job may outlive the step, unless it was a local one."""
+    if run.submission.exists():
+        return "slurm"
+    last = run.state().attempts[-1:]
+    return last[0].launcher if last and last[0].cause == "running" and last[0].launcher != "local" else ""
 
 
 def last_change(run: RunFolder) -> float:
@@ -51,7 +53,7 @@ def status(run: RunFolder) -> str:
     result = Result.peek(run.result)
     if result and run.result.stat().st_mtime >= run.plan.stat().st_mtime:
         return result.status
-    if open_attempt(run):
+    if open_launcher(run):
         return "unattended"
     is_on_cluster = not run.pipeline_log.exists()
     if is_on_cluster and time.time() - last_change(run) < _BETWEEN_STEPS and not run.stop_request.exists():

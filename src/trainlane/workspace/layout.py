@@ -76,6 +76,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.logs = path / "logs"
         self.pipeline_log = path / "logs/pipeline.log"  # of `trainlane run`; on a cluster KFP keeps the steps' logs
+        self.submission = path / "logs/slurm/submission.json"  # until somebody has seen that job end
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.code = path / "code"  # the nodes' copy of a user's script or task
