@@ -1,4 +1,4 @@
-from kfp.dsl import ClassificationMetrics, Dataset, Input, Metrics, Model, Output
+from kfp.dsl import HTML, ClassificationMetrics, Dataset, Input, Metrics, Model, Output
 
 from trainlane.components.base import component
 
@@ -10,11 +10,13 @@ def evaluate(
     model: Input[Model],
     metrics: Output[Metrics],
     confusion_matrix: Output[ClassificationMetrics],
+    report: Output[HTML],
 ) -> None:
-    """Evaluate the exported model on the nodes."""
+    """Evaluate the exported model on the nodes, and write the report."""
     from trainlane.stages import evaluate, pointers
 
-    scores = evaluate.evaluate(ticket, pointers.DatasetPointer.read(dataset), pointers.ModelPointer.read(model))
+    data, trained = pointers.DatasetPointer.read(dataset), pointers.ModelPointer.read(model)
+    scores = evaluate.evaluate(ticket, data, trained, report)
     metrics.metadata.update(scores.scalars)
     if scores.classes:
         confusion_matrix.log_confusion_matrix(scores.classes, scores.matrix)

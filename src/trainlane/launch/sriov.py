@@ -70,6 +70,8 @@ def objects(
         raise InputError(
             f"A port needs 1 or more virtual functions and an MTU of 1280 or more, not {functions} and {mtu}."
         )
+    if not namespace:
+        raise InputError("The SR-IOV networks need --namespace: the operator makes their attachments there.")
     made = []
     for rail in _rails(ports):
         policy = {

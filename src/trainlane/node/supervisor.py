@@ -15,9 +15,8 @@ from trainlane.node.torchrun import Torchrun, describe_exit, environment
 from trainlane.settings import Settings
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.layout import SHARED_HOST
-from trainlane.workspace.records import Beat, Cause, Failure, JobSpec, Lease, Outcome
+from trainlane.workspace.records import STOPPED_EARLY, Beat, Cause, Failure, JobSpec, Lease, Outcome
 
-STOPPED_EARLY = 75  # EX_TEMPFAIL: no scheduler may take a job that was stopped for a finished one
 _FROZEN_SECONDS = 20
 
 
@@ -53,7 +52,8 @@ class Supervisor:
         os.umask(0o002)  # the next job may run under another UID of the same group
         log = self._attempt.log(self._node)
         if log.exists():  # the operator has replaced a pod, but a rank cannot join a group that has formed
-            self._record("lost", "was replaced while the job ran")
+            if not self._attempt.node_failure(self._node).exists():  # the first container knew the cause
+                self._record("lost", "was replaced while the job ran")
             return 1
         log.touch()
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):

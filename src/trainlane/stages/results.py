@@ -1,18 +1,17 @@
-"""result.json, from the run's history."""
+"""result.json, from the run's history, and the report that goes with it."""
 
 import contextlib
+import shutil
+from pathlib import Path
 from typing import Any
 
+from trainlane import console
+from trainlane.errors import Interrupted, explain
+from trainlane.stages.pointers import Artifact
 from trainlane.workspace import RunFolder
-from trainlane.workspace.records import Result, RunState
-
-
-def _useful_share(state: RunState) -> float | None:
-    """Of the time that training jobs took, the part spent on steps that were kept."""
-    attempts = [attempt for attempt in state.attempts if attempt.stage == "train" and attempt.ended]
-    wall = sum((attempt.ended or 0) - attempt.started for attempt in attempts)
-    useful = sum(a.step_seconds * (1 - a.steps_lost / max(a.last_step - a.first_step, 1)) for a in attempts)
-    return round(useful / wall, 4) if wall > 0 else None
+from trainlane.workspace.files import write_text
+from trainlane.workspace.observations import useful_share
+from trainlane.workspace.records import Result
 
 
 def write(run: RunFolder, **fields: Any) -> Result:
@@ -25,11 +24,33 @@ def write(run: RunFolder, **fields: Any) -> Result:
         steps=state.trained_steps or max(run.checkpoint_steps(), default=0),
         resumed_from_step=trainings[-1].first_step if trainings else 0,
         attempts=state.attempts,
-        useful_time_share=_useful_share(state),
+        useful_time_share=useful_share(state.attempts),
         **fields,
     )
     result.save(run.result)
+    write_report(run)
     return result
+
+
+def write_report(run: RunFolder) -> None:
+    """Write report.html from what the run's folder holds. No fault of the report may change how the run ends."""
+    from trainlane.report import facts, page  # most steps never need jinja2
+
+    try:
+        write_text(run.report, page.of_run(facts.Facts(run)))
+    except Interrupted:
+        raise
+    except Exception as error:
+        console.warn(f"the report could not be written: {explain(error) or repr(error)}")
+        with contextlib.suppress(OSError):
+            run.report.unlink()  # it would tell of an earlier result
+
+
+def attach_report(run: RunFolder, artifact: Artifact) -> None:
+    """Copy the report to where KFP shows it."""
+    if run.report.exists():
+        Path(artifact.path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(run.report, artifact.path)
 
 
 def write_failure(run: RunFolder, message: str) -> None:

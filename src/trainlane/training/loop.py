@@ -1,5 +1,6 @@
 """The one training loop."""
 
+import contextlib
 import math
 import time
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from trainlane import console
 from trainlane.errors import TrainlaneError
 from trainlane.settings.sections.train import Train
-from trainlane.tasks.base import Task
+from trainlane.tasks.base import Task, Watching
 from trainlane.training import optim
 from trainlane.training.checkpoints import Checkpoints
 from trainlane.training.evaluation import evaluate
@@ -54,6 +55,7 @@ class Loop:
         self._checkpoints = Checkpoints(attempt, world, parallel, self._optimizer, self._scaler, train.keep_checkpoints)
         self._saved_at = time.monotonic()
         self._stopwatch = Stopwatch(attempt, world, parallel.model, task.unit)
+        self._side_stream = torch.cuda.Stream() if world.device.type == "cuda" else None
         self._tally = _Tally()
         self._progress = console.Progress("training", self.total)
         self._log: MetricsLog | None = None  # only rank 0 reports
@@ -119,8 +121,7 @@ class Loop:
                 self._monitor.enter("computing gradients")
                 self._stopwatch.backward(self._scaler.scale(loss * (part.is_real * world.size / guess)))
         self._monitor.enter("updating")
-        exchange.wait()
-        total, count, stop, save = shared.tolist()
+        total, count, stop, save = self._read(shared, exchange)
         self._scaler.unscale_(self._optimizer)
         if count != guess:
             self._parallel.scale_gradients(guess / max(count, 1))
@@ -132,6 +133,13 @@ class Loop:
         self._scaler.update()
         self._optimizer.zero_grad()
         return total, count, stop > 0, save > 0
+
+    def _read(self, shared: torch.Tensor, exchange: dist.Work) -> list[float]:
+        """On a stream of its own this needs only the forward pass to be over. The main stream would make the host
+        wait for the backward pass too, and leave the GPU idle until the next step was queued."""
+        with torch.cuda.stream(self._side_stream) if self._side_stream else contextlib.nullcontext():
+            exchange.wait()
+            return shared.tolist()
 
     def _is_due(self, step: int, steps: int, epochs: int) -> bool:
         return any(interval and step % interval == 0 for interval in (steps, epochs * self._per_epoch))
@@ -158,24 +166,21 @@ class Loop:
         if self._log is None:
             return
         tally = self._tally
-        tally.loss, tally.count, tally.seconds = (
-            tally.loss + loss,
-            tally.count + count,
-            tally.seconds + seconds,
-        )
-        mean, rate, epoch = (
-            tally.loss / max(tally.count, 1),
-            tally.count / tally.seconds,
-            step / self._per_epoch,
-        )
+        tally.loss += loss
+        tally.count += count
+        tally.seconds += seconds
+        mean, rate, epoch = tally.loss / max(tally.count, 1), tally.count / tally.seconds, step / self._per_epoch
         self._progress.update(step, f"epoch {epoch:.1f}, loss {mean:.3f}, {rate:,.0f} {self._task.unit}/s")
         if step == self.total or self._is_due(step, self._train.log_steps, 1):
-            self._log.add(
-                step=step,
-                epoch=epoch,
-                loss=mean,
-                learning_rate=self._optimizer.param_groups[0]["lr"],
-                throughput=rate,
-                memory_bytes=psutil.Process().memory_info().rss,
-            )
+            row = {
+                "step": step,
+                "epoch": epoch,
+                "loss": mean,
+                "learning_rate": self._optimizer.param_groups[0]["lr"],
+                "throughput": rate,
+                "memory_bytes": psutil.Process().memory_info().rss,
+            }
+            self._log.add(**row)
+            if isinstance(self._task, Watching):
+                self._task.logged(self._parallel.model, row)
             self._tally = _Tally()

@@ -1,10 +1,13 @@
 """A rank's life: it joins the others, does its part of a stage, and leaves with them."""
 
+import gc
+
 import torch.distributed as dist
 
 from trainlane.settings import Settings
 from trainlane.training import events, probe
 from trainlane.training.monitor import Monitor
+from trainlane.training.script import Script
 from trainlane.training.stages import Stages
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.records import JobSpec, Outcome
@@ -12,16 +15,27 @@ from trainlane.workspace.records import JobSpec, Outcome
 
 def run(attempt: AttemptFolder, monitor: Monitor) -> None:
     spec = JobSpec.load(attempt.spec)
-    world = probe.join(attempt, Settings.model_validate(spec.settings), strict=spec.stage != "doctor")
-    if spec.stage == "doctor":
-        outcome = Outcome(finished=True)
-    else:
-        stages = Stages(attempt, monitor, world)
-        outcome = stages.train() if spec.stage == "train" else stages.evaluate()
+    settings = Settings.model_validate(spec.settings)
+    if settings.train.script and spec.stage == "train":
+        Script(attempt, monitor).run()
+        return
+    world = probe.join(attempt, settings, strict=spec.stage != "doctor")
+    outcome = Outcome(finished=True) if spec.stage == "doctor" else _work(Stages(attempt, monitor, world), spec)
     if world.rank == 0:
-        if outcome.evaluation:
+        if outcome.evaluation and not spec.model:
             events.add_evaluation(attempt.run, outcome.evaluation)
         monitor.publish()
         outcome.save(attempt.outcome)
     dist.barrier()  # a rank that ends before the outcome exists counts as lost
     dist.destroy_process_group()
+
+
+def _work(stages: Stages, spec: JobSpec) -> Outcome:
+    if spec.stage == "evaluate":
+        return stages.evaluate()
+    outcome = stages.train()
+    if spec.then_evaluate and outcome.finished:
+        dist.barrier()  # for the export
+        gc.collect()
+        outcome.evaluation = stages.evaluate().evaluation
+    return outcome

@@ -119,7 +119,7 @@ def summarize(transports: Sequence[Transport]) -> tuple[str, str]:
     rest = f" For {_who(unknown, transports)} it is unavailable: {why}." if unknown else ""
     if not (rdma or tcp):
         return "Not exercised", f"The network was not exercised: no rank had a channel to another node.{rest}"
-    if not rdma and all(t.devices in (["lo"], ["lo0"]) for t in tcp):
+    if not rdma and all(t.is_loopback for t in tcp):
         return "TCP on loopback", "The nodes shared a machine and used TCP on loopback: the network was not exercised."
     parts = [f"{_who(group, transports)} used {_what(group)}" for group in (rdma, tcp) if group]
     text = ", but ".join(parts) + "."

@@ -12,7 +12,7 @@ from typing import Literal, TypeVar
 from pydantic import BaseModel, Field
 
 from trainlane.workspace.layout import AttemptFolder
-from trainlane.workspace.records import Record
+from trainlane.workspace.records import Attempt, Record
 
 SHARING_FIX = "Mount one ReadWriteMany volume, or one network file system, at the same path on every node."
 
@@ -63,6 +63,10 @@ class Transport(BaseModel):
     channels: int = 0
     gpudirect_channels: int = 0
     why_unavailable: str = ""
+
+    @property
+    def is_loopback(self) -> bool:
+        return self.devices in (["lo"], ["lo0"])
 
 
 class Survey(Record):
@@ -157,6 +161,14 @@ def keep(record: Record, path: Path) -> None:
     """Save if the disk allows. No measurement is worth a failed job."""
     with contextlib.suppress(OSError):
         record.save(path, durable=False)
+
+
+def useful_share(attempts: Iterable[Attempt]) -> float | None:
+    """Of the time that training jobs took, the part spent on steps that were kept. A script's steps are not timed."""
+    ended = [attempt for attempt in attempts if attempt.stage == "train" and attempt.ended]
+    wall = sum((attempt.ended or 0) - attempt.started for attempt in ended)
+    useful = sum(a.step_seconds * max(1 - a.steps_lost / max(a.last_step - a.first_step, 1), 0) for a in ended)
+    return round(useful / wall, 4) if wall > 0 and any(attempt.step_seconds for attempt in ended) else None
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:

@@ -10,10 +10,14 @@ class Network(Section):
     rdma_resource: Names = setting([], "Device resources for every pod, each as `NAME` or `NAME=COUNT`.")
     capabilities: Names = setting([], "Linux capabilities, such as `IPC_LOCK`. The restricted pod policy refuses them.")
     interfaces: Names = setting(
-        [], "The interfaces that carry training traffic, by name or as `hsn*`. Unset: the secondary ones."
+        [],
+        "The interfaces that carry training traffic, by name or as `hsn*`. Unset: the secondary ones.",
+        old="NETWORK_INTERFACE",
     )
     rdma: Literal["auto", "require", "off"] = setting(
-        "auto", "`require` fails rather than fall back to TCP; `off` forces TCP on the same interfaces."
+        "auto",
+        "`require` fails rather than fall back to TCP; `off` forces TCP on the same interfaces.",
+        old="ENABLE_RDMA",
     )
     traffic_class: int | None = setting(
         None, "RoCE's traffic class, as the switches expect it: DSCP x 4 plus the ECN bits.", ge=0, le=255

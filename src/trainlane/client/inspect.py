@@ -1,0 +1,83 @@
+"""Looks at machines before a run, and at runs afterwards."""
+
+import html
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainlane.client.display import shown_on_stderr
+from trainlane.client.here import find_run
+from trainlane.client.request import Overrides, Recipe, explained, override_items
+from trainlane.errors import InputError
+from trainlane.report import comparison, plain, verdict
+from trainlane.report.facts import Facts
+from trainlane.settings import load
+from trainlane.stages.doctor import Diagnosis, examine_here, examine_nodes
+from trainlane.workspace import Workspace
+from trainlane.workspace.files import write_text
+
+
+@dataclass(frozen=True)
+class Page:
+    """A report or a comparison. A notebook shows the page, and `print` its gist."""
+
+    text: str = field(repr=False)
+    html: str = field(repr=False)
+    path: Path | None
+
+    def __str__(self) -> str:
+        return self.text
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the page's styles and the notebook's apart.
+        style = "width: 100%; height: 900px; border: 0"
+        return f'<iframe sandbox title="Trainlane" style="{style}" srcdoc="{html.escape(self.html)}"></iframe>'
+
+
+def _saved(text: str, page: str, path: Path | None) -> Page:
+    if path is not None:
+        if path.suffix.lower() not in (".html", ".htm") or path.is_dir() or not path.parent.is_dir():
+            raise InputError(f"Cannot write {path}. Name an .html file in a folder that exists.")
+        write_text(path, page)
+    return Page(text, page, path)
+
+
+@explained()
+def report(run: str | Path, *, workspace: str | Path = "workspace", output: str | Path | None = None) -> Page:
+    """Write a run's report again, from what its folder now holds. The run may still be going."""
+    from trainlane.report import page  # jinja2 would slow every other command
+
+    facts = Facts(find_run(run, workspace))
+    path = facts.run.report if output is None else Path(output)
+    return _saved(plain.statements(verdict.statements(facts)), page.of_run(facts), path)
+
+
+@explained()
+def compare(
+    runs: Sequence[str | Path], *, workspace: str | Path = "workspace", output: str | Path | None = None
+) -> Page:
+    """Set runs side by side: their results, their speed, and the settings that differ."""
+    from trainlane.report import page
+
+    if isinstance(runs, str | Path) or len(runs) < 2:
+        raise InputError("Name two or more runs to compare. `trainlane runs` lists them.")
+    found = [Facts(find_run(run, workspace)) for run in runs]
+    return _saved(plain.tables(comparison.tables(found)), page.of_comparison(found), Path(output) if output else None)
+
+
+@explained()
+def doctor(
+    recipe: Recipe,
+    overrides: Overrides = (),
+    *,
+    workspace: str | Path = "workspace",
+    here: bool = False,
+    sysfs: str | Path | None = None,
+) -> Diagnosis:
+    """Check the nodes that the recipe would get, or only this machine. Faults are findings, and raise nothing."""
+    space = Workspace.at(workspace)
+    settings = load(str(recipe), override_items(overrides), folders=[Path.cwd(), space.root])
+    if here or sysfs is not None:
+        return examine_here(settings, space, None if sysfs is None else Path(sysfs).expanduser())
+    with shown_on_stderr():
+        return examine_nodes(settings, space)

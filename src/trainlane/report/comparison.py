@@ -1,0 +1,68 @@
+"""Runs side by side."""
+
+from collections.abc import Sequence
+
+from trainlane import console
+from trainlane.report import learning, verdict, words
+from trainlane.report.charts import Chart
+from trainlane.report.facts import Facts
+from trainlane.report.words import Table
+from trainlane.workspace.observations import useful_share
+
+
+def _names(runs: Sequence[Facts]) -> list[str]:
+    """Runs of different workspaces may share a name."""
+    names = [facts.run.name for facts in runs]
+    return [f"{name} ({place})" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
+
+
+def _figures(facts: Facts, first: Facts) -> dict[str, str]:
+    _, transport, speed = verdict.statements(facts)
+    rate, share, bandwidth = facts.throughput, useful_share(facts.trainings), facts.probe.bus_bandwidth
+    throughput = f"{words.number(rate)} {facts.unit}/s" if rate else ""
+    if rate and facts is not first and first.throughput and facts.unit == first.unit:
+        throughput += f" ({rate / first.throughput:.2f}x)"
+    return {
+        "throughput": throughput,
+        "speed": speed.headline,
+        "transport": transport.headline,
+        "all-reduce": f"{console.size(bandwidth)}/s" if bandwidth else "",
+        "ranks": str(facts.trainings[-1].world_size) if facts.trainings else "",
+        "steps": f"{facts.steps:,}",
+        "training time": words.duration(facts.training_seconds) if facts.training_seconds else "",
+        "useful time": f"{share:.0%}" if share else "",
+        "attempts": str(len(facts.trainings)),
+        "data digest": facts.data_digest,
+    }
+
+
+def _rows(columns: Sequence[dict[str, str]]) -> list[list[str]]:
+    names = dict.fromkeys(name for column in columns for name in column)
+    rows = [[name, *(column.get(name, "") for column in columns)] for name in names]
+    return [row for row in rows if any(row[1:])]
+
+
+def tables(runs: Sequence[Facts]) -> tuple[Table, Table]:
+    """The results, and the settings and versions that differ."""
+    scores = [{words.label(name): words.score(name, value) for name, value in f.scores.items()} for f in runs]
+    results = [["status", *(facts.status for facts in runs)], *_rows(scores)]
+    results += _rows([_figures(facts, runs[0]) for facts in runs])
+    digests = {facts.data_digest for facts in runs if facts.scores}
+    note = "The runs had different data, so their scores may not be comparable." * (len(digests) > 1)
+    inputs = [
+        {key: words.setting_text(value) for key, value in facts.settings.items()}
+        | {f"{name} version": text for survey in facts.surveys[:1] for name, text in survey.versions.items()}
+        for facts in runs
+    ]
+    differing = [row for row in _rows(inputs) if len(set(row[1:])) > 1]
+    same = "The settings are the same." * (not differing)
+    return Table(["Run", *_names(runs)], results, note), Table(["Setting", *_names(runs)], differing, same)
+
+
+def curves(runs: Sequence[Facts]) -> list[Chart]:
+    unit = " or ".join(dict.fromkeys(facts.unit for facts in runs))
+    found = [
+        learning.metric_chart(name, {n: f.curves.get(name, []) for n, f in zip(_names(runs), runs, strict=True)}, unit)
+        for name in ("loss", "eval_loss", "eval_accuracy", "eval_perplexity", "throughput", "learning_rate")
+    ]
+    return list(filter(None, found))

@@ -1,0 +1,100 @@
+"""A run in three statements: how it ended, what carried its traffic, and what limited its speed."""
+
+from trainlane import console
+from trainlane.report import speed, words
+from trainlane.report.facts import Facts
+from trainlane.report.words import Statement
+from trainlane.workspace import nccl_log
+from trainlane.workspace.observations import Level, merged
+
+_MAIN_SCORES = ("accuracy", "perplexity", "loss")
+
+
+def statements(facts: Facts) -> list[Statement]:
+    is_tcp = any(t.kind == "tcp" and not t.is_loopback for t in facts.transports)
+    return [_result(facts), _transport(facts), speed.limit(facts.splits, facts.settings, is_tcp=is_tcp)]
+
+
+def main_score(facts: Facts) -> str | None:
+    """The name of the figure that the run is judged by."""
+    names = (facts.settings.get("gate.metric"), *_MAIN_SCORES, *sorted(facts.scores.keys() - {"samples"}))
+    return next((name for name in names if name in facts.scores), None)
+
+
+def _result(facts: Facts) -> Statement:
+    result, steps = facts.result, console.count(facts.steps, "step")
+    if result is None:
+        text = f"The run has no result after {steps}: it is still going, or was killed."
+        return Statement("Result", "Not finished", text, "The same name continues a run that was killed.", "warning")
+    if result.status == "failed":
+        cause, _, advice = (result.error or "No cause was recorded.").partition("\n")
+        is_stopped = bool(facts.attempts) and facts.attempts[-1].cause == "stopped"
+        return Statement("Result", "Stopped" if is_stopped else "Failed", cause, advice, "error")
+    restarts = sum(attempt.cause != "finished" for attempt in facts.trainings)
+    text = f"Trained for {steps}" if facts.steps else "Ran to its end"
+    text += f" on {console.count(result.world_size, 'rank')}" + f", with {console.count(restarts, 'restart')}" * bool(
+        restarts
+    )
+    headline = result.status.capitalize()
+    if name := main_score(facts):
+        figure = f"{words.label(name)} {words.score(name, facts.scores[name])}"
+        headline += f": {figure}"
+        text += f", and reached {figure}"
+        if samples := facts.scores.get("samples"):
+            text += f" on {console.count(int(samples), 'evaluation sample')}"
+        if (before := facts.scores.get(f"base_{name}")) is not None:
+            text += f", where the base model has {words.score(name, before)}"
+    gate = result.error or ""
+    if result.gate:
+        gate = f"The gate {'passed' if result.gate.passed else 'refused'} the model: {result.gate.reason.rstrip('.')}."
+        gate += f" It is published as {result.gate.published}." * bool(result.gate.published)
+    return Statement(
+        "Result", headline, f"{text}. {gate}".strip(), level="ok" if result.status == "succeeded" else "error"
+    )
+
+
+def _transport(facts: Facts) -> Statement:
+    if not facts.surveys:
+        return Statement("Transport", "Not exercised", "No node got as far as using the network.")
+    headline, text = nccl_log.summarize(facts.transports)
+    if not facts.transports and facts.settings.get("cluster.nodes") == 1:
+        headline, text = "Not exercised", "The network was not exercised: the run had one node."
+    elif not facts.transports and facts.settings.get("train.script"):
+        text = "The transport is unavailable: the script left no NCCL log, and gloo keeps none."
+    counted, agrees = _counters(facts)
+    if bandwidth := facts.probe.bus_bandwidth:
+        counted += f" Pre-flight's all-reduce reached {console.size(bandwidth)}/s."
+    about = [f for f in facts.findings if f.check in ("rdma", "transport", "slow-node", "variables", "interfaces")]
+    faults = [(where, finding) for where, finding in merged(about) if finding.level != "ok"]
+    advice = " ".join(
+        f"{where.capitalize()}: {finding}" if where else str(finding).removeprefix(text).strip()
+        for where, finding in faults[:2]
+    )
+    is_used = any(t.kind in ("rdma", "tcp") and not t.is_loopback for t in facts.transports)
+    level: Level | None = faults[0][1].level if faults else "warning" if not agrees else "ok" if is_used else None
+    return Statement("Transport", headline, text + counted, advice, level)
+
+
+def _sent(facts: Facts, ending: str) -> float | None:
+    """What all nodes' counters of this name rose by, or None where no node has one."""
+    columns = (column for node in facts.hardware.values() for name, column in node.items() if name.endswith(ending))
+    totals = [column.total for column in columns]
+    return sum(totals) if totals else None
+
+
+def _counters(facts: Facts) -> tuple[str, bool]:
+    """What the counters say to the ranks' claim, and whether they bear it out."""
+    part = f" on the first {len(facts.hardware)} nodes" * (len(facts.hardware) < len(facts.surveys))
+    if any(transport.kind == "rdma" for transport in facts.transports):
+        if (sent := _sent(facts, "_rdma_sent_bytes_per_s")) is None:
+            return " The RDMA port counters are unavailable.", True
+        if not sent:
+            return " But the RDMA port counters did not move, so they do not confirm it.", False
+        return f" The RDMA port counters confirm it: {console.size(sent)} sent{part}.", True
+    used = {device for t in facts.transports if t.kind == "tcp" and not t.is_loopback for device in t.devices}
+    if not facts.transports:
+        used = {name for survey in facts.surveys for name in survey.interfaces}
+    moved = [
+        f"{console.size(n)} sent on {name}" for name in sorted(used) if (n := _sent(facts, f"{name}_tx_bytes_per_s"))
+    ]
+    return f" The counters show {' and '.join(moved)}{part}." * bool(moved), True

@@ -1,0 +1,67 @@
+"""Figures and foreign text as the report shows them."""
+
+import re
+from dataclasses import dataclass
+
+from trainlane.workspace.observations import Level
+
+_UNPRINTABLE = re.compile(r"\x1b\[[\d;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Statement:
+    """One part of the verdict."""
+
+    topic: str
+    headline: str
+    text: str
+    advice: str = ""
+    level: Level | None = None  # None where it is neither good nor bad
+
+    def __str__(self) -> str:
+        return f"{self.text} {self.advice}".strip()
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+    note: str = ""
+
+    def trimmed(self) -> "Table":
+        """Without the columns that are empty throughout."""
+        kept = [index for index in range(len(self.header)) if any(row[index] for row in self.rows)]
+        return Table([self.header[i] for i in kept], [[row[i] for i in kept] for row in self.rows], self.note)
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub("", text)
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def score(name: str, value: float) -> str:
+    return f"{value:.2%}" if name.endswith("accuracy") and 0 <= value <= 1 else number(value)
+
+
+def label(name: str) -> str:
+    return name.replace("top5", "top-5").replace("_", " ")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.{1 if seconds < 0.01 else 0}f} ms"
+    if seconds < 100:
+        return f"{seconds:.{1 if seconds < 10 else 0}f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def setting_text(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key}: {setting_text(item)}" for key, item in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(setting_text, value))
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
