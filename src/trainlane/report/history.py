@@ -77,6 +77,7 @@ def data_notes(facts: Facts) -> list[tuple[str, str]]:
 
 def provenance(facts: Facts) -> dict[str, str]:
     basis, first = facts.run.state().basis, facts.surveys[0] if facts.surveys else None
+    variables = first.environment.items() if first else ()
     found = {
         "Data": facts.settings.get("data.source"),
         "Data digest": facts.data_digest,
@@ -85,7 +86,7 @@ def provenance(facts: Facts) -> dict[str, str]:
         "Launcher": facts.attempts and facts.attempts[-1].launcher,
         "Image": (first and first.image) or facts.settings.get("cluster.image") or "none",
         "Versions": first and ", ".join(map(" ".join, first.versions.items())),
-        "Fabric variables": first and "\n".join(map("=".join, first.environment.items())),
+        "Fabric variables": "\n".join(f"{name}={value}" for name, value in variables if name != "NCCL_DEBUG_FILE"),
     }
     return {name: str(value) for name, value in found.items() if value}
 

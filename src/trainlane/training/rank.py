@@ -1,7 +1,5 @@
 """A rank's life: it joins the others, does its part of a stage, and leaves with them."""
 
-import gc
-
 import torch.distributed as dist
 
 from trainlane.settings import Settings
@@ -33,9 +31,4 @@ def run(attempt: AttemptFolder, monitor: Monitor) -> None:
 def _work(stages: Stages, spec: JobSpec) -> Outcome:
     if spec.stage == "evaluate":
         return stages.evaluate()
-    outcome = stages.train()
-    if spec.then_evaluate and outcome.finished:
-        dist.barrier()  # for the export
-        gc.collect()
-        outcome.evaluation = stages.evaluate().evaluation
-    return outcome
+    return stages.train()

@@ -15,6 +15,7 @@ from trainlane import host
 from trainlane.data.order import mix
 from trainlane.errors import InputError
 from trainlane.settings import Settings
+from trainlane.training.binding import bind
 from trainlane.workspace.layout import SHARED_HOST
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -36,7 +37,7 @@ class World:
         else:
             neighbours, place = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
         device = _device(settings.cluster.accelerator, place, neighbours)
-        cores = max(host.cpu_count() // neighbours, 1)
+        cores = bind(settings, place) or max(host.cpu_count() // neighbours, 1)
         if device.type == "cuda":
             torch.cuda.set_device(device)
             torch.backends.cudnn.benchmark = True
