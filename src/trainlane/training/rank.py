@@ -1,5 +1,7 @@
 """A rank's life: it joins the others, does its part of a stage, and leaves with them."""
 
+import gc
+
 import torch.distributed as dist
 
 from trainlane.settings import Settings
@@ -31,4 +33,9 @@ def run(attempt: AttemptFolder, monitor: Monitor) -> None:
 def _work(stages: Stages, spec: JobSpec) -> Outcome:
     if spec.stage == "evaluate":
         return stages.evaluate()
-    return stages.train()
+    outcome = stages.train()
+    if spec.then_evaluate and outcome.finished:
+        dist.barrier()  # for the export
+        gc.collect()
+        outcome.evaluation = stages.evaluate().evaluation
+    return outcome
