@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,9 @@ def write(path: Path, definition: Any = pipeline) -> None:
                 if "constant" in mount and "pvcNameParameter" in mount:
                     del mount["pvcNameParameter"]  # it repeats the constant, and old servers refuse it
     compiler.Compiler().compile(definition, str(path))
+    # The compiler repeats each default in a comment, and breaks the file with one of several lines.
+    header, start, rest = path.read_text(encoding="utf-8").partition("\ncomponents:\n")
+    path.write_text(re.sub(r"(?m)^(?!#)", "# ", header) + start + rest, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -51,6 +51,10 @@ components:
           artifactType:
             schemaTitle: system.Metrics
             schemaVersion: 0.0.1
+        report:
+          artifactType:
+            schemaTitle: system.HTML
+            schemaVersion: 0.0.1
   comp-plan:
     executorLabel: exec-plan
     inputDefinitions:
@@ -177,10 +181,11 @@ deploymentSpec:
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef evaluate(\n    ticket: str,\n    dataset: Input[Dataset],\n \
           \   model: Input[Model],\n    metrics: Output[Metrics],\n    confusion_matrix:\
-          \ Output[ClassificationMetrics],\n) -> None:\n    \"\"\"Evaluate the exported\
-          \ model on the nodes.\"\"\"\n    from trainlane.stages import evaluate,\
-          \ pointers\n\n    scores = evaluate.evaluate(ticket, pointers.DatasetPointer.read(dataset),\
-          \ pointers.ModelPointer.read(model))\n    metrics.metadata.update(scores.scalars)\n\
+          \ Output[ClassificationMetrics],\n    report: Output[HTML],\n) -> None:\n\
+          \    \"\"\"Evaluate the exported model on the nodes, and write the report.\"\
+          \"\"\n    from trainlane.stages import evaluate, pointers\n\n    data, trained\
+          \ = pointers.DatasetPointer.read(dataset), pointers.ModelPointer.read(model)\n\
+          \    scores = evaluate.evaluate(ticket, data, trained, report)\n    metrics.metadata.update(scores.scalars)\n\
           \    if scores.classes:\n        confusion_matrix.log_confusion_matrix(scores.classes,\
           \ scores.matrix)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'

@@ -2,6 +2,7 @@
 
 from trainlane.client.cluster import compile, render, setup
 from trainlane.client.here import predict, prepare, run
+from trainlane.client.inspect import Diagnosis, Page, compare, doctor, report
 from trainlane.client.published import ModelVersion, models, rollback
 from trainlane.client.running import RunSummary, logs, runs, stop
 from trainlane.client.server import PipelineRun, Schedule, Server
@@ -9,8 +10,10 @@ from trainlane.errors import InputError, Rejected, TrainlaneError
 from trainlane.workspace.records import Result
 
 __all__ = [
+    "Diagnosis",
     "InputError",
     "ModelVersion",
+    "Page",
     "PipelineRun",
     "Rejected",
     "Result",
@@ -18,12 +21,15 @@ __all__ = [
     "Schedule",
     "Server",
     "TrainlaneError",
+    "compare",
     "compile",
+    "doctor",
     "logs",
     "models",
     "predict",
     "prepare",
     "render",
+    "report",
     "rollback",
     "run",
     "runs",
