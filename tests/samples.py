@@ -8,6 +8,8 @@ import tarfile
 import numpy as np
 from PIL import Image
 
+from trainlane import client
+from trainlane.data.shards.format import MANIFEST, Manifest
 from trainlane.data.shards.reader import SplitReader
 
 
@@ -69,3 +71,17 @@ def stored(dataset, split="train"):
     reader = SplitReader(dataset, split)
     read = reader.read(np.arange(reader.split.samples))
     return [(bytes(read.content(row)), int(read.labels[row])) for row in range(len(read))]
+
+
+def prepared(source, space, *overrides):
+    return client.prepare("quickstart", [f"data.source={source}", *overrides], workspace=space.root)
+
+
+def manifest(dataset):
+    return Manifest.load(dataset / MANIFEST)
+
+
+def saved(image, kind, **options):
+    stream = io.BytesIO()
+    image.save(stream, kind, **options)
+    return stream.getvalue()

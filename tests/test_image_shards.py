@@ -1,4 +1,3 @@
-import hashlib
 import io
 import json
 import os
@@ -10,6 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import webdataset
+import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -46,7 +46,7 @@ def test_idx_becomes_shuffled_shards_that_stock_webdataset_reads(space, tmp_path
     for shard in splits["train"]["shards"]:
         content = (dataset / shard["name"]).read_bytes()
         assert len(content) == shard["bytes"] <= 50_000
-        assert hashlib.sha256(content).hexdigest() == shard["sha256"]
+        assert xxhash.xxh3_128_hexdigest(content) == shard["xxh128"]
 
 
 @pytest.mark.parametrize("hundred", [False, True])

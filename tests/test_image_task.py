@@ -5,9 +5,14 @@ import torchvision
 from safetensors.torch import save_file
 from torchvision.transforms.v2 import functional as reference
 
+from tests import samples
 from trainlane.data.order import mix
+from trainlane.data.shards.reader import SplitReader
 from trainlane.errors import InputError
+from trainlane.settings import load
+from trainlane.tasks.base import Context
 from trainlane.tasks.image import BUILT_IN_MODELS, models, transforms
+from trainlane.tasks.image.task import ImageClassification
 
 SEEDS = mix(np.arange(400))
 
@@ -78,3 +83,24 @@ def test_evaluation_sees_what_torchvision_gives():
     ours = transforms.Normalise(steps)(torch.from_numpy(steps.fit(pixels))[None])[0]
     resized = reference.center_crop(reference.resize(torch.from_numpy(pixels).permute(2, 0, 1), [256]), [224])
     assert torch.allclose(ours, reference.normalize(resized / 255, steps.mean, steps.std), atol=1e-5)
+
+
+def task_for(dataset, *overrides):
+    return ImageClassification(Context(load("quickstart", overrides), samples.manifest(dataset), None))
+
+
+def everything(dataset, split="train"):
+    reader = SplitReader(dataset, split)
+    return reader.read(np.arange(reader.split.samples))
+
+
+def test_a_loaded_model_brings_its_own_preprocessing(space, digits, tmp_path):
+    grey = task_for(samples.prepared(digits, space))
+    model = grey.build()
+    grey.export(model, model.state_dict(), tmp_path)
+    colour = samples.prepared(samples.class_folders(tmp_path / "in", dict.fromkeys("abcd", 2), (20, 20)), space)
+    task = task_for(colour)
+    model = task.load(tmp_path)
+    batch = task.collate(everything(colour), None)
+    assert batch["pixels"].shape == (4, 12, 12, 1)
+    assert task.measure(model, batch)["seen"].tolist() == [1] * 4

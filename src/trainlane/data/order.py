@@ -20,7 +20,7 @@ Ids = NDArray[np.int64]
 # Stored checkpoints continue in this order, so neither these figures nor `mix` may change.
 _BLOCK_BYTES = 4 << 20
 _WINDOW_BYTES = 128 << 20
-_LANE_BYTES = (256 << 10, 2 << 20)
+_LANE_BYTES = (512 << 10, 2 << 20)
 _MIN_BLOCKS = 8
 
 

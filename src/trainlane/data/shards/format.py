@@ -33,20 +33,26 @@ def checksum_seeds(rows: NDArray[np.void]) -> list[int]:
     return seeds
 
 
-def index_path(shard: Path) -> Path:
-    return shard.with_suffix(".idx")
+def index_path(dataset: Path, shard_name: str) -> Path:
+    return (dataset / shard_name).with_suffix(".idx")
 
 
 class Shard(BaseModel):
     name: str
     samples: int
-    bytes: int
-    sha256: str
+    bytes: int  # of its samples' records, where a tar is read in place; else of the file
+    xxh128: str  # of the whole file, as `xxhsum -H2` prints it
+    path: str = ""  # of a tar that is read in place: absolute, or relative to the dataset's folder
+
+    def file(self, dataset: Path) -> Path:
+        return dataset / (self.path or self.name)
 
 
 class Split(BaseModel):
     samples: int
     shards: list[Shard]
+    stride: int = 1  # sample k is the one stored at k * stride % samples, which mixes tars that came sorted
+    selection: str = ""  # for tars that are read in place, a digest of which samples count, and of their labels
 
     @property
     def bytes(self) -> int:
@@ -65,4 +71,8 @@ class Manifest(Record):
     @property
     def digest(self) -> str:
         """Equal for two datasets exactly when they hold the same shards and classes."""
-        return key_of(self.classes, {name: [s.sha256 for s in split.shards] for name, split in self.splits.items()})
+        splits = {
+            name: [split.stride, split.selection, *(shard.xxh128 for shard in split.shards)]
+            for name, split in self.splits.items()
+        }
+        return key_of(self.classes, splits)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn, Self
@@ -11,8 +12,10 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from trainlane.data.order import Ids
-from trainlane.data.shards.format import DAMAGED, INDEX, MANIFEST, Manifest, checksum_seeds, index_path
+from trainlane.data.shards.format import DAMAGED, INDEX, MANIFEST, Manifest, Shard, checksum_seeds, index_path
 from trainlane.errors import TrainlaneError
+
+_MAX_START = 1 << 43  # a file system may refuse to seek further
 
 
 @dataclass(frozen=True)
@@ -46,21 +49,31 @@ class Samples:
         return views[self.offsets + self.lengths - size]
 
 
-def _damaged(path: Path, problem: str) -> NoReturn:
+def _damaged(dataset: Path, path: Path, problem: str) -> NoReturn:
     with contextlib.suppress(OSError):
-        (path.parent / DAMAGED).write_text(f"{path.name} {problem}\n")
-    raise TrainlaneError(f"The shard {path} {problem}. Run again to have the dataset written afresh.")
+        (dataset / DAMAGED).write_text(f"{path.name} {problem}\n", errors="backslashreplace")
+    remedy = "Run again to have the dataset written afresh"
+    if path.parent != dataset:
+        remedy = "It is read in place, so it must stay as it was, and be at this path on every node"
+    raise TrainlaneError(f"The shard {path} {problem}. {remedy}.")
 
 
 def check_sizes(folder: Path, manifest: Manifest) -> None:
     """Find missing and cut files at once. Wrong bytes are found as they are read."""
     for shard in (shard for split in manifest.splits.values() for shard in split.shards):
-        path = folder / shard.name
-        for file, expected in ((path, shard.bytes), (index_path(path), shard.samples * INDEX.itemsize)):
+        sizes = {index_path(folder, shard.name): shard.samples * INDEX.itemsize}
+        if not shard.path:  # a change in the others gives another dataset
+            sizes[shard.file(folder)] = shard.bytes
+        for file, expected in sizes.items():
             if not file.exists():
-                _damaged(file, "is missing")
+                _damaged(folder, file, "is missing")
             if (size := file.stat().st_size) != expected:
-                _damaged(file, f"is cut or damaged: it has {size:,} bytes instead of {expected:,}")
+                _damaged(folder, file, f"is cut or damaged: it has {size:,} bytes instead of {expected:,}")
+
+
+def _runs(continues: NDArray[np.bool_]) -> Iterator[tuple[int, int]]:
+    """The bounds of each run, given for every item but the first whether it continues the one before."""
+    return itertools.pairwise([0, *(np.flatnonzero(~continues) + 1).tolist(), len(continues) + 1])
 
 
 class SplitReader:
@@ -68,56 +81,53 @@ class SplitReader:
 
     def __init__(self, folder: Path, split: str) -> None:
         self.split = Manifest.load(folder / MANIFEST).splits[split]
-        self._paths = [folder / shard.name for shard in self.split.shards]
+        self.sample_bytes = self.split.bytes // self.split.samples
+        self._folder = folder
         self._firsts = np.cumsum([0, *(shard.samples for shard in self.split.shards)])
 
-    @property
-    def sample_bytes(self) -> int:
-        return self.split.bytes // self.split.samples
-
     def read(self, ids: Ids) -> Samples:
-        """Each run of consecutive numbers within a shard costs one read."""
-        shards = np.searchsorted(self._firsts, ids, side="right") - 1
-        breaks = np.flatnonzero((np.diff(ids) != 1) | (np.diff(shards) != 0)) + 1
-        runs = list(itertools.pairwise([0, *breaks.tolist(), len(ids)])) if len(ids) else []
-        rows = np.empty(len(ids), INDEX)
-        for first, last in runs:
-            rows[first:last] = self._rows(shards[first], ids[first], last - first)
-        ends = np.cumsum(rows["size"], dtype=np.int64)
-        starts = ends - rows["size"]
-        buffer = np.empty(rows["size"].sum(), np.uint8)
-        for first, last in runs:
-            self._fill(self._paths[shards[first]], rows[first:last], buffer[starts[first] : ends[last - 1]].data)
-        return Samples(
-            buffer,
-            ids,
-            starts + rows["offset"],
-            rows["length"].astype(np.int64),
-            rows["label"].astype(np.int64),
-        )
+        """Each run of neighbours in a shard costs one read of the index, and one of the shard."""
+        if not len(ids):
+            return Samples(np.empty(0, np.uint8), ids, ids, ids, ids)
+        places = ids * self.split.stride % self.split.samples
+        stored_order = np.argsort(places, kind="stable")
+        places = places[stored_order]
+        numbers = np.searchsorted(self._firsts, places, side="right") - 1
+        groups = [(self.split.shards[numbers[a]], slice(a, b)) for a, b in _runs(np.diff(numbers) == 0)]
+        places -= self._firsts[numbers]
+        rows = np.concatenate([self._rows(shard, places[group]) for shard, group in groups])
+        bounds = np.concatenate([[0], np.cumsum(rows["size"], dtype=np.int64)])
+        buffer = np.empty(bounds[-1], np.uint8)
+        for shard, group in groups:
+            self._fill(shard.file(self._folder), rows[group], buffer[bounds[group.start] : bounds[group.stop]])
+        columns = np.empty((3, len(ids)), np.int64)
+        columns[:, stored_order] = bounds[:-1] + rows["offset"], rows["length"], rows["label"]
+        return Samples(buffer, ids, *columns)
 
-    def _rows(self, shard: int, first: int, count: int) -> NDArray[np.void]:
-        path = index_path(self._paths[shard])
+    def _read(self, path: Path, pieces: Iterable[tuple[int, memoryview]]) -> None:
         try:
-            rows = np.fromfile(path, INDEX, count, offset=(first - self._firsts[shard]) * INDEX.itemsize)
+            with path.open("rb", buffering=0) as file:
+                for start, into in pieces:
+                    file.seek(start)
+                    while len(into):
+                        into = into[file.readinto(into) or _damaged(self._folder, path, "is cut short") :]
         except FileNotFoundError:
-            _damaged(path, "is missing")
-        if len(rows) != count or rows["size"].sum() + rows["start"][0] > self.split.shards[shard].bytes:
-            _damaged(path, "is cut or damaged")
-        if (np.diff(rows["start"]) != rows["size"][:-1]).any():
-            _damaged(path, "is corrupt")
+            _damaged(self._folder, path, "is missing")
+
+    def _rows(self, shard: Shard, places: Ids) -> NDArray[np.void]:
+        path, rows = index_path(self._folder, shard.name), np.empty(len(places), INDEX)
+        runs = _runs(np.diff(places) == 1)
+        self._read(path, ((int(places[a]) * INDEX.itemsize, rows[a:b].view(np.uint8).data) for a, b in runs))
+        if rows["size"].max() > shard.bytes or rows["start"].max() > _MAX_START:
+            _damaged(self._folder, path, "is corrupt")
         return rows
 
-    def _fill(self, path: Path, rows: NDArray[np.void], into: memoryview) -> None:
-        try:
-            with path.open("rb") as file:
-                file.seek(int(rows["start"][0]))
-                if file.readinto(into) != len(into):
-                    _damaged(path, "is cut short")
-        except FileNotFoundError:
-            _damaged(path, "is missing")
-        bounds = itertools.pairwise([0, *np.cumsum(rows["size"]).tolist()])
-        found = map(xxh3_64_intdigest, (into[start:end] for start, end in bounds), checksum_seeds(rows))
+    def _fill(self, path: Path, rows: NDArray[np.void], into: NDArray[np.uint8]) -> None:
+        starts, sizes, view = rows["start"], rows["size"], into.data
+        bounds = [0, *np.cumsum(sizes).tolist()]
+        runs = _runs(starts[1:] == starts[:-1] + sizes[:-1])
+        self._read(path, ((int(starts[a]), view[bounds[a] : bounds[b]]) for a, b in runs))
+        found = map(xxh3_64_intdigest, (view[a:b] for a, b in itertools.pairwise(bounds)), checksum_seeds(rows))
         wrong = np.flatnonzero(np.fromiter(found, np.uint64, len(rows)) != rows["checksum"])
         if len(wrong):
-            _damaged(path, f"is corrupt: the sample at byte {rows['start'][wrong[0]]:,} fails its checksum")
+            _damaged(self._folder, path, f"is corrupt: the sample at byte {starts[wrong[0]]:,} fails its checksum")

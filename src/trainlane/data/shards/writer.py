@@ -4,24 +4,20 @@
 a chunk at a time. `pack` is the part that runs in parallel; `write_split` only appends its results.
 """
 
-import hashlib
 import os
-from collections import deque
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest, xxh3_128
 
 from trainlane.data.shards.format import INDEX, Shard, Split, checksum_seeds, index_path
 
 BLOCK = 512
 _KEY_DIGITS = 10
 _PADDING = [bytes(-size % BLOCK) for size in range(BLOCK)]
-_HASH_BACKLOG = 16  # chunks, which are hashed while the file is flushed
 _END = bytes(2 * BLOCK)
 
 Bytes = NDArray[np.uint8]
@@ -113,20 +109,18 @@ class _OpenShard:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._tar = path.open("wb")
-        self._index = index_path(path).open("wb")
-        self._digest = hashlib.sha256()
-        self._hasher = ThreadPoolExecutor(1)  # hashing takes as long as all the rest
-        self._hashing: deque[Future[None]] = deque()
+        self._index = index_path(path.parent, path.name).open("wb")
+        self._digest = xxh3_128()  # SHA-256 cannot be shared between cores, and would take longer than the writing
         self.bytes = self.samples = 0
 
     def append(self, records: bytes | memoryview, rows: NDArray[np.void]) -> None:
         rows = rows.copy()
         rows["start"] = self.bytes + np.cumsum(rows["size"]) - rows["size"]
         self._index.write(rows.tobytes())
-        self._hashing.append(self._hasher.submit(self._digest.update, records))
+        self._digest.update(records)
         self._tar.write(records)
-        if len(self._hashing) > _HASH_BACKLOG:
-            self._hashing.popleft().result()
+        if hasattr(os, "posix_fadvise"):  # the disk starts at once, and the source keeps its place in the page cache
+            os.posix_fadvise(self._tar.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self.bytes += len(records)
         self.samples += len(rows)
 
@@ -136,8 +130,7 @@ class _OpenShard:
             file.flush()
             os.fsync(file.fileno())
             file.close()
-        self._hasher.shutdown()
-        return Shard(name=self._path.name, samples=self.samples, bytes=self.bytes, sha256=self._digest.hexdigest())
+        return Shard(name=self._path.name, samples=self.samples, bytes=self.bytes, xxh128=self._digest.hexdigest())
 
 
 def write_split(folder: Path, split: str, chunks: Iterable[Packed], shard_size: int) -> Split:

@@ -1,9 +1,15 @@
 """Files that are read where they lie."""
 
+import errno
 import hashlib
+import io
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from braceexpand import UnbalancedBracesError, braceexpand
+from xxhash import xxh3_128
 
 from trainlane import console, host
 from trainlane.data.parallel import chunks, ordered_map
@@ -11,6 +17,10 @@ from trainlane.errors import InputError
 from trainlane.workspace import Workspace
 from trainlane.workspace.files import exclusive, key_of, sha256_of
 from trainlane.workspace.records import Record
+
+MAX_MATCHES = 1_000_000
+# What is wrong with a file itself. Any other error is the storage's, and no reason to go on without the file.
+UNREADABLE = (errno.ENOENT, errno.EACCES, errno.ELOOP, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG)
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "lost+found", "@eadir"}
 
@@ -34,20 +44,38 @@ def unwrap(folder: Path) -> Path:
     return folder
 
 
-def walk(folder: str, _above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Every file below a folder, in a fixed order. Links are followed, but never in a circle."""
+def walk(folder: str, *, dead_links: bool = False, _above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """Every file below a folder, in a fixed order. Links are followed, but never in a circle.
+
+    A link to nothing is an error, unless the caller takes `dead_links` as files.
+    """
     real = os.path.realpath(folder)
     if real in _above:
         return
     with os.scandir(folder) as scan:
         found = sorted((entry for entry in scan if not is_clutter(entry.name)), key=lambda entry: entry.name)
     for entry in found:
-        if entry.is_dir():
-            yield from walk(entry.path, _above | {real})
+        if entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110 (this one survives a link to itself)
+            if not dead_links:
+                raise InputError(f"{entry.path} is a link to nothing. Mend or remove it.")
+            yield entry.path
+        elif entry.is_dir():
+            yield from walk(entry.path, dead_links=dead_links, _above=_above | {real})
         elif entry.is_file():
             yield entry.path
-        elif entry.is_symlink():
-            raise InputError(f"{entry.path} is a link to nothing. Mend or remove it.")
+
+
+def matches(path: Path) -> list[Path]:
+    """The files that a brace pattern such as train-{000..099}.tar stands for. Any other path stands for none."""
+    if "{" not in str(path) or path.exists():
+        return []
+    try:
+        names = list(itertools.islice(braceexpand(str(path), escape=False), MAX_MATCHES + 1))
+    except UnbalancedBracesError:
+        return []
+    if len(names) > MAX_MATCHES:
+        raise InputError(f"The pattern {path} stands for over {MAX_MATCHES:,} files. Check its ranges.")
+    return [] if names == [str(path)] else list(map(Path, dict.fromkeys(names)))
 
 
 class _Memo(Record):
@@ -56,46 +84,68 @@ class _Memo(Record):
 
 
 def _digests(paths: list[str]) -> list[str]:
-    # file_digest's buffer costs more than a small file does.
-    small = 1 << 22
-    return [
-        hashlib.sha256(path.read_bytes()).hexdigest() if path.stat().st_size < small else sha256_of(path)
-        for path in map(Path, paths)
-    ]
+    """This only has to notice changes, so it takes a hash that keeps up with the disk."""
+    found, buffer = [], memoryview(bytearray(1 << 20))
+    for path in paths:
+        digest = xxh3_128()
+        try:
+            with io.FileIO(path) as file:
+                while size := file.readinto(buffer):
+                    digest.update(buffer[:size])
+            found.append(digest.hexdigest())
+        except OSError as error:  # whoever needs the file will name it
+            if error.errno not in UNREADABLE:
+                raise
+            found.append("unreadable")
+    return found
 
 
-def content_digest(path: Path, workspace: Workspace) -> str:
-    """A file's SHA-256, or a digest of a folder's names and bytes.
-
-    The bytes are read again only when a name, size or time has changed. The change time is among
-    them, because a copy that keeps sizes and modification times cannot keep that.
-    """
-    if workspace.root.is_relative_to(path):
-        raise InputError(f"The workspace {workspace.root} lies inside the source {path}. Choose one outside it.")
-    files = list(walk(str(path))) if path.is_dir() else [str(path)]
-    stamp = hashlib.sha256()
-    for file in files:
+def _stamp(file: str) -> str:
+    try:
         status = os.stat(file)  # noqa: PTH116 (a Path for each of millions of files is slow)
-        stamp.update(os.fsencode(f"{file}\0{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\n"))
-    memo_path = workspace.downloads / ".seen" / f"{key_of(str(path))}.json"
+    except OSError:
+        return f"{file}\n"
+    return f"{file}\0{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\n"
+
+
+def _remembered(key: str, files: list[str], workspace: Workspace, compute: Callable[[], str]) -> str:
+    """The bytes are read again only when a name, size or time has changed. The change time is among
+    them, because a copy that keeps sizes and modification times cannot keep that."""
+    stamp = xxh3_128()
+    for file in files:
+        stamp.update(os.fsencode(_stamp(file)))
+    memo_path = workspace.downloads / ".seen" / f"{key}.json"
     with exclusive(memo_path, "reading the same source"):
         memo = _Memo.peek(memo_path)
         if memo is None or memo.stamp != stamp.hexdigest():
-            digest = _folder_digest(path, files) if path.is_dir() else sha256_of(path)
-            memo = _Memo(stamp=stamp.hexdigest(), digest=digest)
+            memo = _Memo(stamp=stamp.hexdigest(), digest=compute())
             memo.save(memo_path)
     return memo.digest
 
 
-def _folder_digest(folder: Path, files: list[str]) -> str:
-    digest = hashlib.sha256()
-    progress = console.Progress("reading", len(files))
-    size = min(len(files) // 16 + 1, 256)
-    done = 0
-    for digests in ordered_map(_digests, chunks(files, size), host.cpu_count()):
-        for file, content in zip(files[done : done + size], digests, strict=True):
-            digest.update(os.fsencode(f"{file.removeprefix(str(folder))}\0{content}\n"))
-        done += len(digests)
-        if len(files) > 1000:
-            progress.update(done, "files")
-    return digest.hexdigest()
+def content_digest(path: Path, workspace: Workspace) -> str:
+    """A file's SHA-256, or a digest of the names and bytes in a folder or a brace pattern."""
+    if workspace.root.is_relative_to(path):
+        raise InputError(f"The workspace {workspace.root} lies inside the source {path}. Choose one outside it.")
+    if path.is_dir():
+        return files_digest(path, list(walk(str(path), dead_links=True)), workspace)
+    if files := matches(path):
+        return files_digest(path, list(map(str, files)), workspace)
+    return _remembered(key_of(str(path)), [str(path)], workspace, lambda: sha256_of(path))
+
+
+def files_digest(origin: Path, files: list[str], workspace: Workspace) -> str:
+    """A digest of the files that a folder holds, or that a pattern or a table names."""
+    folder = str(origin if origin.is_dir() else origin.parent)
+
+    def compute() -> str:
+        digest, progress = hashlib.sha256(), console.Progress("reading", len(files))
+        workers = host.cpu_count()
+        found = ordered_map(_digests, chunks(files, min(len(files) // (8 * workers) + 1, 256)), workers)
+        for done, (file, content) in enumerate(zip(files, itertools.chain.from_iterable(found), strict=True), 1):
+            digest.update(os.fsencode(f"{file.removeprefix(folder)}\0{content}\n"))
+            if len(files) > 16:
+                progress.update(done, "files")
+        return digest.hexdigest()
+
+    return _remembered(key_of("files", str(origin)), files, workspace, compute)

@@ -9,7 +9,8 @@ class Data(Section):
     # Where the data lies may change between runs. What it holds is compared by the dataset's digest.
     source: str = setting(
         "",
-        "A folder, file, archive, URL, `s3://` or `hf://` address; or `synthetic`, to measure a model without loading.",
+        "A folder, file, archive, brace pattern of tars, URL, `s3://` or `hf://` address; "
+        "or `synthetic`, to measure a model without loading.",
         free=True,
     )
     sha256: Digests = setting(
@@ -20,9 +21,30 @@ class Data(Section):
         "", "On a cluster, the secret with the source's credentials: a data connection, or `HF_TOKEN`.", free=True
     )
     format: Literal[
-        "auto", "folders", "idx", "cifar10", "cifar100", "jsonl", "json", "csv", "parquet", "arrow", "text"
+        "auto",
+        "folders",
+        "idx",
+        "cifar10",
+        "cifar100",
+        "webdataset",
+        "jsonl",
+        "json",
+        "csv",
+        "parquet",
+        "arrow",
+        "text",
     ] = setting("auto", "How the source is laid out.", free=True)
     classes: list[str] = setting([], "Class names for a format that holds only numbers.", only=IMAGE)
+    class_map: str = setting("", "A file of `class_name label_id` lines.", only=IMAGE, free=True)
+    image_field: str = setting("", "The column or tar member that holds the image. Unset: detected.", only=IMAGE)
+    label_field: str = setting("", "The column or tar member that holds the label. Unset: detected.", only=IMAGE)
+    max_unreadable: float = setting(
+        0,
+        "Unreadable images that may be skipped: a share of all if under 1, else a number.",
+        only=IMAGE,
+        free=True,
+        ge=0,
+    )
     shard_size: Size = setting(10**9, "The size at which a new shard begins.", ge=1024)
     eval_fraction: float = setting(0.1, "The share held out when the source has no evaluation split.", gt=0, lt=1)
     max_samples: int | None = setting(None, "Train on at most this many samples, chosen at random.", ge=1)
@@ -36,6 +58,9 @@ class Data(Section):
         "`crop` pads and crops small images, and takes a random resized crop of large ones. "
         "`auto` is `crop-flip`, but `none` for small grey images.",
         only=IMAGE,
+    )
+    decoder: Literal["cpu", "gpu"] = setting(
+        "cpu", "Where training decodes JPEGs. `gpu` is nvJPEG, for nodes with few cores.", only=IMAGE, free=True
     )
     text_field: str = setting("", "The field that holds plain text. Unset: detected.", only=TEXT)
     prompt_field: str = setting("", "The field that holds the prompt. Unset: detected.", only=TEXT)

@@ -66,15 +66,21 @@ class ImageClassification:
         self._context = context
         settings = context.settings
         details = ImageDetails.model_validate(context.manifest.details)
-        self._config = Config(
+        self._details = details
+        config = Config(
             model=settings.model.name,
             pretrained=bool(context.base_model),
             classes=context.manifest.classes,
             preprocessing=Preprocessing.choose(settings, details),
         )
-        self._input = self._config.preprocessing
+        self._adopt(config)
+
+    def _adopt(self, config: Config) -> None:
+        settings, details = self._context.settings, self._details
+        self._config, self._input = config, config.preprocessing
         self._is_small = self._input.resize_shorter is None
-        self._raw_shape = details.shape if details.raw and self._is_small else None
+        is_ready = details.raw and self._is_small and details.channels <= self._input.channels
+        self._raw_shape = details.shape if is_ready else None
         # Small grey images are mostly digits and letters, which a flip would turn into others.
         auto = "none" if self._is_small and details.channels == 1 else "crop-flip"
         self._augment = auto if settings.data.augment == "auto" else settings.data.augment
@@ -158,7 +164,10 @@ class ImageClassification:
         self._config.save(folder / "config.json")
 
     def load(self, folder: Path) -> nn.Module:
-        return self._arrange(_load(folder)[1])
+        """From here on, batches are prepared as that model expects, whichever data it was trained on."""
+        config, model = _load(folder)
+        self._adopt(config)
+        return self._arrange(model)
 
     @staticmethod
     def predict(folder: Path, inputs: list[str]) -> list[dict[str, Any]]:
