@@ -25,7 +25,7 @@ class Torchrun:
         # In a session of its own, so that a signal to our group is ours to act on: torchrun would give the
         # ranks 30 seconds whatever the grace period. It reads the rendezvous from the PET_* variables.
         self._process = subprocess.Popen(
-            host.python("torch.distributed.run", "--no-python", *host.python("trainlane.training", attempt.path)),
+            host.quick_python("torch.distributed.run", "--no-python", *host.python("trainlane.training", attempt.path)),
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
