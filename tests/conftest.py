@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from tests import samples
+from tests.kfp_server import KfpServer
 from tests.web import Server
 from trainlane.workspace import Workspace
 
@@ -12,7 +13,7 @@ settings.load_profile("seeded")
 
 # No client may go looking for a real endpoint.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", KUBECONFIG=os.devnull, NO_PROXY="*")
-for variable in ("KUBERNETES_SERVICE_HOST", "KFP_POD_NAME", "KF_PIPELINES_ENDPOINT", "HF_TOKEN"):
+for variable in ("KUBERNETES_SERVICE_HOST", "KFP_POD_NAME", "KF_PIPELINES_ENDPOINT", "TRAINLANE_TOKEN", "HF_TOKEN"):
     os.environ.pop(variable, None)
 
 
@@ -24,6 +25,12 @@ def space(tmp_path):
 @pytest.fixture
 def web():
     with Server() as server:
+        yield server
+
+
+@pytest.fixture
+def kfp_server():
+    with KfpServer() as server:
         yield server
 
 

@@ -32,13 +32,13 @@ def run_job(
     job = _find_live_job(launcher, run, settings, spec)
     while True:
         hangs = sum(failure.cause == "hang" for failure in failures)
-        job = job or _new_job(launcher, run, settings, spec.model_copy(update={"hangs": hangs}))
+        job = job or new_job(launcher, run, settings, spec.model_copy(update={"hangs": hangs}))
         try:
             failure = Follower(launcher, job).run()
         except Exception as error:
-            _close(run, Failure(cause="fatal", message=str(error)))
+            close_attempt(run, Failure(cause="fatal", message=str(error)))
             raise
-        _close(run, failure)
+        close_attempt(run, failure)
         if failure is None:
             return job.folder, Outcome.load(job.folder.outcome)
         if failure.cause in diagnose.PERMANENT:
@@ -71,7 +71,7 @@ def stop_unattended(launcher: Launcher | Delegate, run: RunFolder, settings: Set
         launcher.stop(run)
         return
     last = run.state().attempts[-1]
-    _close(run, Follower(launcher, Job(last.job, settings, run.attempt(last.name))).run())
+    close_attempt(run, Follower(launcher, Job(last.job, settings, run.attempt(last.name))).run())
 
 
 def _is_same(one: Failure, other: Failure) -> bool:
@@ -107,10 +107,11 @@ def write_off(run: RunFolder) -> None:
     """Close the last attempt if its follower died before it could."""
     if any(attempt.cause == "running" for attempt in run.state().attempts[-1:]):
         lease.revoke(run)
-        _close(run, Failure(cause="lost", message="lost the step that followed it"), unattended=True)
+        close_attempt(run, Failure(cause="lost", message="lost the step that followed it"), unattended=True)
 
 
-def _new_job(launcher: Launcher, run: RunFolder, settings: Settings, spec: JobSpec) -> Job:
+def new_job(launcher: Launcher | None, run: RunFolder, settings: Settings, spec: JobSpec) -> Job:
+    """There is no launcher where somebody else has started the nodes."""
     state = run.state()
     number = sum(attempt.stage == spec.stage for attempt in state.attempts) + 1
     while (folder := run.attempt(f"{spec.stage}-{number}")).path.exists():
@@ -118,7 +119,7 @@ def _new_job(launcher: Launcher, run: RunFolder, settings: Settings, spec: JobSp
     folder.path.mkdir(parents=True)
     spec.save(folder.spec)
     job = job_for(folder, settings)
-    if patiently(lambda: launcher.status(job)):  # of an earlier run of this name, whose folder was removed
+    if launcher and patiently(lambda: launcher.status(job)):  # of an earlier run of this name, since removed
         remove(launcher, job, settings.cluster.grace_seconds + 10)
     # Recorded before it is submitted, so that no job can exist which a restarted step does not know of.
     state.attempts.append(
@@ -126,7 +127,7 @@ def _new_job(launcher: Launcher, run: RunFolder, settings: Settings, spec: JobSp
             stage=spec.stage,
             number=number,
             job=job.name,
-            launcher=launcher.name,
+            launcher=launcher.name if launcher else "local",
             world_size=settings.cluster.world_size,
             started=time.time(),
         )
@@ -135,7 +136,7 @@ def _new_job(launcher: Launcher, run: RunFolder, settings: Settings, spec: JobSp
     return job
 
 
-def _close(run: RunFolder, failure: Failure | None, *, unattended: bool = False) -> None:
+def close_attempt(run: RunFolder, failure: Failure | None, *, unattended: bool = False) -> None:
     """Complete the record of the last attempt."""
     state = run.state()
     attempt = state.attempts[-1]

@@ -28,6 +28,8 @@ def settled(settings: Settings, recipe_file: Path | None) -> Settings:
         return settings
     if settings.task in _METRICS and not _runs_a_script(settings.model_dump()):
         _require(gate.metric, list(_METRICS[settings.task]))
+    if gate.no_worse and gate.higher_is_better is None:
+        raise InputError(f"Is a higher or a lower {gate.metric} better? Set gate.better to higher or lower.")
     name = recipe_file.stem if recipe_file else settings.model.name.rstrip("/").rpartition("/")[2]
     name = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip("._-")[:100]
     return settings.replace(gate={"name": gate.name or name or "model"})

@@ -4,6 +4,10 @@ Training waits only while the state is copied. A thread then writes the copy und
 rank 0 gives it its final name once every file is on the disk and listed with its checksum.
 """
 
+import dataclasses
+import enum
+import io
+import pickle
 import shutil
 import time
 import warnings
@@ -19,6 +23,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from trainlane import console
+from trainlane.errors import InputError
 from trainlane.training.parallel import Parallel, local
 from trainlane.training.world import World
 from trainlane.workspace import AttemptFolder
@@ -42,6 +47,22 @@ def _fingerprint(path: Path) -> tuple[int, str]:
         while block := file.read(4 << 20):
             digest.update(block)
         return file.tell(), digest.hexdigest()
+
+
+class _MetadataOnly(pickle.Unpickler):
+    """A checkpoint's metadata is a pickle, which could name any function to call."""
+
+    _MODULES = tuple(f"torch.distributed.checkpoint.{name}" for name in ("metadata", "filesystem"))
+    _OTHERS = ("torch.Size", "torch.serialization._get_layout", "pathlib.PosixPath", "pathlib._local.PosixPath")
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module in self._MODULES or module == "torch" or f"{module}.{name}" in self._OTHERS:
+            found = super().find_class(module, name)
+            is_record = isinstance(found, type) and found.__module__ in self._MODULES
+            is_plain = is_record and (dataclasses.is_dataclass(found) or issubclass(found, enum.Enum))
+            if is_plain or isinstance(found, torch.dtype) or f"{module}.{name}" in self._OTHERS:
+                return found
+        raise InputError(f"A checkpoint's metadata asks for {module}.{name}, which Trainlane never writes there.")
 
 
 class Checkpoints:
@@ -161,6 +182,7 @@ class Checkpoints:
         return None
 
     def _load(self, folder: Path) -> None:
+        _MetadataOnly(io.BytesIO((folder / ".metadata").read_bytes())).load()
         reader = dcp.FileSystemReader(folder)
         parameters = dict(self._parallel.model.named_parameters())
         state = self._model_state()

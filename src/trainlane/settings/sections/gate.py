@@ -39,8 +39,6 @@ class Gate(Section):
             raise ValueError("min is above max, so no model could pass")
         if self.copy_to and not self.copy_to.startswith("s3://"):
             raise ValueError("copy_to should start with s3://")
-        if self.metric and self.no_worse and self.higher_is_better is None:
-            raise ValueError(f"say in gate.better whether a higher or a lower {self.metric} is better")
         return self
 
     @property

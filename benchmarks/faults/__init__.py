@@ -1,0 +1,1 @@
+"""A seeded campaign of faults against the real command. `python -m benchmarks.faults` runs it."""

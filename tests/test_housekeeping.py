@@ -1,0 +1,97 @@
+"""`runs`, `logs` and `clean`. Stopping is in test_restarts.py."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests import samples, steps
+from tests.command import trainlane
+from trainlane import client
+from trainlane.client.cleaning import clean
+from trainlane.errors import InputError
+from trainlane.workspace import Workspace
+from trainlane.workspace.files import lock
+
+SMALL = ["model.name=mnist-cnn", "train.max_steps=1"]
+
+
+@pytest.fixture(scope="module")
+def used(tmp_path_factory):
+    """Three runs, each on data of its own. One is published, and one started from another's weights."""
+    folder = tmp_path_factory.mktemp("used")
+    space = Workspace.at(folder / "workspace")
+    extras = {"served": ["gate.metric=loss"], "old": [], "child": ["model.weights=runs/old/model/model.safetensors"]}
+    for seed, (name, extra) in enumerate(extras.items()):
+        steps.run(space, name, f"data.source={samples.idx_folder(folder / name, seed=seed)}", *SMALL, *extra)
+    return space
+
+
+@pytest.fixture
+def aged(used, space):
+    shutil.copytree(used.root, space.root, symlinks=True)
+    for path in space.root.rglob("*"):
+        os.utime(path, (then := path.lstat().st_mtime - 40 * 86400, then), follow_symlinks=False)
+    return space
+
+
+def dataset_of(space, name):
+    return space.datasets / Path(client.Result.load(space.run(name).result).dataset.path).name
+
+
+def test_clean_shows_first_and_keeps_what_is_published(aged):
+    doomed = {path for name in ("old", "child") for path in (aged.run(name).path, dataset_of(aged, name))}
+    shown = trainlane("clean", "--workspace", aged.root, stdin=subprocess.DEVNULL).stdout
+    assert "--yes" in shown and all(str(path) in shown and path.exists() for path in doomed)
+    assert clean(lambda offered: True, days=50, workspace=aged.root) == []
+    trainlane("clean", "--workspace", aged.root, "--yes")
+    assert not any(path.exists() for path in doomed) and [run.name for run in aged.runs()] == ["served"]
+    assert dataset_of(aged, "served").exists() and (aged.models / "quickstart/current/model.safetensors").exists()
+
+
+def test_clean_keeps_a_live_run_its_data_and_the_run_that_it_started_from(aged):
+    with lock(aged.run("child").step_lock):
+        assert clean(lambda offered: True, days=0, workspace=aged.root) == []
+        assert {run.name: run.status for run in client.runs(workspace=aged.root)}["child"] == "running"
+
+
+def test_clean_keeps_all_data_while_a_run_has_yet_to_choose_its_own(aged):
+    aged.run("served").plan.touch()
+    assert {path.name for path in clean(lambda offered: True, workspace=aged.root)} == {"old", "child"}
+
+
+def test_clean_spares_a_run_that_starts_while_the_user_thinks(aged):
+    def confirm(offered):
+        assert aged.run("child").path in offered
+        aged.run("child").plan.touch()
+        return True
+
+    assert clean(confirm, workspace=aged.root) == []
+
+
+def test_a_run_without_a_result_waits_for_its_next_step_and_then_counts_as_unfinished(aged):
+    run = aged.run("old")
+    run.result.unlink()
+    (aged.run("child").path / ".state/run.json").write_text("{")
+    aged.run("child").result.unlink()
+    statuses = {item.name: (item.status, item.step) for item in client.runs(workspace=aged.root)}
+    assert statuses == {"served": ("succeeded", 1), "old": ("unfinished", 1), "child": ("damaged", 1)}
+    with pytest.raises(InputError, match="is not running"):
+        client.stop("old", workspace=aged.root)
+    run.plan.touch()
+    assert client.runs(workspace=aged.root)[-1].status == "waiting"
+
+
+def test_logs(used):
+    lines = list(client.logs("old", follow=True, workspace=used.root))
+    assert [line for line in lines if line.startswith("---")] == [
+        "--- train-1, node 0 ---",
+        "--- evaluate-1, node 0 ---",
+    ]
+    assert any("training 1/1" in line for line in lines)
+    with pytest.raises(InputError, match="no log of a node 3"):
+        list(client.logs("old", node=3, workspace=used.root))
+    with pytest.raises(InputError, match="Did you mean"):
+        list(client.logs("olt", workspace=used.root))
