@@ -1,6 +1,7 @@
 """Samples a node's sensors on a thread, and writes each sample as it comes."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -38,7 +39,8 @@ class Sampler:
         while True:
             is_last = self._done.wait(self._interval)
             time.sleep(max(before + 0.05 - time.monotonic(), 0))  # a rate needs some time to be one
-            before, values = time.monotonic(), _read(sensors)
+            before = time.monotonic()
+            values = {name: value for name, value in _read(sensors).items() if math.isfinite(value)}
             for name in filter(is_counter, values.keys() & counted.keys()):
                 rise, counted[name] = values[name] - counted[name], values.pop(name)
                 if rise >= 0:  # else it was reset

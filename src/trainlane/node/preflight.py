@@ -62,6 +62,7 @@ def survey(settings: Settings, folder: Path, environment: Mapping[str, str], sys
         environment=dict(sorted(variables.items())),
         interfaces=found.interfaces,
         ports=fabric.ports,
+        expects_rdma=has_gpus and bool(fabric.ports or fabric.plugin),
         gpus=[gpu.name for gpu in devices],
         cores=limits.cores(),
         memory_bytes=limits.memory_limit(),

@@ -1,6 +1,7 @@
 """What is measured on a node, under the names of its columns. A name ending in `_per_s` is read as a counter."""
 
 import functools
+import math
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -63,7 +64,10 @@ def sensors(
 
 
 def _gauge(column: str, read: Callable[[], float]) -> dict[str, float]:
-    return {column: read()}
+    try:
+        return {column: read()}
+    except Exception:  # it may answer later, as a GPU that sleeps does, so it keeps its column
+        return {column: math.nan}
 
 
 def _interfaces(names: list[str]) -> dict[str, float]:

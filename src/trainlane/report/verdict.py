@@ -8,6 +8,7 @@ from trainlane.workspace import nccl_log
 from trainlane.workspace.observations import Level, merged
 
 _MAIN_SCORES = ("accuracy", "perplexity", "loss")
+_FABRIC_CHECKS = ("rdma", "transport", "slow-node", "variables", "interfaces")
 
 
 def statements(facts: Facts) -> list[Statement]:
@@ -32,9 +33,8 @@ def _result(facts: Facts) -> Statement:
         return Statement("Result", "Stopped" if is_stopped else "Failed", cause, advice, "error")
     restarts = sum(attempt.cause != "finished" for attempt in facts.trainings)
     text = f"Trained for {steps}" if facts.steps else "Ran to its end"
-    text += f" on {console.count(result.world_size, 'rank')}" + f", with {console.count(restarts, 'restart')}" * bool(
-        restarts
-    )
+    text += f" on {console.count(result.world_size, 'rank')}"
+    text += f", with {console.count(restarts, 'restart')}" * bool(restarts)
     headline = result.status.capitalize()
     if name := main_score(facts):
         figure = f"{words.label(name)} {words.score(name, facts.scores[name])}"
@@ -64,10 +64,12 @@ def _transport(facts: Facts) -> Statement:
     counted, agrees = _counters(facts)
     if bandwidth := facts.probe.bus_bandwidth:
         counted += f" Pre-flight's all-reduce reached {console.size(bandwidth)}/s."
-    about = [f for f in facts.findings if f.check in ("rdma", "transport", "slow-node", "variables", "interfaces")]
+    # Judged again, since a channel that was opened after pre-flight may have fallen back.
+    last_word = nccl_log.judge(facts.transports, facts.settings.get("network.rdma", "auto"), facts.surveys)
+    about = [last_word, *(finding for finding in facts.findings if finding.check in _FABRIC_CHECKS)]
     faults = [(where, finding) for where, finding in merged(about) if finding.level != "ok"]
-    advice = " ".join(
-        f"{where.capitalize()}: {finding}" if where else str(finding).removeprefix(text).strip()
+    advice = "\n".join(
+        f"{where.capitalize()}: {finding}" if where else str(finding).replace(text, "").strip()
         for where, finding in faults[:2]
     )
     is_used = any(t.kind in ("rdma", "tcp") and not t.is_loopback for t in facts.transports)

@@ -35,7 +35,6 @@ from trainlane.workspace.observations import (
 from trainlane.workspace.records import Failure
 
 _VISIBLE_SECONDS = 10  # a network file system may take a moment to show another client's file
-_FALLBACK_FIX = "`trainlane doctor` shows what those ranks' nodes lack, and their NCCL logs say more."
 
 Peer = dict[str, Any]
 
@@ -65,7 +64,8 @@ def join(attempt: AttemptFolder, settings: Settings, *, strict: bool) -> World:
     if rank == 0:
         probe.transports = [Transport.model_validate_json(text) for text in _collect(store, "transport", size)]
         hosts = {peer["node"]: peer["host"] for peer in peers}
-        probe.findings += [judge(probe.transports, settings), *bandwidth.findings(probe, hosts)]
+        probe.findings.append(nccl_log.judge(probe.transports, settings.network.rdma, files.surveys()))
+        probe.findings += bandwidth.findings(probe, hosts)
         probe.seconds = time.monotonic() - began
         keep(probe, files.probe)
         _refuse(probe, files, strict=strict)
@@ -172,21 +172,12 @@ def _gloo_transport(nodes: int) -> Transport:
     used: set[str] = set()
     with contextlib.suppress(psutil.Error, OSError, AttributeError):
         store_port, sockets = int(os.environ["MASTER_PORT"]), psutil.Process().net_connections("tcp")
-        used = {s.laddr[0] for s in sockets if s.laddr and s.raddr and store_port not in (s.laddr[1], s.raddr[1])}
+        ends = [(s.laddr, s.raddr) for s in sockets if s.laddr and s.raddr]
+        pairs = {(own[0], other[0]) for own, other in ends if store_port not in (own[1], other[1])}
+        # Between two ends of one address, the kernel takes the loopback whichever interface has it.
+        used = {own for own, other in pairs if own != other} or {"127.0.0.1" for _ in pairs}
     names = [name for name, entries in psutil.net_if_addrs().items() if any(e.address in used for e in entries)]
     return Transport(kind="tcp", network="TCP (gloo)", devices=sorted(names))
-
-
-def judge(transports: list[Transport], settings: Settings) -> Finding:
-    _, message = nccl_log.summarize(transports)
-    slow = nccl_log.fell_back(transports)
-    if slow and settings.network.rdma == "require":
-        who = numbered("rank", (transport.rank or 0 for transport in slow))
-        message = f"network.rdma is require, but {who} chose TCP. {message}"
-        return Finding(check="transport", level="error", message=message, fix=_FALLBACK_FIX)
-    if slow and any(transport.kind == "rdma" for transport in transports):
-        return Finding(check="transport", level="warning", message=message, fix=_FALLBACK_FIX)
-    return Finding(check="transport", level="ok", message=message)
 
 
 def _announce(probe: Probe, files: Observations) -> None:

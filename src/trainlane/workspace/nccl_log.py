@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from trainlane.workspace.observations import Finding, Transport, numbered
+from trainlane.workspace.observations import Finding, Survey, Transport, numbered
 
 PATH_FIX = (
     "Check that both ends use a RoCE v2 GID of the same network, that the fabric routes between their subnets, "
@@ -27,7 +27,11 @@ _TROUBLES = (
         "An RDMA transfer to {} was never answered (completion error 12): no RoCE path leads there, or it has died.",
         PATH_FIX,
     ),
-    (r"ibv_modify_qp failed", "NCCL could not connect a queue pair, which suggests a wrong GID.", PATH_FIX),
+    (
+        r"ibv_modify_qp failed(?!.*retrying)",
+        "NCCL could not connect a queue pair, which suggests a wrong GID.",
+        PATH_FIX,
+    ),
     (
         r"ibv_(?:reg_mr|create_cq|create_qp)\w* failed.*allocate memory",
         "The locked-memory limit is too low.",
@@ -106,8 +110,19 @@ def troubles(log: str) -> list[Finding]:
     ]
 
 
-def fell_back(transports: Sequence[Transport]) -> list[Transport]:
-    return [t for t in transports if t.network.startswith("TCP")]
+def judge(transports: Sequence[Transport], mode: str, surveys: Sequence[Survey]) -> Finding:
+    """Is this what `network.rdma` asked for, and what the nodes' hardware promised?"""
+    _, message = summarize(transports)
+    chose_tcp = [t for t in transports if t.network.startswith("TCP")]
+    fix = "`trainlane doctor` shows what those ranks' nodes lack, and their NCCL logs say more."
+    if chose_tcp and mode == "require":
+        message = f"network.rdma is require, but {_who(chose_tcp, transports)} chose TCP. {message}"
+        return Finding(check="transport", level="error", message=message, fix=fix)
+    kinds = {t.kind for t in transports if not t.is_loopback}
+    if "tcp" in kinds and ("rdma" in kinds or any(survey.expects_rdma for survey in surveys)):
+        fix = f"That is a fallback from RDMA, which network.rdma=require would refuse. {fix}"
+        return Finding(check="transport", level="warning", message=message, fix=fix)
+    return Finding(check="transport", level="ok", message=message)
 
 
 def summarize(transports: Sequence[Transport]) -> tuple[str, str]:

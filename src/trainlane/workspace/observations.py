@@ -79,6 +79,7 @@ class Survey(Record):
     environment: dict[str, str] = Field(default_factory=dict)
     interfaces: list[str] = Field(default_factory=list)
     ports: list[Port] = Field(default_factory=list)
+    expects_rdma: bool = False  # on these ports, or through a plugin
     gpus: list[str] = Field(default_factory=list)
     cores: float = 0
     memory_bytes: int = 0
