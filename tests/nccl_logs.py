@@ -10,8 +10,12 @@ def _channels(*ways):
 
 
 _KINDS = {
-    "roce": [_IB.format("RoCE"), "GPU Direct RDMA Enabled for HCA 0 'mlx5_4'", "Using network IB"]
-    + _channels("NET/IB/0", "NET/IB/1"),
+    "roce": [
+        _IB.format("RoCE"),
+        "GPU Direct RDMA Enabled for HCA 0 'mlx5_4'",
+        "Using network IB",
+        *_channels("NET/IB/0", "NET/IB/1"),
+    ],
     "gpudirect": [
         _IB.format("RoCE"),
         "Using network IB",
@@ -20,8 +24,12 @@ _KINDS = {
     "half-direct": [_IB.format("RoCE"), "Using network IB", *_channels("NET/IB/0/GDRDMA", "NET/IB/0")],
     "infiniband": [_IB.format("IB"), "Using network IBext_v8", *_channels("NET/IBext_v8/1/GDRDMA")],
     "socket": [*_SOCKET, *_channels("NET/Socket/0", "NET/Socket/0")],
-    "slingshot": [_OFI[0], _OFI[1].format("cxi"), "Using network AWS Libfabric"]
-    + ["Channel 00/0 : 7[d6000] -> 8[c1000] [send] via NET/AWS Libfabric/2/GDRDMA comm 0x14d0 nRanks 16"],
+    "slingshot": [
+        _OFI[0],
+        _OFI[1].format("cxi"),
+        "Using network AWS Libfabric",
+        "Channel 00/0 : 7[d6000] -> 8[c1000] [send] via NET/AWS Libfabric/2/GDRDMA comm 0x14d0 nRanks 16",
+    ],
     "libfabric-tcp": [_OFI[1].format("tcp;ofi_rxm"), "Using network Libfabric", *_channels("NET/Libfabric/0")],
     "one-node": [_IB.format("RoCE"), "Using network IB", "Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM/read"],
 }

@@ -105,7 +105,7 @@ def test_the_version_is_asked_of_the_library_that_torch_loads():
 
 
 def test_no_gid_index_or_device_is_in_the_manifest():
-    manifest = client.render("llama-lora-roce")
+    manifest = client.render("quickstart", ["network.attachments=roce-a", "network.rdma=require"])
     assert "k8s.v1.cni.cncf.io/networks" in manifest and "NCCL_" not in manifest
 
 
