@@ -15,6 +15,9 @@ from trainlane import console, host
 from trainlane.settings.sections.cluster import Cluster
 from trainlane.workspace import AttemptFolder
 
+# Slurm may send its warning to every process of a node. It would kill torchrun, and a rank that has no handler yet.
+_IGNORING_USR1 = ["sh", "-c", 'trap "" USR1; exec "$@"', "sh"]
+
 
 class Torchrun:
     def __init__(self, attempt: AttemptFolder, log: Path, environment: dict[str, str]) -> None:
@@ -22,10 +25,11 @@ class Torchrun:
         self._tail: deque[str] = deque(maxlen=300)
         self._ranks: dict[int, psutil.Process] = {}
         self._expected = int(environment.get("PET_NPROC_PER_NODE", 1))
+        rank = host.python("trainlane.training", attempt.path)
         # In a session of its own, so that a signal to our group is ours to act on: torchrun would give the
         # ranks 30 seconds whatever the grace period. It reads the rendezvous from the PET_* variables.
         self._process = subprocess.Popen(
-            host.quick_python("torch.distributed.run", "--no-python", *host.python("trainlane.training", attempt.path)),
+            [*_IGNORING_USR1, *host.quick_python("torch.distributed.run", "--no-python", *rank)],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -89,6 +93,7 @@ def environment(cluster: Cluster) -> dict[str, str]:
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
         "TORCH_CPP_LOG_LEVEL": "ERROR",
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(cluster.grace_seconds),  # where SIGTERM reaches torchrun too
         "PET_RDZV_CONF": f"timeout={cluster.start_seconds}",  # another node may still be pulling its image
     }
     return defaults | dict(os.environ) | cluster.env
