@@ -113,15 +113,14 @@ class StepLauncher:
         return output_of(_output(job).read_text(errors="replace"), node)
 
     def cancel(self, job: Job) -> None:
+        """Nodes that have started learn of it from the request to save, or from the lease."""
         if job == self._job:
             self._is_cancelled = True
-            self._signal(signal.SIGUSR1)  # which srun passes on, and the nodes take as they do SIGTERM
+            if not job.folder.log(0).exists():
+                self.close()
 
     def close(self) -> None:
-        """Kill a step that outlived its cancellation. It holds the resources of the next."""
-        self._signal(signal.SIGTERM)
-
-    def _signal(self, number: int) -> None:
+        """Kill the step. One that outlived its cancellation holds the resources of the next."""
         if self._process and self._process.poll() is None:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, number)
+                os.killpg(self._process.pid, signal.SIGTERM)
