@@ -1,6 +1,7 @@
 """The test bed's API server, as its administrator. Objects are plain dictionaries."""
 
 import os
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -40,7 +41,7 @@ class Refused(Exception):
 
 def path_of(version, kind, namespace=None, name=""):
     root = "/api/v1" if version == "v1" else f"/apis/{version}"
-    plural = kind.lower() + ("es" if kind.endswith("s") else "s")
+    plural = re.sub("y$", "ie", kind.lower()) + "s"
     return "/".join(filter(None, [root, namespace and f"namespaces/{namespace}", plural, name]))
 
 

@@ -7,6 +7,7 @@ import pytest
 from tests.cluster.api import Api, state
 from tests.cluster.project import Project
 from tests.cluster.pytorchjobs import PyTorchJobs
+from tests.cluster.trainjobs import TrainJobs
 
 
 def pytest_configure(config):
@@ -14,7 +15,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: bool(item.get_closest_marker("alone")))
+    """The whole runs take longest, so they start first."""
+    items.sort(key=lambda item: (bool(item.get_closest_marker("alone")), item.path.name != "test_runs.py"))
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -50,6 +52,12 @@ def project(empty_project):
 @pytest.fixture
 def operator(empty_project):
     with PyTorchJobs(empty_project) as controller:
+        yield controller
+
+
+@pytest.fixture
+def trainer(empty_project):
+    with TrainJobs(empty_project) as controller:
         yield controller
 
 

@@ -19,7 +19,7 @@ def holds(job, kind):
 
 
 class Controller:
-    """A subclass names its kind of job, and has `reconcile(job, pods)` and `suspension(value)`."""
+    """A subclass names its kind of job, and has `reconcile(job, pods)`. For queues it needs `suspension(value)`."""
 
     version = kind = job_label = ""
 

@@ -9,7 +9,7 @@ import secrets
 import psutil
 import yaml
 
-from tests.cluster.api import SERVER, Refused, path_of, state, wait_for
+from tests.cluster.api import IMAGE, SERVER, Refused, path_of, state, wait_for
 from trainlane import client
 from trainlane.workspace import Workspace
 
@@ -42,7 +42,7 @@ class Project:
 
     def set_up(self):
         """Apply what `trainlane setup` prints, and give its claim a folder."""
-        for thing in yaml.safe_load_all(client.setup(namespace=self.name, secrets=[SECRET])):
+        for thing in yaml.safe_load_all(client.setup(namespace=self.name, secrets=[SECRET], trainjob=True)):
             if thing["kind"] == "PersistentVolumeClaim":
                 self.provide(thing)
             self.create(thing)
@@ -59,15 +59,35 @@ class Project:
         }
         self.api.create({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": self.name}, "spec": spec})
 
-    def admit(self, metadata, spec, **query):
-        """Create a pod under the project's UID. Its root is read-only, which OpenShift allows but does not impose."""
+    def admitted(self, spec):
+        """A pod under the project's UID. Its root is read-only, which OpenShift allows but does not impose."""
         spec = copy.deepcopy(spec)
         containers = [*spec.get("initContainers", []), *spec["containers"]]
         assert not any("runAsUser" in part.get("securityContext", {}) for part in (spec, *containers))
         spec.setdefault("securityContext", {}).update(runAsUser=self.uid, runAsGroup=0, fsGroup=self.uid)
         for container in containers:
             container.setdefault("securityContext", {})["readOnlyRootFilesystem"] = True
-        return self.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}, **query)
+        return spec
+
+    def admit(self, metadata, spec, **query):
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": self.admitted(spec)}
+        return self.create(pod, **query)
+
+    def workbench(self, *command):
+        """Run a command in a pod that is no pipeline's step, and has the claim for its home. Gives code and log."""
+        home = "/opt/app-root/src"
+        container = {
+            "name": "notebook",
+            "image": IMAGE,
+            "command": [str(part).replace("$", "$$") for part in command],
+            "workingDir": home,
+            "env": [{"name": "HOME", "value": home}],
+            "volumeMounts": [{"name": "home", "mountPath": home}, {"name": "tmp", "mountPath": "/tmp"}],
+        }
+        volumes = [{"name": "home", "persistentVolumeClaim": {"claimName": CLAIM}}, {"name": "tmp", "emptyDir": {}}]
+        spec = {"serviceAccountName": ACCOUNT, "restartPolicy": "Never", "containers": [container], "volumes": volumes}
+        self.admit({"name": "workbench"}, restricted(spec))
+        return self.end_of("workbench"), self.log("workbench")
 
     def pods(self, selector=""):
         return self.api.items(self.path("Pod"), labelSelector=selector)
@@ -117,5 +137,6 @@ class Project:
         return "\n".join(parts)
 
     def remove(self):
+        self.api.delete(self.path("Job", version="batch/v1"), propagationPolicy="Background")
         self.api.delete(self.path("Pod"), gracePeriodSeconds=1)
         self.api.delete(path_of("v1", "Namespace", name=self.name))

@@ -7,7 +7,7 @@
 #   run.sh kubectl ARGS        look into it
 #
 # Needs root, Debian 12, cgroup v1 and micromamba.
-#   TRAINLANE_CRDS  a folder with the training operator's CRD, as *pytorchjobs*.yaml
+#   TRAINLANE_CRDS  a folder with the operators' CRDs, which docs/testing.md lists
 #   VENV            the virtual environment whose pytest and packages are used (default: .venv)
 #   W               where programs, images and logs are kept (default: trainlane-testbed in TMPDIR or /var/tmp)
 set -euo pipefail; . "$(dirname "$0")/bed/env.sh"
@@ -17,8 +17,10 @@ inside() { "$BED/sandbox.sh" run "$@" 9>&-; }
 down() { "$BED/sandbox.sh" down; }
 
 check() {
-  [ -n "${TRAINLANE_CRDS:-}" ] || die "Set TRAINLANE_CRDS to a folder with the PyTorchJob CRD, as *pytorchjobs*.yaml."
-  pytorchjob_crd >/dev/null 2>&1 || die "TRAINLANE_CRDS is $TRAINLANE_CRDS, which has no *pytorchjobs*.yaml."
+  [ -n "${TRAINLANE_CRDS:-}" ] || die "Set TRAINLANE_CRDS to a folder with the CRDs that docs/testing.md lists."
+  for name in "${CRDS[@]}" trainjobs-v2.{1,3}; do
+    crd "$name" >/dev/null 2>&1 || die "$TRAINLANE_CRDS has no *$name*.yaml. docs/testing.md says where it is published."
+  done
   TRAINLANE_CRDS=$(realpath "$TRAINLANE_CRDS")
   [ -x "$VENV/bin/pytest" ] || die "$VENV has no pytest. Set VENV to an environment with the dev extra."
   [ -d /sys/fs/cgroup/memory ] || die "The test bed needs cgroup v1."

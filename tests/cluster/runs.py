@@ -10,7 +10,7 @@ from trainlane.workspace.records import Beat
 
 STEPS = 600
 SMALL_NODES = ["cluster.cpus=1", "cluster.memory=1Gi"]
-_TINY = ["data.source=digits", "data.classes=[a,b,c,d]", "model.name=mnist-cnn", "train.batch_size=4"]
+TINY = ["data.source=digits", "data.classes=[a,b,c,d]", "model.name=mnist-cnn", "train.batch_size=4"]
 
 
 class TinyRun(PipelineRun):
@@ -22,7 +22,7 @@ class TinyRun(PipelineRun):
         shutil.copytree(Path(__file__).parent / "hooks", self._orders)
         self.order("slow")
         pace = [f"train.max_steps={STEPS}", "train.eval_epochs=0", "train.save_epochs=0"]
-        settings = [*_TINY, *SMALL_NODES, *pace, "cluster.env={PYTHONPATH: /workspace/hooks}", *overrides]
+        settings = [*TINY, *SMALL_NODES, *pace, "cluster.env={PYTHONPATH: /workspace/hooks}", *overrides]
         super().__init__(project, image=IMAGE, name="tiny", overrides="\n".join(settings))
         self.folder = project.space.run("tiny")
 

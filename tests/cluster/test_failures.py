@@ -7,10 +7,11 @@ import time
 
 import pytest
 
-from tests.cluster.api import BUSYBOX, IMAGE, control_plane, wait_for
-from tests.cluster.project import ACCOUNT, CLAIM, restricted
+from tests.cluster.api import BUSYBOX, control_plane, wait_for
+from tests.cluster.project import restricted
 from tests.cluster.runs import TinyRun
 from tests.command import result
+from trainlane.workspace.records import Plan
 
 
 def test_a_worker_out_of_memory(project, operator, within):
@@ -24,11 +25,13 @@ def test_a_worker_out_of_memory(project, operator, within):
     assert run.causes() == ["host-memory"] and operator.is_clear()
 
 
-def test_a_worker_fails_while_the_master_sleeps(project, operator, within):
-    run = TinyRun(project, "cluster.max_restarts=0")
+def test_a_worker_fails_while_the_master_sleeps(project, trainer, within):
+    """As a TrainJob under the stock runtime, whose containers restart one by one, and so hide their first log."""
+    project.api.delete(project.path("TrainingRuntime", "trainlane", trainer.version))
+    run = TinyRun(project, "cluster.max_restarts=0", "cluster.launcher=trainjob")
     run.order("sleep-0")
-    step = run.reach("train")
     run.order("raise-1")
+    step = run.reach("train")
     attempt = run.folder.attempt("train-1")
     wait_for(lambda: attempt.rank_failure(1).exists() or not step.is_alive())
     began = time.time()
@@ -36,7 +39,8 @@ def test_a_worker_fails_while_the_master_sleeps(project, operator, within):
     within(30, "failure: a worker fails while the master sleeps", began)
     assert "Rank 1 on node 1" in error and "ZeroDivisionError: as the test ordered" in error
     assert "Traceback" in attempt.log(1).read_text() and attempt.log(0).stat().st_size
-    assert result(run.folder)["status"] == "failed" and operator.is_clear()
+    assert [job["spec"]["runtimeRef"]["name"] for job in trainer.seen_jobs.values()] == ["torch-distributed"]
+    assert result(run.folder)["status"] == "failed" and trainer.is_clear()
 
 
 @pytest.mark.parametrize(
@@ -72,16 +76,23 @@ def test_a_403_says_what_to_grant(project, within):
 
 
 @pytest.mark.alone
-def test_a_missing_crd_says_what_to_install(project, within):
-    crd = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/pytorchjobs.kubeflow.org"
-    project.api.delete(crd)
-    try:
+def test_without_pytorchjob_auto_is_trainjob_and_without_either_it_says_what_to_install(project, within):
+    def remove(name):
+        crd = f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{name}"
+        project.api.delete(crd)
         wait_for(lambda: not project.api.get(crd))
+
+    run = TinyRun(project)
+    try:
+        remove("pytorchjobs.kubeflow.org")
+        run.start("plan").finish()
+        assert Plan.load(run.folder.plan).settings["cluster"]["launcher"] == "trainjob"
+        remove("trainjobs.trainer.kubeflow.org")
         began = time.time()
-        error = TinyRun(project).reach("plan").error()
+        error = run.start("plan").error()
         within(30, "failure: a missing CRD", began)
     finally:
-        control_plane("restore-crd")
+        control_plane("restore-crds")
     assert "has no PyTorchJob" in error and "Install the Kubeflow Training Operator" in error
 
 
@@ -90,22 +101,10 @@ def test_a_misspelt_pod_field_fails_in_planning(project):
     assert "unknown field" in error and "nodeSelecter" in error and not project.space.runs()
 
 
-def test_busy_gpus_are_waited_for_until_the_deadline_by_a_workbench_pod_that_finds_its_claim(project, operator):
+def test_busy_gpus_are_waited_for_until_the_deadline(project, operator):
     holder = {"name": "main", "image": BUSYBOX, "resources": {"limits": {"amd.com/gpu": 2}}}
     project.admit({"name": "holder"}, restricted({"containers": [holder]}))
-    settings = ["data.max_samples=100", f"cluster.image={IMAGE}", "cluster.launcher=pytorchjob", "cluster.nodes=1"]
-    container = {
-        "name": "notebook",
-        "image": IMAGE,
-        "command": ["trainlane", "run", "quickstart", *settings, "cluster.accelerator=amd", "cluster.start_seconds=20"],
-        "workingDir": "/opt/app-root/src",
-        "volumeMounts": [{"name": "home", "mountPath": "/opt/app-root/src"}, {"name": "tmp", "mountPath": "/tmp"}],
-    }
-    volumes = [{"name": "home", "persistentVolumeClaim": {"claimName": CLAIM}}, {"name": "tmp", "emptyDir": {}}]
-    spec = {"serviceAccountName": ACCOUNT, "restartPolicy": "Never", "containers": [container], "volumes": volumes}
-    project.admit({"name": "workbench"}, restricted(spec))
-    code, log = project.end_of("workbench"), project.log("workbench")
-    assert code == 1 and "waiting: unschedulable" in log and "Insufficient amd.com/gpu" in log
-    assert "did not start in cluster.start_seconds=20" in log and operator.is_clear()
-    mounts = operator.seen_pods[0]["spec"]["containers"][0]["volumeMounts"]
-    assert {"name": "workspace", "mountPath": "/workspace", "subPath": "workspace"} in mounts
+    step = TinyRun(project, "cluster.accelerator=amd", "cluster.start_seconds=18").reach("train")
+    error = step.error()
+    assert "waiting: unschedulable" in step.log() and operator.is_clear()
+    assert "did not start in cluster.start_seconds=18" in error and "Insufficient amd.com/gpu" in error

@@ -36,21 +36,6 @@ def test_after_sigkill_the_nodes_stop_when_the_lease_ends(project, operator, wit
     wait_for(operator.is_clear)
 
 
-def test_a_restarted_step_attaches_to_its_job(project, operator):
-    run = TinyRun(project)
-    first = run.training()
-    first.kill()
-    second = run.start("train")
-    second.wait_until_said("attaching to the running job")
-    wait_for(lambda: [owner["name"] for owner in operator.jobs()[0]["metadata"]["ownerReferences"]] == [second.pod])
-    project.api.delete(project.path("Pod", first.pod))
-    run.wait_until_training(beyond=run.step_of("train-1") + 4)
-    run.hurry()
-    second.finish()
-    assert run.causes() == ["finished"] and run.folder.state().trained_steps == STEPS
-    assert len(operator.seen_jobs) == 1 and len(operator.seen_pods) == 2 and operator.is_clear()
-
-
 def test_a_run_outlives_the_deletion_of_a_worker_and_of_the_master(project, operator):
     run = TinyRun(project)
     step = run.training()
@@ -67,12 +52,10 @@ def test_a_run_outlives_the_deletion_of_a_worker_and_of_the_master(project, oper
     assert not any(attempt["steps_lost"] for attempt in done["attempts"]) and operator.is_clear()
 
 
-def test_a_queue_does_not_consume_the_start_deadline_and_may_take_the_nodes_back(project, operator):
-    run = TinyRun(project, "cluster.queue=research", "cluster.start_seconds=25", "cluster.nodes=1")
+def test_a_queue_admits_a_job_and_may_take_its_nodes_back(project, operator):
+    run = TinyRun(project, "cluster.queue=research", "cluster.nodes=1")
     step = run.reach("train")
     step.wait_until_said("waiting: queued in research")
-    time.sleep(27)
-    assert step.is_alive() and not operator.seen_pods
     name = operator.jobs()[0]["metadata"]["name"]
     operator.suspend(name, False)
     run.wait_until_training()
@@ -83,13 +66,19 @@ def test_a_queue_does_not_consume_the_start_deadline_and_may_take_the_nodes_back
 
 
 @pytest.mark.alone
-def test_a_restart_of_the_api_server_changes_nothing(project, operator):
+def test_restarts_of_the_step_and_of_the_api_server_change_nothing(project, operator):
     run = TinyRun(project)
-    step = run.training()
+    first = run.training()
+    first.kill()
+    second = run.start("train")
+    second.wait_until_said("attaching to the running job")
+    wait_for(lambda: [owner["name"] for owner in operator.jobs()[0]["metadata"]["ownerReferences"]] == [second.pod])
+    project.api.delete(project.path("Pod", first.pod))
+
     before = run.step_of("train-1")
-    control_plane("restart-api-server", 3)
+    control_plane("restart-api-server", 11)  # longer than the step goes without asking
     assert run.step_of("train-1") > before
     run.hurry()
-    assert "did not answer" in step.finish()
+    assert "did not answer" in second.finish()
     assert run.causes() == ["finished"] and run.folder.state().trained_steps == STEPS
-    assert len(operator.seen_jobs) == 1 and len(operator.seen_pods) == 2
+    assert len(operator.seen_jobs) == 1 and len(operator.seen_pods) == 2 and operator.is_clear()

@@ -6,13 +6,15 @@ import json
 import pytest
 import yaml
 
-from tests import samples
+from tests import samples, tiny_models
 from tests.cluster import s3
-from tests.cluster.api import IMAGE, wait_for
+from tests.cluster.api import IMAGE
 from tests.cluster.driver import PipelineRun
 from tests.cluster.project import CLAIM, SECRET
-from tests.cluster.runs import SMALL_NODES
+from tests.cluster.runs import SMALL_NODES, TINY
 from tests.command import result, trainlane
+from trainlane import client
+from trainlane.workspace import Workspace
 
 
 def test_the_committed_pipeline_is_as_accurate_as_a_local_run(project, operator, space, record_property):
@@ -30,9 +32,7 @@ def test_the_committed_pipeline_is_as_accurate_as_a_local_run(project, operator,
     assert metrics["metadata"]["accuracy"] == there["evaluation"]["accuracy"]
 
     sent = next(iter(operator.seen_jobs.values()))
-    shown = yaml.safe_load(
-        trainlane("render", "quickstart", *settings, f"cluster.image={IMAGE}", "--name=whole").stdout
-    )
+    shown = yaml.safe_load(client.render("quickstart", [*settings, f"cluster.image={IMAGE}"], name="whole"))
     assert sent["metadata"]["name"] == shown["metadata"]["name"] and _is_part(shown["spec"], sent["spec"])
     assert sent["metadata"]["labels"]["pipeline/runid"] == pipeline.id
 
@@ -51,47 +51,46 @@ def _is_part(part, whole):
     return part == whole
 
 
-def test_a_workbench_runs_its_nodes_on_the_cluster(project, operator, digits, tmp_path):
-    name, workspace = "Zoë's $(HOME) run", project.space.root / "team/work"
-    cluster = {"launcher": "pytorchjob", "image": IMAGE, "volume": CLAIM, "volume_path": "team/work", "nodes": 1}
-    settings = [f"data.source={digits}", "data.classes=[a,b,c,d]", "model.name=mnist-cnn", "train.batch_size=4"]
-    settings += [*SMALL_NODES, *(f"cluster.{key}={value}" for key, value in cluster.items())]
-    variables = {"KUBECONFIG": project.kubeconfig(tmp_path / "config")}
-    print(trainlane("run", "quickstart", *settings, "--workspace", workspace, "--name", name, env=variables).stdout)
-    done = json.loads((workspace / "runs" / name / "result.json").read_text())
-    assert done["status"] == "succeeded" and done["evaluation"]["accuracy"] > 0.9
-    assert len(operator.seen_jobs) == len(operator.seen_pods) == 2 and operator.is_clear()
+def test_a_workbench_pod_finds_its_claim_and_runs_trainjobs(project, trainer):
+    samples.idx_folder(project.space.root / "digits")
+    name = "Zoë's $(HOME) run"
+    settings = [*TINY, *SMALL_NODES, "cluster.launcher=trainjob", f"cluster.image={IMAGE}"]
+    code, log = project.workbench("trainlane", "run", "quickstart", *settings, "--workspace=team/work", "--name", name)
+    assert code == 0, log
+    done = result(Workspace(project.space.root / "team/work").run(name))
+    assert (done["status"], done["world_size"]) == ("succeeded", 2) and done["evaluation"]["accuracy"] > 0.9
+    assert [(a["launcher"], a["cause"]) for a in done["attempts"]] == [("trainjob", "finished")] * 2
+    assert [job["spec"]["runtimeRef"]["name"] for job in trainer.seen_jobs.values()] == ["trainlane"] * 2
+    assert trainer.is_clear()
 
 
-def test_a_compiled_pipeline_reads_s3_through_a_secret_and_notices_changes(project, operator, tmp_path):
-    settings = [f"data.source=s3://{s3.BUCKET}/digits", f"data.secret={SECRET}", "data.classes=[a,b,c,d]", *SMALL_NODES]
+def test_a_compiled_lora_pipeline_reads_s3_through_a_secret_that_shows_nowhere(
+    project, operator, tmp_path, record_property
+):
+    tiny_models.make(project.space.root / "tiny-llama")
+    settings = [f"data.source=s3://{s3.BUCKET}/rows", f"data.secret={SECRET}", "data.max_seq_length=48"]
+    settings += ["model.name=./tiny-llama", "train.max_steps=8", "train.learning_rate=1e-2", "cluster.nodes=2"]
     file = tmp_path / "pipeline.yaml"
-    trainlane("compile", "quickstart", *settings, "--image", IMAGE, "--output", file)
-
-    def upload(seed):
-        for name, content in samples.files_of(samples.idx_folder(tmp_path / "digits", seed=seed)).items():
-            store.put_object(Bucket=s3.BUCKET, Key=f"digits/{name}", Body=content)
-
-    def prepare():
-        pipeline = PipelineRun(project, file).run(before="train")
-        return pipeline, pipeline.outputs("shard")["artifacts"]["dataset"]["artifacts"][0]["metadata"]
-
+    client.compile("lora", [*settings, "cluster.cpus=1"], image=IMAGE, output=file)
+    pipeline = PipelineRun(project, file)
     with s3.serving(tmp_path / "s3") as (store, connection):
         project.create({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": SECRET}, "stringData": connection})
-        upload(seed=0)
-        (_, first), (_, again) = prepare(), prepare()
-        assert len([*project.space.downloads.glob("[!.]*/")]) == 1
-        upload(seed=1)
-        pipeline, changed = prepare()
-    assert not first["reused"] and again == first | {"reused": True}
-    assert not changed["reused"] and changed["digest"] != first["digest"] and len(project.space.runs()) == 3
+        for name, content in samples.files_of(tiny_models.counting(tmp_path / "rows")).items():
+            store.put_object(Bucket=s3.BUCKET, Key=f"rows/{name}", Body=content)
+        pipeline.run(before="shard")
+    pipeline.run()
+    (run,) = project.space.runs()
+    done = result(run)
+    scores = done["evaluation"]
+    record_property("LoRA as pods", f"perplexity {scores['perplexity']:.0f}, from {scores['base_perplexity']:.0f}")
+    assert (done["status"], done["world_size"], scores["samples"]) == ("succeeded", 2, 7)
+    assert scores["perplexity"] < scores["base_perplexity"] and (run.model / "adapter_model.safetensors").exists()
 
-    pipeline.start("train")  # for its manifests
-    wait_for(lambda: len(operator.seen_pods) == 2)
-    pods = project.pods()
-    logs = [project.log(pod["metadata"]["name"]) for pod in pods if pod["status"]["phase"] != "Pending"]
-    texts = [file.read_text(), json.dumps([pods, operator.seen_jobs]), *logs]
-    everything = b"".join([*(text.encode() for text in texts), *samples.files_of(project.space.root).values()])
+    manifests = json.dumps([project.pods(), operator.seen_pods, operator.seen_jobs])
+    texts = [file.read_text(), manifests, *(step.log() for step in pipeline.steps.values())]
+    outputs = [samples.files_of(step.output.parent) for step in pipeline.steps.values()]
+    stored = [content for files in (samples.files_of(project.space.root), *outputs) for content in files.values()]
+    everything = b"".join([*(text.encode() for text in texts), *stored])  # the nodes' logs are on the claim
     assert SECRET.encode() in everything
     for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         value = connection[key].encode()

@@ -1,5 +1,5 @@
 #!/bin/bash
-# control-plane.sh up | restart-api-server [SECONDS_DOWN] | restore-crd. Run inside the sandbox.
+# control-plane.sh up | restart-api-server [SECONDS_DOWN] | apply-crd NAME | restore-crds. Run inside the sandbox.
 set -euo pipefail; . "$(dirname "$0")/env.sh"
 mkdir -p "$S/pki"; cd "$S/pki"
 
@@ -36,10 +36,12 @@ start_api_server() {
   wait_for 90 k get --raw /readyz
 }
 
-# The CRD goes first, as the garbage collector looks for new types only every 30 s.
+apply_crd() { k apply --server-side -f "$(TRAINLANE_CRDS=$S/crds crd "$1")" >/dev/null; }
+
+# The CRDs go first, as the garbage collector looks for new types only every 30 s.
 start_controllers() {
-  k apply --server-side -f "$S/pytorchjob-crd.yaml" >/dev/null
-  wait_for 20 k get pytorchjobs
+  for name in "${CRDS[@]}"; do apply_crd "$name"; done
+  wait_for 20 k get "$(IFS=,; echo "${CRDS[*]}")"
   daemon controllers kube-controller-manager --kubeconfig "$S/admin.conf" --leader-elect=false --secure-port 0 \
     --service-account-private-key-file sa.key --root-ca-file ca.crt --flex-volume-plugin-dir "$S/flex" \
     --pvclaimbinder-sync-period 1s
@@ -53,12 +55,13 @@ stop() {
 case $1 in
 up)
   make_credentials 2>"$W/log/openssl.log"
-  cp "$(pytorchjob_crd)" "$S/pytorchjob-crd.yaml"
+  cp -rL "$TRAINLANE_CRDS" "$S/crds"
   daemon etcd etcd --data-dir /run/etcd --listen-peer-urls http://127.0.0.1:2380 \
     --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379
   start_api_server
   start_controllers
   daemon scheduler kube-scheduler --kubeconfig "$S/admin.conf" --leader-elect=false --secure-port 0 ;;
 restart-api-server) stop apiserver; sleep "${2:-0}"; start_api_server ;;
-restore-crd) stop controllers; start_controllers ;;
+apply-crd) apply_crd "$2" ;;
+restore-crds) stop controllers; start_controllers ;;
 esac

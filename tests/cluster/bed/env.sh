@@ -6,13 +6,14 @@ S=$W/state                                                     # one cluster: re
 VENV=$(realpath -ms "${VENV:-$REPO/.venv}")
 NODE_IP=10.200.0.1               # exists only inside the sandbox
 HOST_PACKAGES=/opt/host-packages # where builds and pods see the packages of VENV
+CRDS=(pytorchjobs trainjobs trainingruntimes sriovnetworks sriovnetworknodepolicies)
 export W VENV PATH=$W/conda/bin:$PATH
 
 die() { echo "$*" >&2; exit 1; }
 k() { kubectl --kubeconfig "$S/admin.conf" --cache-dir "$S/kcache" "$@"; }
 c() { ctr --address "$S/containerd.sock" -n k8s.io "$@"; }
 site_packages() { "$VENV/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
-pytorchjob_crd() { ls "$TRAINLANE_CRDS"/*pytorchjobs*.yaml | sort -V | tail -1; }
+crd() { ls "$TRAINLANE_CRDS"/*"$1"*.yaml | sort -V | tail -1; } # the newest file with this in its name
 
 # daemon NAME COMMAND...
 daemon() {

@@ -98,11 +98,8 @@ class Api:
         if "CERTIFICATE_VERIFY_FAILED" in message:
             return Refused(0, "The API server's certificate is not trusted. Check the CA in your kubeconfig.")
         is_denied = error.status == 401 or (error.status == 403 and " cannot " in message)
-        if (
-            error.status in (0, 408, 429)
-            or error.status >= 500
-            or (is_denied and self._may_pass(error.status, request))
-        ):
+        is_busy = error.status in (0, 408, 429) or error.status >= 500
+        if is_busy or (is_denied and self._may_pass(error.status, request)):
             if error.status == 401:
                 self._client = _connect()[0]  # which reads the token again
             return Unreachable(f"{error.status or 'TLS'}: {message[:200]}")

@@ -13,9 +13,8 @@ _LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
 def _check(namespace: str, size: str, names: Mapping[str, Sequence[str]]) -> None:
     """`kubectl apply` would refuse one object, and leave the others applied."""
-    wrong = [
-        (flag, name) for flag in names for name in names[flag] if not re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", name)
-    ]
+    dotted = rf"{_LABEL}(\.{_LABEL})*"
+    wrong = [(flag, name) for flag in names for name in names[flag] if not re.fullmatch(dotted, name)]
     if namespace and not re.fullmatch(_LABEL, namespace):
         wrong.append(("--namespace", namespace))
     if wrong:

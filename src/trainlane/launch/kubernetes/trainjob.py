@@ -52,9 +52,7 @@ def _form_of(schema: Object) -> _Form:
     spec = _fields(schema, "spec")
     overrides = next((name for name in reversed(_PATH_TO_POD) if name in spec), None)
     if overrides is None:
-        raise InputError(
-            "This cluster's TrainJob cannot mount volumes as we need. Install Kubeflow Trainer 2.1 or later."
-        )
+        raise InputError("This cluster's TrainJob is too old. Install Kubeflow Trainer 2.1 or later.")
     path = ("spec", overrides, *_PATH_TO_POD[overrides])
     return _Form(
         overrides, "activeDeadlineSeconds" in spec, (*_fields(schema, *path),), (*_fields(schema, *path, "containers"),)
