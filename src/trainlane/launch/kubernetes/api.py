@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import urllib3
+import yaml
 
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.launch.base import Unreachable
@@ -50,6 +51,8 @@ def _connect() -> tuple[Any, str]:
         raise InputError(
             f"No Kubernetes cluster is configured ({error}) Log in, set KUBECONFIG, or use cluster.launcher=local."
         ) from None
+    except (yaml.YAMLError, TypeError, KeyError, OSError) as error:  # its text may quote a token
+        raise InputError(f"The kubeconfig {files} cannot be read ({type(error).__name__}). Log in again.") from None
     configuration.retries = False
     return client.ApiClient(configuration), namespace
 

@@ -96,16 +96,15 @@ def _given(fields: Object) -> Object:
 
 
 def merge(base: Any, patch: Any) -> Any:
-    """Like a strategic merge patch: mappings merge, lists merge by name where they have names, null removes."""
+    """Like a strategic merge patch: mappings merge, so do lists of named things, and null removes."""
     if isinstance(patch, dict):
         old = base if isinstance(base, dict) else {}
         merged = old | {key: merge(old.get(key), value) for key, value in patch.items()}
         return {key: value for key, value in merged.items() if value is not None}
     lists = isinstance(base, list) and isinstance(patch, list)
-    if lists and patch and all(isinstance(item, dict) and "name" in item for item in (*base, *patch)):
-        given, known = {item["name"]: item for item in patch}, {item["name"] for item in base}
-        added = [item for item in patch if item["name"] not in known]
-        return [merge(item, given.get(item["name"], {})) for item in base] + added
+    for key in ("mountPath", "name") if lists and patch else ():  # one volume may be mounted twice
+        if all(isinstance(item, dict) and key in item for item in (*base, *patch)):
+            return [*merge(*({str(item[key]): item for item in items} for items in (base, patch))).values()]
     return patch
 
 

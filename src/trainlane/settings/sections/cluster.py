@@ -64,7 +64,8 @@ class Cluster(Section):
         {}, "Kubernetes: for each mount path, a claim's name or a volume's source, with `subPath` or `readOnly`."
     )
     pod_patch: Document = setting(
-        {}, "Kubernetes: merged into the pod template last. Lists merge by `name`, and `null` removes a key."
+        {},
+        "Kubernetes: merged into the pod template last. Lists merge by name or mount path; `null` removes a key.",
     )
     deadline_seconds: int = setting(14 * 86400, "Kubernetes: a job is ended after this long, whatever happens.", ge=1)
     runtime: str = setting(
