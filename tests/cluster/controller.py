@@ -49,13 +49,15 @@ class Controller:
         return self.project.pods(self.job_label)
 
     def is_clear(self):
-        return not self.jobs() and not self.pods()
+        """A deleted worker's init container takes its grace period to end, and its node never starts."""
+        lingering = (p["status"]["phase"] == "Pending" and "deletionTimestamp" in p["metadata"] for p in self.pods())
+        return not self.jobs() and all(lingering)
 
     def suspend(self, name, value):
         return self.api.patch(self.path(name), self.suspension(value))
 
     def _loop(self):
-        while not self._done.wait(0.3):
+        while not self._done.wait(0.5):
             try:
                 for job in self.jobs():
                     self._attend(job)

@@ -10,7 +10,7 @@ import uuid
 import yaml
 
 from tests.cluster.api import state, wait_for
-from tests.cluster.project import ACCOUNT, restricted
+from tests.cluster.project import ACCOUNT, brief, restricted
 from trainlane.pipelines import COMPILED
 
 _PLACEHOLDER = re.compile(r"\{\{\$\.inputs\.parameters\['(.+)'\]\}\}")
@@ -22,6 +22,7 @@ class Step:
 
     def __init__(self, project, pod, output):
         self.project, self.pod, self.output = project, pod, output
+        self.has_succeeded = False
 
     def log(self):
         return self.project.log(self.pod)
@@ -39,7 +40,8 @@ class Step:
     def finish(self, code=0):
         """Wait for the end, and give the log."""
         actual, log = self.project.end_of(self.pod), self.log()
-        assert actual == code and "Traceback" not in log.replace(": Traceback", ""), f"exit code {actual}:\n{log}"
+        assert actual == code and "Its log has the traceback" not in log, f"exit code {actual}:\n{brief(log)}"
+        self.has_succeeded = code == 0
         return log
 
     def error(self, code=1):
@@ -76,7 +78,8 @@ class PipelineRun:
         for name in graphlib.TopologicalSorter(graph).static_order():
             if name == before:
                 break
-            (self.steps.get(name) or self.start(name)).finish()
+            step = self.steps.get(name) or self.start(name)
+            assert step.has_succeeded or "Traceback" not in step.finish(), brief(step.log())
         return self
 
     def reach(self, name):

@@ -24,6 +24,10 @@ def restricted(pod):
     return pod | {"securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}}
 
 
+def brief(log):
+    return re.sub(r"(?ms)^\[KFP Executor.*^}\n", "", log)[-3000:]
+
+
 class Project:
     def __init__(self, api):
         self.api = api
@@ -133,7 +137,7 @@ class Project:
             name = pod["metadata"]["name"]
             parts.append(f"--- {name}: {pod['status']['phase']}")
             with contextlib.suppress(Refused):
-                parts.append(re.sub(r"(?ms)^\[KFP Executor.*^}\n", "", self.log(name))[-3000:])
+                parts.append(brief(self.log(name)))
         return "\n".join(parts)
 
     def remove(self):

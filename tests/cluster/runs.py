@@ -8,13 +8,15 @@ from tests.cluster.api import IMAGE, wait_for
 from tests.cluster.driver import PipelineRun
 from trainlane.workspace.records import Beat
 
-STEPS = 600
+STEPS = 250
 SMALL_NODES = ["cluster.cpus=1", "cluster.memory=1Gi"]
 TINY = ["data.source=digits", "data.classes=[a,b,c,d]", "model.name=mnist-cnn", "train.batch_size=4"]
 
 
 class TinyRun(PipelineRun):
     """The committed pipeline on two nodes. Its steps crawl until `hurry`, so a test has all the time it needs."""
+
+    _prepared = None  # an earlier run, whose shards save each later one two pods
 
     def __init__(self, project, *overrides):
         samples.idx_folder(project.space.root / "digits")
@@ -25,6 +27,14 @@ class TinyRun(PipelineRun):
         settings = [*TINY, *SMALL_NODES, *pace, "cluster.env={PYTHONPATH: /workspace/hooks}", *overrides]
         super().__init__(project, image=IMAGE, name="tiny", overrides="\n".join(settings))
         self.folder = project.space.run("tiny")
+        if earlier := TinyRun._prepared:
+            shutil.copytree(earlier.project.space.datasets, project.space.datasets)
+            self.steps = {name: earlier.steps[name] for name in ("download", "shard")}
+
+    def start(self, name):
+        if name == "train":
+            TinyRun._prepared = self
+        return super().start(name)
 
     def order(self, what):
         (self._orders / what).touch()

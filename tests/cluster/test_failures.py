@@ -52,7 +52,7 @@ def test_a_worker_fails_while_the_master_sleeps(project, trainer, within):
             ["cluster.accelerator=nvidia", "cluster.procs_per_node=8"],
             ["Insufficient nvidia.com/gpu", "cluster.procs_per_node"],
         ),
-        ("a missing claim", ["cluster.volume=nowhere"], ['"nowhere" not found', "trainlane setup"]),
+        ("a missing claim", ["cluster.volumes={/mnt/data: nowhere}"], ['"nowhere" not found', "trainlane setup"]),
         ("a pod that the policy refuses", ["network.capabilities=[IPC_LOCK]"], ["refuses its pods", "IPC_LOCK"]),
         ("an image without Trainlane", [f"cluster.image={BUSYBOX}", "cluster.nodes=1"], ["cannot run the node"]),
     ],

@@ -7,11 +7,11 @@ import pytest
 
 from tests.cluster.api import control_plane, wait_for
 from tests.cluster.runs import STEPS, TinyRun
-from tests.command import result
+from tests.command import result, trainlane
 
 
 def test_sigterm_to_the_step_removes_the_job(project, operator, within):
-    run = TinyRun(project)
+    run = TinyRun(project, "cluster.nodes=1")
     step = run.training()
     began = time.time()
     step.send(signal.SIGTERM)
@@ -52,7 +52,7 @@ def test_a_run_outlives_the_deletion_of_a_worker_and_of_the_master(project, oper
     assert not any(attempt["steps_lost"] for attempt in done["attempts"]) and operator.is_clear()
 
 
-def test_a_queue_admits_a_job_and_may_take_its_nodes_back(project, operator):
+def test_a_queue_may_take_its_nodes_back_and_stop_ends_a_job_whose_step_is_gone(project, operator, tmp_path):
     run = TinyRun(project, "cluster.queue=research", "cluster.nodes=1")
     step = run.reach("train")
     step.wait_until_said("waiting: queued in research")
@@ -61,8 +61,12 @@ def test_a_queue_admits_a_job_and_may_take_its_nodes_back(project, operator):
     run.wait_until_training()
     operator.suspend(name, True)
     step.wait_until_said("waiting: queued in research", times=2)
-    wait_for(lambda: len(run.causes()) == 2)
     assert run.causes() == ["preempted", "running"] and run.folder.checkpoint_steps()
+
+    step.kill()
+    variables = {"KUBECONFIG": project.kubeconfig(tmp_path / "config")}
+    trainlane("stop", "tiny", "--workspace", project.space.root, env=variables)
+    assert run.causes() == ["preempted", "stopped"] and operator.is_clear()
 
 
 @pytest.mark.alone

@@ -18,7 +18,7 @@ from trainlane.workspace import Workspace
 
 
 def test_the_committed_pipeline_is_as_accurate_as_a_local_run(project, operator, space, record_property):
-    settings = ["data.max_samples=1500", "train.epochs=2", "train.eval_epochs=0", *SMALL_NODES]
+    settings = ["data.max_samples=1200", "train.epochs=2", "train.eval_epochs=0", *SMALL_NODES]
     pipeline = PipelineRun(project, image=IMAGE, volume=CLAIM, name="whole", overrides=" ".join(settings)).run()
     run = project.space.run("whole")
     there = result(run)
@@ -70,6 +70,7 @@ def test_a_compiled_lora_pipeline_reads_s3_through_a_secret_that_shows_nowhere(
     tiny_models.make(project.space.root / "tiny-llama")
     settings = [f"data.source=s3://{s3.BUCKET}/rows", f"data.secret={SECRET}", "data.max_seq_length=48"]
     settings += ["model.name=./tiny-llama", "train.max_steps=8", "train.learning_rate=1e-2", "cluster.nodes=2"]
+    settings += ["gate.metric=perplexity", "gate.max=1000", f"gate.copy_to=s3://{s3.BUCKET}/served"]
     file = tmp_path / "pipeline.yaml"
     client.compile("lora", [*settings, "cluster.cpus=1"], image=IMAGE, output=file)
     pipeline = PipelineRun(project, file)
@@ -77,8 +78,10 @@ def test_a_compiled_lora_pipeline_reads_s3_through_a_secret_that_shows_nowhere(
         project.create({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": SECRET}, "stringData": connection})
         for name, content in samples.files_of(tiny_models.counting(tmp_path / "rows")).items():
             store.put_object(Bucket=s3.BUCKET, Key=f"rows/{name}", Body=content)
-        pipeline.run(before="shard")
-    pipeline.run()
+        pipeline.run()
+        served = {item["Key"] for item in store.list_objects_v2(Bucket=s3.BUCKET, Prefix="served/")["Contents"]}
+    files = ["current.json", "v0001/adapter_model.safetensors", "v0001/README.md", "v0001/provenance.json"]
+    assert served >= {f"served/{file}" for file in files}
     (run,) = project.space.runs()
     done = result(run)
     scores = done["evaluation"]

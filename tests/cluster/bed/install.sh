@@ -4,6 +4,7 @@ set -euo pipefail; . "$(dirname "$0")/env.sh"
 
 debian_packages() {
   local packages=(containerd runc buildah containernetworking-plugins iproute2 iptables mmdebstrap busybox-static jq openssl)
+  packages+=(slurmctld slurmd slurm-client munge) # one run moves from Slurm to Kubernetes
   local installed; installed=$(dpkg-query -W -f '${db:Status-Status}\n' "${packages[@]}" | grep -cx installed || true)
   ((installed < ${#packages[@]})) || return 0
   apt-get update -q

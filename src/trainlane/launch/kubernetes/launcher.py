@@ -146,7 +146,7 @@ class KubernetesLauncher:
     def _ask(self, job: Job) -> JobStatus | None:
         resource = self._api.find(self._path(job.name))
         pods = self._pods = self._find_pods(job)
-        if resource is None and not pods:
+        if resource is None and all(states.is_abandoned(item) for item in pods.values()):
             self._started = {key: uid for key, uid in self._started.items() if key[0] != job.name}
             return None
         files = set(os.listdir(job.folder.path)) if job.folder.path.exists() else set()  # noqa: PTH208

@@ -31,6 +31,11 @@ def _state(pod: Object, container: str) -> Object:
     return dict(status.get("lastState") or status.get("state") or {})
 
 
+def is_abandoned(pod: Object) -> bool:
+    """Deleted before its node ran. The operator's init container ignores SIGTERM, so that may linger for minutes."""
+    return "deletionTimestamp" in pod["metadata"] and pod.get("status", {}).get("phase") == "Pending"
+
+
 def has_restarted(pod: Object) -> bool:
     return any(status.get("restartCount") for status in _statuses(pod, "containerStatuses"))
 

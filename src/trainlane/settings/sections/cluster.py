@@ -22,12 +22,18 @@ class Cluster(Section):
     launcher: Literal["auto", "local", "pytorchjob", "trainjob", "slurm"] = setting(
         "auto", "What starts the nodes. In a pipeline's pod `auto` is PyTorchJob, else TrainJob; elsewhere, `local`."
     )
-    nodes: int = setting(1, "Nodes to train on.", ge=1, le=4096)
+    nodes: int = setting(1, "Nodes to train on.", ge=1, le=4096, old="NNODES")
     procs_per_node: int | None = setting(
-        None, "Processes on each node, one for each GPU. Unset: this machine's GPUs, else 1.", ge=1, le=256
+        None,
+        "Processes on each node, one for each GPU. Unset: this machine's GPUs, else 1.",
+        ge=1,
+        le=256,
+        old="NPROC_PER_NODE",
     )
     accelerator: Literal["auto", "cpu", "nvidia", "amd"] = setting(
-        "auto", "`auto` takes this machine's GPUs when there is one for each process. On a cluster it is `cpu`."
+        "auto",
+        "`auto` takes this machine's GPUs when there is one for each process. On a cluster it is `cpu`.",
+        old="--backend BACKEND",
     )
     cpus: Annotated[float | None, BeforeValidator(_cores)] = setting(
         None, "Cores for each node. Unset: 2 for each process, or 4 for each GPU.", gt=0
