@@ -36,7 +36,8 @@ class Supervisor:
                 any(folder.iterdir())  # NFS may remember that a name was missing until its folder is read
         spec = JobSpec.find(attempt.spec)
         if spec is None:
-            raise InputError(f"{attempt.spec} is missing on this node. All nodes must share one workspace.")
+            where = f"node {self._node} ({socket.gethostname()})"
+            raise InputError(f"{attempt.spec} is missing on {where}. All nodes must share one workspace.")
         self._saves = spec.stage == "train"
         self._is_doctor = spec.stage == "doctor"
         self._settings = Settings.model_validate(spec.settings)
