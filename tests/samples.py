@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from trainlane import client
+from trainlane.data.images import codec
 from trainlane.data.shards.format import MANIFEST, Manifest
 from trainlane.data.shards.reader import SplitReader
 
@@ -79,6 +80,33 @@ def prepared(source, space, *overrides):
 
 def manifest(dataset):
     return Manifest.load(dataset / MANIFEST)
+
+
+def photo(width=200, height=150, seed=0):
+    """Smooth colours with some grain."""
+    rng = np.random.default_rng(seed)
+    smooth = Image.fromarray(rng.integers(20, 230, (4, 5, 3), np.uint8)).resize((width, height), Image.BICUBIC)
+    return Image.fromarray((np.asarray(smooth) + rng.integers(-6, 7, (height, width, 1))).clip(0, 255).astype(np.uint8))
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def dot(shade):
+    """A PNG file of one grey, which `shades` finds again."""
+    return saved(Image.new("L", (6, 6), shade), "PNG")
+
+
+def shades(dataset, split="train"):
+    """Each stored dot's class, by its shade."""
+    classes = manifest(dataset).classes
+    found = [(int(codec.decode(content, "", 1)[0, 0, 0]), classes[label]) for content, label in stored(dataset, split)]
+    assert len(dict(found)) == len(found)
+    return dict(found)
 
 
 def saved(image, kind, **options):

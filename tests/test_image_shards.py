@@ -1,4 +1,3 @@
-import io
 import json
 import os
 import pickle
@@ -15,13 +14,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests import command, samples
+from tests.samples import prepared as prepare
+from tests.samples import saved
 from trainlane import client, host
 from trainlane.data.images import codec
 from trainlane.errors import InputError, TrainlaneError
-
-
-def prepare(source, space, *overrides):
-    return client.prepare("quickstart", [f"data.source={source}", *overrides], workspace=space.root)
 
 
 def manifest(dataset):
@@ -181,17 +178,12 @@ def test_a_full_disk_is_one_message_and_leaves_nothing(space, digits):
     assert [path.name for path in space.datasets.iterdir()] == [".locks"]
 
 
-def saved(image, kind, **options):
-    stream = io.BytesIO()
-    image.save(stream, kind, **options)
-    return stream.getvalue()
-
-
 def test_images_are_stored_as_a_viewer_shows_them():
     def seen(content):
-        return np.asarray(codec.decode(codec.encode(content, "x").content, "x"))
+        stored = codec.encode(content, "x")
+        return codec.decode(stored.content, "x", stored.shape[2])
 
-    assert seen(saved(Image.fromarray(np.full((2, 2), 0x8000, np.uint16)), "PNG")).tolist() == [[128] * 2] * 2
+    assert seen(saved(Image.fromarray(np.full((2, 2), 0x8000, np.uint16)), "PNG")).tolist() == [[[128]] * 2] * 2
     assert seen(saved(Image.new("RGBA", (1, 1), (9, 9, 9, 0)), "PNG")).tolist() == [[[255] * 3]]
     assert seen(saved(Image.new("RGB", (200, 1), (51, 0, 0)).convert("P"), "BMP"))[0, 0].tolist() == [51, 0, 0]
     exif = Image.Exif()

@@ -25,11 +25,11 @@ def secrets_of(settings: Settings, name: str) -> contextlib.AbstractContextManag
 
 def fetch_all(settings: Settings, workspace: Workspace) -> Downloads:
     data = settings.data
-    if data.source == SYNTHETIC:
-        downloads = Downloads(data=SYNTHETIC, data_digest=SYNTHETIC)
+    if data.source in (SYNTHETIC, ""):  # a user's script may need none
+        downloads = Downloads(data=data.source, data_digest=data.source)
     else:
         with secrets_of(settings, data.secret):
-            source = fetch(data.source, workspace, data.sha256, data.mirrors)
+            source = fetch(data.source, workspace, data.sha256, data.mirrors, unpack=data.format != "webdataset")
         tell(data.source, source)
         downloads = Downloads(data=workspace.portable(source.path), data_digest=source.digest)
     with secrets_of(settings, settings.model.secret):

@@ -1,14 +1,20 @@
 """Writes the downloaded data as shards, unless the workspace already has them."""
 
 import functools
+from collections.abc import Callable
+from pathlib import Path
 
 from trainlane import console
-from trainlane.data.images import prepare as images
-from trainlane.data.shards.store import Dataset, publish
+from trainlane.data.images.prepare import Preparation
+from trainlane.data.shards.format import Manifest
+from trainlane.data.shards.store import Dataset
 from trainlane.data.sources import Source
 from trainlane.data.text import prepare as text
+from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.settings.fields import TEXT
+from trainlane.settings.schema import FILES
+from trainlane.stages import shard_job
 from trainlane.stages.pointers import DatasetPointer, Downloads
 from trainlane.stages.step import step
 from trainlane.workspace import Workspace
@@ -16,7 +22,13 @@ from trainlane.workspace import Workspace
 
 def shard(ticket: str, downloads: str) -> DatasetPointer:
     with step("shard", ticket) as current:
-        dataset = make_dataset(current.settings, current.workspace, Downloads.model_validate_json(downloads))
+        fetched = Downloads.model_validate_json(downloads)
+        if current.settings.kind == FILES:
+            console.note("nothing to shard: the script reads its own data")
+            return DatasetPointer(
+                path=fetched.data, digest=fetched.data_digest, reused=True, train_samples=0, eval_samples=0
+            )
+        dataset = make_dataset(current.settings, current.workspace, fetched)
         splits = dataset.manifest.splits
         return DatasetPointer(
             path=current.workspace.portable(dataset.path),
@@ -28,13 +40,19 @@ def shard(ticket: str, downloads: str) -> DatasetPointer:
 
 
 def make_dataset(settings: Settings, workspace: Workspace, downloads: Downloads) -> Dataset:
+    if settings.kind == FILES:
+        raise InputError(
+            "There is nothing to shard, as the script reads its own data. Set data.source, and unset data.kind."
+        )
     source = Source(workspace.root / downloads.data, downloads.data_digest)
-    if settings.task == TEXT:
+    write: Callable[[Path], Manifest]
+    if settings.kind == TEXT:
         model = workspace.root / downloads.base_model
         key, write = text.dataset_key(source, settings, model), functools.partial(text.write, source, settings, model)
     else:
-        key, write = images.dataset_key(source, settings), functools.partial(images.write, source, settings)
-    dataset = publish(workspace, key, write)
+        images = Preparation(source, settings, workspace)
+        key, write = images.key(), images.write
+    dataset = shard_job.publish(settings, workspace, downloads, key, write)
     manifest = dataset.manifest
     train, evaluation = manifest.splits["train"], manifest.splits["eval"]
     classes = f", {len(manifest.classes):,} classes" if manifest.classes else ""
@@ -45,5 +63,5 @@ def make_dataset(settings: Settings, workspace: Workspace, downloads: Downloads)
     for note in manifest.notes:
         console.note(note)
     for warning in manifest.warnings:
-        console.warn(warning.replace("SOURCE", str(source.path)))
+        console.warn(warning.replace("SOURCE/", f"{source.folder}/"))
     return dataset

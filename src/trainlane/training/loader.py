@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from trainlane.data.order import Order, Window, mix
 from trainlane.data.parallel import ordered_map
@@ -19,6 +20,7 @@ class Part:
 
     batch: Batch
     is_real: bool
+    arrival: torch.cuda.Event | None = None  # of a batch that is on its way to a GPU
 
 
 class Loader:
@@ -35,20 +37,21 @@ class Loader:
         """With `repeat`, one batch of each size is decoded and then served again and again."""
         self.order = order
         self._reader, self._task, self._world = reader, task, world
-        self._repeated: dict[int, Batch] | None = {} if repeat else None
-        self._stand_in: Batch | None = None
+        self._repeated: dict[int, Part] | None = {} if repeat else None
+        self._stand_in: Part | None = None
+        self._copies = torch.cuda.Stream(world.device) if world.device.type == "cuda" else None
         # The same on every rank, because sharded models communicate in each pass.
         self._parts = -(-order.global_batch // (world.size * batch_size))
 
     def first(self, count: int) -> Part:
         """The split's first samples, the same on every rank."""
         samples = self._reader.read(np.arange(min(count, self.order.samples)))
-        return Part(self._task.collate(samples, None), is_real=False)
+        return replace(self._make(samples, None), is_real=False)
 
     def stand_in(self) -> Part:
         if self._stand_in is None:
-            self._stand_in = self.first(1).batch
-        return Part(self._stand_in, is_real=False)
+            self._stand_in = self.first(1)
+        return self._stand_in
 
     def steps(self, steps: range) -> Iterator[list[Part]]:
         parts = ordered_map(self._collate, self._pieces(steps), self._world.loader_threads)
@@ -73,16 +76,35 @@ class Loader:
         if not len(samples):
             return self.stand_in()
         if self._repeated is not None and len(samples) in self._repeated:
-            return Part(self._repeated[len(samples)], is_real=True)
-        batch = self._task.collate(samples, seeds)
-        if self._world.device.type == "cuda":
-            batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
+            return self._repeated[len(samples)]
+        part = self._make(samples, seeds)
         if self._repeated is not None:
-            self._repeated[len(samples)] = batch
-        return Part(batch, is_real=True)
+            self._repeated[len(samples)] = part
+        return part
 
-    def to_device(self, part: Part) -> Batch:
+    def _make(self, samples: Samples, seeds: Seeds | None) -> Part:
+        """Copies, and whatever the task does on the GPU, run on a stream of their own beside the earlier steps."""
+        if self._copies is None:
+            return Part(self._task.collate(samples, seeds), is_real=True)
+        with torch.cuda.device(self._world.device), torch.cuda.stream(self._copies):
+            batch = {
+                name: tensor if name.startswith("cpu_") or tensor.is_cuda else tensor.pin_memory()
+                for name, tensor in self._task.collate(samples, seeds).items()
+            }
+            return Part(self._moved(batch), is_real=True, arrival=torch.cuda.current_stream().record_event())
+
+    def _moved(self, batch: Batch) -> Batch:
         return {
             name: tensor if name.startswith("cpu_") else tensor.to(self._world.device, non_blocking=True)
-            for name, tensor in part.batch.items()
+            for name, tensor in batch.items()
         }
+
+    def to_device(self, part: Part) -> Batch:
+        if part.arrival is None:
+            return self._moved(part.batch)
+        stream = torch.cuda.current_stream(self._world.device)
+        stream.wait_event(part.arrival)
+        for tensor in part.batch.values():
+            if tensor.is_cuda:  # its memory must not go to the next batch while this stream still needs it
+                tensor.record_stream(stream)
+        return dict(part.batch)

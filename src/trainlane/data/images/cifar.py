@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import pickletools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,10 @@ def _text(value: Any) -> str:
 def _unpickle(path: Path, *keys: str) -> list[Any]:
     content = path.read_bytes()
     try:
+        # The unpickler would allocate whatever a length or a memo's index claims. This pass checks both.
+        for code, argument, _ in pickletools.genops(content):
+            if code.name.endswith("PUT") and int(argument or 0) > len(content):
+                raise ValueError("it claims more objects than it can hold")
         batch = {_text(key): value for key, value in _Unpickler(io.BytesIO(content), encoding="bytes").load().items()}
         return [batch[key].array() if isinstance(batch[key], _Inert) else list(batch[key]) for key in keys]
     except Exception as error:  # a damaged pickle can raise almost anything

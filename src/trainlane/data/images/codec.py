@@ -1,30 +1,30 @@
 """How an image file becomes a shard member, and how either becomes pixels.
 
 A JPEG passes through untouched. Any other small image is stored as raw PGM or PPM, which a whole
-batch can be cut from without decoding. Any other large one is stored as PNG.
+batch can be cut from without decoding. A large one passes through if it is a plain PNG or WebP, and
+is otherwise stored as PNG.
 """
 
+import contextlib
 import io
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from trainlane.errors import InputError
+from trainlane.data.images import jpeg
+from trainlane.data.images.source import Pixels, Unreadable
 
 SMALL = 128  # the longest side of a small image
-_FORMATS = (
-    "JPEG",
-    "PNG",
-    "WEBP",
-    "AVIF",
-    "BMP",
-    "GIF",
-    "TIFF",
-    "PPM",
-)  # Pillow runs programs for some others
-_ORIENTATION = 0x0112
+MAX_PIXELS = 250_000_000
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")  # Pillow runs programs for some others
+_TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels"
+
+# Pillow's own limit lies below what some phones take. Its remarks on metadata concern no pixel.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+warnings.filterwarnings("ignore", module=r"PIL\.")
 
 Shape = tuple[int, int, int]  # height, width, channels
 
@@ -35,6 +35,10 @@ class Encoded:
     content: bytes
     shape: Shape
 
+    @property
+    def is_raw(self) -> bool:
+        return self.extension in ("pgm", "ppm")
+
 
 def raw_header(shape: Shape) -> tuple[str, bytes]:
     """The extension and header of a raw image."""
@@ -43,16 +47,33 @@ def raw_header(shape: Shape) -> tuple[str, bytes]:
     return extension, b"P%d\n%d %d\n255\n" % (magic, width, height)
 
 
-def _open(content: bytes | memoryview) -> Image.Image:
-    return Image.open(io.BytesIO(content), formats=_FORMATS)
+@contextlib.contextmanager
+def _opened(content: bytes | memoryview, name: object) -> Iterator[Image.Image]:
+    try:
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError(_TOO_LARGE)
+        image.load()
+        yield image
+    except UnidentifiedImageError:
+        known = "it is not JPEG, PNG, WebP, AVIF, BMP, GIF, TIFF or PPM, or its header is damaged"
+        raise Unreadable(name, known if len(content) else "it is empty") from None
+    except Image.DecompressionBombError:
+        raise Unreadable(name, _TOO_LARGE) from None
+    except Exception as error:  # each of Pillow's decoders has errors of its own
+        raise Unreadable(name, error) from None
 
 
 def _as_seen(image: Image.Image) -> Image.Image:
     """Upright, in 8-bit grey or RGB, as a viewer shows it."""
-    if image.getexif().get(_ORIENTATION, 1) != 1:
-        image = ImageOps.exif_transpose(image)
+    with contextlib.suppress(Exception):  # viewers show a photo whatever state its EXIF is in
+        if image.getexif().get(jpeg.ORIENTATION, 1) != 1:
+            image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # Pillow's own conversion would clip, not scale
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        values = np.asarray(image)
+        if values.min() < 0 or values.max() > 65535:
+            raise ValueError("its pixels are negative or wider than 16 bits, so their range is unknown")
+        return Image.fromarray((values >> 8).astype(np.uint8))
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers, whose range is unknown")
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
@@ -61,41 +82,40 @@ def _as_seen(image: Image.Image) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def decode(content: bytes | memoryview, name: str) -> Image.Image:
-    try:
-        image = _as_seen(_open(content))
-        image.load()
-    except Exception as error:  # each of Pillow's decoders has errors of its own
-        raise _unreadable(name, error) from None
-    return image
+def _plain_header(content: bytes | memoryview) -> jpeg.Header | None:
+    head = jpeg.header(content)
+    return head if head and head.height * head.width <= MAX_PIXELS else None
 
 
-def _unreadable(name: str, error: Exception) -> InputError:
-    reason = "it is in no known image format" if isinstance(error, UnidentifiedImageError) else error
-    return InputError(f"{name} cannot be read as an image: {reason}. Mend or remove it.")
+def decode(content: bytes | memoryview, name: object, channels: int) -> Pixels:
+    """The upright image, as (height, width, channel)."""
+    head = _plain_header(content)
+    if head and (pixels := jpeg.decode(content, head, channels)) is not None:
+        return pixels
+    with _opened(content, name) as original:
+        image, mode = _as_seen(original), "L" if channels == 1 else "RGB"
+        return np.array(image if image.mode == mode else image.convert(mode)).reshape(image.height, image.width, -1)
 
 
-def encode(content: bytes, name: str) -> Encoded:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            original = _open(content)
-            if original.format in ("JPEG", "MPO"):
-                width, height = original.size
-                if original.getexif().get(_ORIENTATION, 1) > 4:
-                    width, height = height, width
-                if b"\xff\xd9" not in content[-64:]:  # cut short, or only followed by a camera's extras?
-                    original.load()
-                return Encoded("jpg", content, (height, width, 1 if original.mode == "L" else 3))
-            image = _as_seen(original)
-            image.load()
-    except Exception as error:
-        raise _unreadable(name, error) from None
-    shape = (image.height, image.width, len(image.mode))
+def encode(content: bytes, name: object, *, in_place: bool = False) -> Encoded:
+    """Check an image, and give its stored form. One that stays `in_place` is only checked."""
+    head = _plain_header(content)
+    if head and jpeg.is_whole(content, head):
+        return Encoded("jpg", content, (*head.upright, head.channels))
+    with _opened(content, name) as original:
+        image = _as_seen(original)
+    shape, kind = (image.height, image.width, len(image.mode)), str(original.format).lower()
+    if kind in ("jpeg", "mpo"):
+        return Encoded("jpg", content, shape)
     if max(image.size) <= SMALL:
         extension, header = raw_header(shape)
-        return Encoded(extension, header + image.tobytes(), shape)
-    if image is original and original.format == "PNG":
-        return Encoded("png", content, shape)
+        raw = header + image.tobytes()
+        if not in_place or raw == content:
+            return Encoded(extension, raw, shape)
+    if in_place:
+        return Encoded("", content, shape)
+    if image is original and kind in ("png", "webp"):
+        return Encoded(kind, content, shape)
     png = io.BytesIO()
     Image.fromarray(np.asarray(image)).save(png, "PNG", compress_level=1)  # the copy sheds the metadata
     return Encoded("png", png.getvalue(), shape)

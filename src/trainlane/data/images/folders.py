@@ -1,69 +1,92 @@
 """A folder for each class, with or without train, val and test folders above them."""
 
+import itertools
 from pathlib import Path
 
-import numpy as np
-
 from trainlane import console
-from trainlane.data.images.source import ImageSource, Labelled
-from trainlane.data.sources.local import entries, walk
+from trainlane.data.images import splits
+from trainlane.data.images.source import ImageSource, Labelled, class_name, is_image, labelled
+from trainlane.data.sources.local import entries, is_clutter, walk
 from trainlane.errors import InputError
 
-EXTENSIONS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".pgm", ".ppm"),
-)
-_TRAIN = ("train", "training")
-_EVAL = ("val", "valid", "validation", "eval", "test", "testing")  # in order of preference
+Classes = dict[str, list[str]]
 
 
-def detect(folder: Path) -> bool:
-    return any(path.is_dir() for path in entries(folder))
+def subfolders(folder: Path) -> list[Path]:
+    return [path for path in entries(folder) if path.is_dir()]
 
 
-def _classes(folder: Path, ignored: list[str]) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
+def _classes(folder: Path, ignored: list[str]) -> Classes:
+    found: Classes = {}
     for path in entries(folder):
-        if not path.is_dir():
-            if path.name.lower().endswith(EXTENSIONS):
-                ignored.append(str(path))
-            continue
-        for file in walk(str(path)):
-            (found.setdefault(path.name, []) if file.lower().endswith(EXTENSIONS) else ignored).append(file)
+        if path.is_dir():
+            for file in walk(str(path), dead_links=True):
+                (found.setdefault(class_name(path.name), []) if is_image(file) else ignored).append(file)
+        elif path.is_symlink() and not path.exists() and not path.suffix:
+            raise InputError(f"{path} is a link to nothing. Mend or remove it.")
+        elif is_image(path.name):
+            ignored.append(str(path))
     return found
 
 
+def _inside(split: Path) -> Path:
+    """Archives that were unpacked one by one leave train/train/CLASS, and some sets have train/images/CLASS."""
+    inner = subfolders(split)
+    wraps = len(inner) == 1 and (splits.role(inner[0].name) or inner[0].name.lower() in ("images", "data"))
+    return inner[0] if wraps and subfolders(inner[0]) else split
+
+
+def _split_folders(folder: Path) -> dict[str, list[Path]]:
+    """The folders by their role. There are none where the names are those of classes, as with trains and ships."""
+    named: dict[str, list[Path]] = {}
+    for path in subfolders(folder):
+        named.setdefault(splits.role(path.name), []).append(path)
+    training = named.get(splits.TRAIN, [])
+    others = named.get("", [])
+    if training and (not others or all(len(subfolders(_inside(path))) > 1 for path in training)):
+        if len(training) > 1:
+            raise InputError(f"{training[0]} and {training[1].name} are both named for training. Keep one there.")
+        return named
+    classes = {path.name for path in others}
+    for path in itertools.chain(*(named.get(name, []) for name in splits.HELD_OUT)):
+        if classes & {inner.name for inner in subfolders(path)}:
+            raise InputError(f"{path} looks like a split, but lies among the classes. Move those to {folder}/train.")
+    return {}
+
+
+def _labelled(files: Classes, classes: list[str]) -> Labelled:
+    names = sorted(files)
+    images = [file for name in names for file in files[name]]
+    return labelled(images, (name for name in names for _ in files[name]), classes)
+
+
 def read(folder: Path) -> ImageSource:
-    named = {path.name.lower(): path for path in entries(folder) if path.is_dir()}
-    train_folder = next((named[name] for name in _TRAIN if name in named), folder)
-    others = [path for name, path in named.items() if name not in _TRAIN + _EVAL]
-    if train_folder != folder and others and not detect(train_folder):
-        train_folder = folder  # a class of trains, beside those of cars and ships
+    named = _split_folders(folder)
+    train_folder = _inside(named[splits.TRAIN][0]) if named else folder
     ignored: list[str] = []
-    warnings = []
+    warnings, notes = [], []
     train = _classes(train_folder, ignored)
     if len(train) < 2:
         raise InputError(
-            f"{train_folder} has {console.count(len(train), 'folder')} of images, and a classifier needs two "
-            "or more. Lay the images out as CLASS/x.jpg, or as train/CLASS/x.jpg and val/CLASS/y.jpg."
+            f"{train_folder} has {console.count(len(train), 'folder')} of images, and a classifier needs two or more. "
+            "Lay the images out as CLASS/x.jpg, or as train/CLASS/x.jpg and val/CLASS/y.jpg, or list them in a "
+            "CSV file with the columns path and label."
         )
-    held_out: dict[str, list[str]] = {}
-    for path in (named[name] for name in _EVAL if name in named and train_folder != folder):
+    held_out: Classes = {}
+    unused = list(named.get("", []))
+    for path in itertools.chain(*(named.get(name, []) for name in splits.HELD_OUT)):
         unlabelled: list[str] = []
-        if held_out := _classes(path, unlabelled):
-            ignored += unlabelled
-            if unknown := sorted(held_out.keys() - train.keys()):
-                raise InputError(f"{path} has classes with no training images: {', '.join(unknown[:10])}.")
-            break
-        warnings.append(f"{path} has no class folders with images, so it is not used for evaluation")
+        if held_out:
+            unused.append(path)
+        elif (found := _classes(_inside(path), unlabelled)).keys() & train.keys():
+            held_out, ignored = found, ignored + unlabelled
+        else:
+            warnings.append(f"{path} has no folder of a training class, so it is not used for evaluation")
+    if unused:
+        notes.append(f"not used: {', '.join(path.name + '/' for path in unused[:10])}")
     if ignored:
         count = console.count(len(ignored), "file")
         warnings.append(f"left out {count} without a class or an image's extension, such as {ignored[0]}")
-    classes = sorted(train)
-
-    def labelled(files: dict[str, list[str]]) -> Labelled:
-        groups = [files.get(name, []) for name in classes]
-        labels = np.repeat(np.arange(len(classes)), [len(group) for group in groups])
-        return Labelled([file for group in groups for file in group], labels)
-
-    return ImageSource(labelled(train), labelled(held_out) if held_out else None, classes, warnings)
+    classes = sorted(train.keys() | held_out.keys())  # as torchvision's ImageFolder numbers them
+    evaluation = _labelled(held_out, classes) if held_out else None
+    return ImageSource(_labelled(train, classes), evaluation, classes, warnings, notes)

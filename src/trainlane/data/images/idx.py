@@ -46,7 +46,9 @@ def parse(path: Path, dimensions: int) -> Pixels:
             read = sum(file.readinto(values.data[start : start + _PIECE]) for start in range(0, size, _PIECE))
             if read != size or file.read(1):
                 raise InputError(f"{path} is cut short or too long for its shape of {shape}.")
-    except (*CORRUPTION, MemoryError) as error:
+    except (*CORRUPTION, OSError, MemoryError) as error:
+        if isinstance(error, OSError) and error.errno:  # the system's, where bzip2's has no number
+            raise
         raise InputError(f"{path} is damaged or cut short ({error}).") from None
     return values.reshape(shape)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
+from xxhash import xxh3_64_intdigest
 
 from trainlane.workspace.files import key_of
 from trainlane.workspace.records import Record
@@ -21,16 +22,22 @@ INDEX = np.dtype(
         ("offset", "<u4"),  # of the main member's bytes, in the record
         ("length", "<u4"),
         ("label", "<u4"),
-        ("checksum", "<u8"),  # XXH3 of the record
+        ("checksum", "<u8"),  # XXH3 of the record, XOR its row's key
     ]
 )
 
 
-def checksum_seeds(rows: NDArray[np.void]) -> list[int]:
-    """Seeding each checksum with its row makes it cover the index as well as the record."""
-    wide = {name: rows[name].astype(np.uint64) for name in ("offset", "length", "label")}
-    seeds: list[int] = ((wide["length"] << np.uint64(32)) + (wide["offset"] << np.uint64(20)) + wide["label"]).tolist()
-    return seeds
+def row_keys(rows: NDArray[np.void]) -> NDArray[np.uint64]:
+    """Mixing these into the checksums makes them cover the index as well as the records."""
+    offset, length, label = (rows[name].astype(np.uint64) for name in ("offset", "length", "label"))
+    return (length << np.uint64(32)) + (offset << np.uint64(20)) + label
+
+
+def record_checksums(records: memoryview, rows: NDArray[np.void]) -> NDArray[np.uint64]:
+    """For records that lie end to end."""
+    ends = np.cumsum(rows["size"]).tolist()
+    pieces = map(records.__getitem__, map(slice, [0, *ends], ends))
+    return np.fromiter(map(xxh3_64_intdigest, pieces), np.uint64, len(rows)) ^ row_keys(rows)
 
 
 def index_path(dataset: Path, shard_name: str) -> Path:

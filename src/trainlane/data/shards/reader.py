@@ -9,10 +9,9 @@ from typing import NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
 
 from trainlane.data.order import Ids
-from trainlane.data.shards.format import DAMAGED, INDEX, MANIFEST, Manifest, Shard, checksum_seeds, index_path
+from trainlane.data.shards.format import DAMAGED, INDEX, MANIFEST, Manifest, Shard, index_path, record_checksums
 from trainlane.errors import TrainlaneError
 
 _MAX_START = 1 << 43  # a file system may refuse to seek further
@@ -127,7 +126,6 @@ class SplitReader:
         bounds = [0, *np.cumsum(sizes).tolist()]
         runs = _runs(starts[1:] == starts[:-1] + sizes[:-1])
         self._read(path, ((int(starts[a]), view[bounds[a] : bounds[b]]) for a, b in runs))
-        found = map(xxh3_64_intdigest, (view[a:b] for a, b in itertools.pairwise(bounds)), checksum_seeds(rows))
-        wrong = np.flatnonzero(np.fromiter(found, np.uint64, len(rows)) != rows["checksum"])
+        wrong = np.flatnonzero(record_checksums(view, rows) != rows["checksum"])
         if len(wrong):
             _damaged(self._folder, path, f"is corrupt: the sample at byte {starts[wrong[0]]:,} fails its checksum")

@@ -4,6 +4,7 @@
 a chunk at a time. `pack` is the part that runs in parallel; `write_split` only appends its results.
 """
 
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest, xxh3_128
+from xxhash import xxh3_128
 
-from trainlane.data.shards.format import INDEX, Shard, Split, checksum_seeds, index_path
+from trainlane.data.order import Ids
+from trainlane.data.shards.format import INDEX, Shard, Split, index_path, record_checksums
 
 BLOCK = 512
 _KEY_DIGITS = 10
@@ -39,7 +41,7 @@ _TEMPLATE = _template()
 class Members:
     """One member of each sample in a chunk."""
 
-    extensions: Sequence[str]  # three letters each
+    extensions: Sequence[str]  # up to four letters each
     contents: Sequence[bytes]
 
 
@@ -58,19 +60,19 @@ def _digits(values: NDArray[np.int64], width: int, base: int) -> NDArray[np.int6
 def _fill_headers(headers: Bytes, first: int, extensions: Sequence[str], sizes: NDArray[np.int64]) -> None:
     """One extension may stand for all."""
     key, size = _digits(first + np.arange(len(sizes)), _KEY_DIGITS, 10), _digits(sizes, 11, 8)
-    letters = np.frombuffer("".join(extensions).encode(), np.uint8).reshape(-1, 3)
+    letters = np.array(extensions, "S4").view(np.uint8).reshape(-1, 4)
     headers[:] = _TEMPLATE
-    headers[:, :_KEY_DIGITS], headers[:, _KEY_DIGITS + 1 : _KEY_DIGITS + 4], headers[:, 124:135] = key, letters, size
+    headers[:, :_KEY_DIGITS], headers[:, _KEY_DIGITS + 1 : _KEY_DIGITS + 5], headers[:, 124:135] = key, letters, size
     checksum = int(_TEMPLATE.sum()) + key.sum(axis=1) + letters.sum(axis=1, dtype=np.int64) + size.sum(axis=1)
     headers[:, 148:154] = _digits(checksum, 6, 8)
     headers[:, 154] = 0
 
 
-def _indexed(records: Sequence[bytes] | Bytes, rows: NDArray[np.void], labels: Sequence[int]) -> NDArray[np.void]:
+def _indexed(records: bytes | memoryview, rows: NDArray[np.void], labels: Sequence[int] | Ids) -> Packed:
     rows["offset"], rows["label"] = BLOCK, labels
     rows["start"] = np.cumsum(rows["size"]) - rows["size"]
-    rows["checksum"] = list(map(xxh3_64_intdigest, records, checksum_seeds(rows)))
-    return rows
+    rows["checksum"] = record_checksums(memoryview(records), rows)
+    return Packed(records, rows)
 
 
 def pack(first: int, members: Sequence[Members], labels: Sequence[int]) -> Packed:
@@ -85,11 +87,10 @@ def pack(first: int, members: Sequence[Members], labels: Sequence[int]) -> Packe
         _fill_headers(headers, first, member.extensions, sizes)
         padding = [_PADDING[remainder] for remainder in (sizes % BLOCK).tolist()]
         columns += [headers.view(f"V{BLOCK}").ravel().tolist(), member.contents, padding]
-    records = list(map(b"".join, zip(*columns, strict=True)))
-    return Packed(b"".join(records), _indexed(records, rows, labels))
+    return _indexed(b"".join(itertools.chain.from_iterable(zip(*columns, strict=True))), rows, labels)
 
 
-def pack_rows(first: int, extension: str, prefix: bytes, contents: Bytes, labels: Sequence[int]) -> Packed:
+def pack_rows(first: int, extension: str, prefix: bytes, contents: Bytes, labels: Ids) -> Packed:
     """What `pack` gives for `prefix` and a row of `contents`, with a `.cls` member, but without a loop over them."""
     count, length = len(contents), len(prefix) + contents.shape[1]
     second = BLOCK + length + -length % BLOCK
@@ -102,7 +103,7 @@ def pack_rows(first: int, extension: str, prefix: bytes, contents: Bytes, labels
     records[:, second + BLOCK : second + BLOCK + digits.shape[1]] = digits
     rows = np.zeros(count, INDEX)
     rows["length"], rows["size"] = length, records.shape[1]
-    return Packed(records.ravel().data, _indexed(records, rows, labels))
+    return _indexed(records.ravel().data, rows, labels)
 
 
 class _OpenShard:

@@ -1,6 +1,8 @@
 """Unpacks tar and zip archives, which may be hostile or cut short."""
 
 import bz2
+import contextlib
+import errno
 import gzip
 import io
 import lzma
@@ -13,8 +15,10 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, cast
 
+from trainlane import console
+from trainlane.data.sources import tars
 from trainlane.errors import InputError
 
 try:  # it inflates over twice as fast, but is not built for every machine
@@ -24,7 +28,12 @@ except ImportError:
     _open_gzip, _InflateError = gzip.open, zlib.error  # type: ignore[assignment]
 
 MAX_ENTRIES = 50_000_000
-MAX_EXPANSION = 2000  # times the archive's size, beyond the first gigabyte
+MAX_EXPANSION = 200  # times the archive's size, beyond `FREE_BYTES`
+FREE_BYTES = 1 << 30
+_ENTRY_BYTES = 4096  # what even an empty file costs
+_UTF8 = 0x800
+# bzip2's errors have no number. The others come from names that clash or cannot be, and from wild offsets.
+_BAD_ENTRY = (None, errno.EEXIST, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL, errno.EPERM)
 
 _ARCHIVE_NAMES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
@@ -55,7 +64,9 @@ def is_archive(path: Path, name: str) -> bool:
     try:
         with open_plain(path) as file:
             start = file.read(512)
-    except CORRUPTION as error:
+    except (*CORRUPTION, OSError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
         raise InputError(f"{name} is damaged or cut short ({error}).") from None
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")) or start[257:262] == b"ustar":
         return True
@@ -66,36 +77,29 @@ def is_archive(path: Path, name: str) -> bool:
     return False
 
 
-class _StrictInfo(tarfile.TarInfo):
-    """tarfile takes a cut or garbled header for the archive's end, and says nothing."""
-
-    @classmethod
-    def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
-        try:
-            return super().fromtarfile(tar)
-        except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
-                raise
-            raise tarfile.ReadError(str(error)) from None
-
-
 class _Unpacker:
     def __init__(self, name: str, into: Path, room: int) -> None:
         self._name, self._into, self._room = name, into.resolve(), room
-        self._entries = 0
+        self._entries = self._bytes = 0
         self._links: list[tuple[Path, str]] = []
 
     def _refuse(self, entry: str, problem: str) -> InputError:
         return InputError(f"{self._name} is refused: its entry '{entry}' {problem}.")
 
+    def _check(self, entries: int, size: int) -> None:
+        if entries > MAX_ENTRIES or size > self._room:
+            raise InputError(
+                f"{self._name} is refused: it unpacks to over {MAX_ENTRIES:,} entries or {console.size(self._room)}, "
+                "the most for an archive of its size. If you trust it, unpack it yourself and give the folder."
+            )
+
     def place(self, entry: str, size: int = 0) -> Path:
-        path = PurePosixPath(entry.replace("\\", "/"))
+        path = PurePosixPath(entry)
         if path.is_absolute() or ".." in path.parts:
             raise self._refuse(entry, "leaves the archive's folder")
         self._entries += 1
-        self._room -= size
-        if self._entries > MAX_ENTRIES or self._room < 0:
-            raise self._refuse(entry, f"is beyond {MAX_ENTRIES:,} entries or {MAX_EXPANSION} times its size")
+        self._bytes += size + _ENTRY_BYTES
+        self._check(self._entries, self._bytes)
         target = self._into / path
         target.parent.mkdir(parents=True, exist_ok=True)
         return target
@@ -120,25 +124,24 @@ class _Unpacker:
 
     def read_zip(self, archive: Path) -> None:
         with zipfile.ZipFile(archive) as source:
-            for info in source.infolist():
+            listed = source.infolist()
+            self._check(len(listed), sum(info.file_size + _ENTRY_BYTES for info in listed))
+            for info in listed:
+                name = _zip_name(info)
                 if info.flag_bits & 1:
-                    raise self._refuse(info.filename, "is encrypted")
-                if info.is_dir():
-                    self.place(info.filename).mkdir(exist_ok=True)
+                    raise self._refuse(name, "is encrypted")
+                if name.endswith("/"):
+                    self.place(name).mkdir(exist_ok=True)
                     continue
                 with source.open(info) as content:
                     if stat.S_ISLNK(info.external_attr >> 16):
-                        self.link(info.filename, os.fsdecode(content.read(4096)))
+                        self.link(name, os.fsdecode(content.read(4096)))
                     else:
-                        self.file(info.filename, info.file_size, content)
+                        self.file(name, info.file_size, content)
 
     def read_tar(self, archive: Path) -> None:
-        with (
-            open_plain(archive) as stream,
-            tarfile.open(mode="r|", fileobj=stream, tarinfo=_StrictInfo) as tar,
-        ):
-            while info := tar.next():
-                tar.members.clear()  # type: ignore[attr-defined]  # it would remember every entry
+        with open_plain(archive) as stream:
+            for tar, info in tars.members(cast(IO[bytes], stream), seekable=False):
                 if info.isdir():
                     self.place(info.name).mkdir(exist_ok=True)
                 elif info.issym():
@@ -149,19 +152,30 @@ class _Unpacker:
                     self.file(info.name, info.size, content)
                 else:
                     raise self._refuse(info.name, "is a device or a pipe")
-            while stream.read(1 << 20):  # the compressor's checksum comes last
-                pass
+            while rest := stream.read(1 << 20):  # the compressor's checksum comes last
+                self._bytes += len(rest)
+                self._check(self._entries, self._bytes)
+
+
+def _zip_name(info: zipfile.ZipInfo) -> str:
+    """Windows writes backslashes. macOS and Info-ZIP write UTF-8 without saying so."""
+    name = info.filename
+    if not info.flag_bits & _UTF8:
+        with contextlib.suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return name.replace("\\", "/")
 
 
 def unpack(archive: Path, name: str, into: Path) -> None:
-    unpacker = _Unpacker(name, into, (1 << 30) + MAX_EXPANSION * archive.stat().st_size)
+    unpacker = _Unpacker(name, into, FREE_BYTES + MAX_EXPANSION * archive.stat().st_size)
     with archive.open("rb") as file:
         is_zip = file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
-    clashes = (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError)
     try:
         (unpacker.read_zip if is_zip else unpacker.read_tar)(archive)
         unpacker.finish()
-    except (*CORRUPTION, *clashes, tarfile.TarError, zipfile.BadZipFile, NotImplementedError) as error:
+    except (*CORRUPTION, OSError, ValueError, tarfile.TarError, zipfile.BadZipFile, RuntimeError) as error:
+        if isinstance(error, OSError) and error.errno not in _BAD_ENTRY:
+            raise
         raise InputError(f"{name} cannot be unpacked: it is damaged or cut short ({error}).") from None
     # One call for the file system, where flushing a million files one by one would take hours.
     subprocess.run(["sync", "-f", into], check=False, stderr=subprocess.DEVNULL)

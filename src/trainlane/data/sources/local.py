@@ -134,7 +134,7 @@ def content_digest(path: Path, workspace: Workspace) -> str:
     return _remembered(key_of(str(path)), [str(path)], workspace, lambda: sha256_of(path))
 
 
-def files_digest(origin: Path, files: list[str], workspace: Workspace) -> str:
+def files_digest(origin: Path, files: list[str], workspace: Workspace, purpose: str = "held") -> str:
     """A digest of the files that a folder holds, or that a pattern or a table names."""
     folder = str(origin if origin.is_dir() else origin.parent)
 
@@ -148,4 +148,4 @@ def files_digest(origin: Path, files: list[str], workspace: Workspace) -> str:
                 progress.update(done, "files")
         return digest.hexdigest()
 
-    return _remembered(key_of("files", str(origin)), files, workspace, compute)
+    return _remembered(key_of(purpose, str(origin)), files, workspace, compute)

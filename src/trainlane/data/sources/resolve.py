@@ -1,6 +1,7 @@
 """From an address to local files with a digest."""
 
 import importlib
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,8 +9,8 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from trainlane import console
-from trainlane.data.sources import archives, http
-from trainlane.data.sources.local import content_digest
+from trainlane.data.sources import archives, http, tars
+from trainlane.data.sources.local import content_digest, matches
 from trainlane.errors import InputError
 from trainlane.settings.load import RECIPES
 from trainlane.workspace import Workspace
@@ -28,6 +29,10 @@ class Source:
     path: Path
     digest: str
     transferred: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
 
 
 class _Receipt(Record):
@@ -53,7 +58,10 @@ def local_path(address: str, folders: Sequence[Path]) -> Path:
         raise InputError(f"{scheme}:// is not supported. Give a path, or one of {', '.join(_REMOTE)}.")
     candidates = dict.fromkeys((folder / Path(address).expanduser()).resolve() for folder in folders)
     for path in candidates:
-        if path.exists():
+        files = matches(path) or [path]
+        if files[0].exists():
+            if missing := next((file for file in files if not file.exists()), None):
+                raise InputError(f"{missing} does not exist, but is part of the pattern {path.name}. Check its range.")
             return path
     raise InputError(f"{' or '.join(map(str, candidates))} does not exist. Check the path.")
 
@@ -69,6 +77,8 @@ def fetch(
     """Make a source readable here. An archive is unpacked; other local files stay where they are."""
     if not is_remote(address):
         return _local(local_path(address, [workspace.root]), workspace, sha256, unpack)
+    if re.search(r"\{\d+\.\.\d+\}", address):
+        raise InputError(f"The pattern {address} must be a local path. For s3:// and hf://, give the tars' folder.")
     if mirrors and any(other.partition("://")[0] in _MIRRORED for other in (address, *mirrors)):
         raise InputError("data.mirrors applies only where it and data.source are http:// or https:// addresses.")
     if module := _MIRRORED.get(address.partition("://")[0]):
@@ -79,14 +89,19 @@ def fetch(
     return _one_file([address, *mirrors], workspace, sha256, unpack)
 
 
+def _is_packed(file: Path, name: str) -> bool:
+    """A WebDataset tar is read as it is."""
+    return archives.is_archive(file, name) and not tars.holds_samples(file)
+
+
 def _local(path: Path, workspace: Workspace, sha256: str | dict[str, str], unpack: bool) -> Source:
-    if sha256 and isinstance(sha256, dict) != path.is_dir():
+    if sha256 and (matches(path) or isinstance(sha256, dict) != path.is_dir()):
         raise InputError(f"data.sha256 takes one checksum for a file, and one for each name in a folder ({path}).")
     for name, expected in sha256.items() if isinstance(sha256, dict) else [("", sha256)] * bool(sha256):
         if (found := content_digest(local_path(str(path / name), [path]), workspace)) != expected:
             raise InputError(f"{path / name} has the wrong checksum: its SHA-256 is {found}, not {expected}.")
     digest = content_digest(path, workspace)
-    if path.is_dir() or not unpack or not archives.is_archive(path, str(path)):
+    if not (unpack and path.is_file() and _is_packed(path, str(path))):
         return Source(path, digest)
     target = workspace.downloads / digest[:20]
     with exclusive(target, "unpacking the same archive"):
@@ -152,7 +167,7 @@ def _one_file(addresses: list[str], workspace: Workspace, sha256: str, unpack: b
 
 def _install(file: Path, address: str, target: Path, unpack: bool) -> None:
     with staged(target) as staging:
-        if unpack and archives.is_archive(file, address):
+        if unpack and _is_packed(file, address):
             archives.unpack(file, address, staging)
         else:
             name = Path(unquote(urlsplit(address).path)).name.lstrip(".") or "data"

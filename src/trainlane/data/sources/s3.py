@@ -34,7 +34,7 @@ class _Receipt(Record):
     file: str  # empty for a prefix
 
 
-def _client() -> Any:
+def connect() -> Any:
     try:
         import boto3
         from botocore.config import Config
@@ -126,7 +126,7 @@ def _explain(address: str, error: Any) -> TrainlaneError:
 
 def mirror(address: str, workspace: Workspace) -> tuple[Path, bool]:
     """The local file or folder, and whether anything was transferred."""
-    client = _client()
+    client = connect()
     from botocore import exceptions
 
     bucket, _, path = address.removeprefix("s3://").partition("/")

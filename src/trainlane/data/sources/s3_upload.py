@@ -4,14 +4,14 @@ import json
 import os
 from pathlib import Path
 
-from trainlane.data.sources.s3 import _client
+from trainlane.data.sources.s3 import connect
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.workspace.models import PROVENANCE
 
 
 def publish(version: Path, address: str) -> str:
     """Give the copy's address. S3 has no links, so the one object `current.json` says which is current."""
-    client = _client()
+    client = connect()
     from boto3.exceptions import Boto3Error
     from botocore.exceptions import BotoCoreError, ClientError
 

@@ -12,6 +12,7 @@ class Data(Section):
         "A folder, file, archive, brace pattern of tars, URL, `s3://` or `hf://` address; "
         "or `synthetic`, to measure a model without loading.",
         free=True,
+        old="--data_path DATA_PATH TRAINING_DATA_PATH",
     )
     sha256: Digests = setting(
         "", "The source's checksum, or a mapping from file name to checksum for a folder.", free=True
@@ -34,6 +35,11 @@ class Data(Section):
         "arrow",
         "text",
     ] = setting("auto", "How the source is laid out.", free=True)
+    kind: Literal["auto", "images", "text", "files"] = setting(
+        "auto",
+        "What your own task or script gets. `auto` is `images`, but `text` for `causal-lm`; "
+        "`files` is the source as it is.",
+    )
     classes: list[str] = setting([], "Class names for a format that holds only numbers.", only=IMAGE)
     class_map: str = setting("", "A file of `class_name label_id` lines.", only=IMAGE, free=True)
     image_field: str = setting("", "The column or tar member that holds the image. Unset: detected.", only=IMAGE)
@@ -47,7 +53,9 @@ class Data(Section):
     )
     shard_size: Size = setting(10**9, "The size at which a new shard begins.", ge=1024)
     eval_fraction: float = setting(0.1, "The share held out when the source has no evaluation split.", gt=0, lt=1)
-    max_samples: int | None = setting(None, "Train on at most this many samples, chosen at random.", ge=1)
+    max_samples: int | None = setting(
+        None, "Train on at most this many samples, chosen at random.", old="--max_samples", ge=1
+    )
     max_eval_samples: int | None = setting(None, "Evaluate on at most this many samples.", ge=1)
     seed: int = setting(0, "Seeds the shuffle in the shards, the held-out split and subsets.", ge=0)
     image_size: int | None = setting(
@@ -68,5 +76,5 @@ class Data(Section):
     chat_template: str = setting(
         "", "A Jinja chat template, or its file. Unset: the tokenizer's own.", only=TEXT, free=True
     )
-    max_seq_length: int = setting(1024, "Tokens in one training sample.", only=TEXT, ge=8)
+    max_seq_length: int = setting(1024, "Tokens in one training sample.", only=TEXT, old="MAX_SEQ_LENGTH", ge=8)
     packing: bool = setting(True, "Fill each training sample with several rows.", only=TEXT)

@@ -1,26 +1,24 @@
 """Image classification as a `Task`."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
 from trainlane.data.images import codec
-from trainlane.data.images.prepare import ImageDetails
-from trainlane.data.images.source import Pixels
+from trainlane.data.images.survey import ImageDetails
 from trainlane.data.shards.reader import Samples
 from trainlane.data.sources import local_path
 from trainlane.errors import InputError
 from trainlane.settings.fields import IMAGE
 from trainlane.tasks.base import Batch, Context, Seeds, Totals
-from trainlane.tasks.image import models, transforms
+from trainlane.tasks.image import models
+from trainlane.tasks.image.batches import Batcher
 from trainlane.tasks.image.transforms import Normalise, Preprocessing
 from trainlane.workspace.records import Record
 
@@ -76,15 +74,10 @@ class ImageClassification:
         self._adopt(config)
 
     def _adopt(self, config: Config) -> None:
-        settings, details = self._context.settings, self._details
-        self._config, self._input = config, config.preprocessing
-        self._is_small = self._input.resize_shorter is None
-        is_ready = details.raw and self._is_small and details.channels <= self._input.channels
-        self._raw_shape = details.shape if is_ready else None
-        # Small grey images are mostly digits and letters, which a flip would turn into others.
-        auto = "none" if self._is_small and details.channels == 1 else "crop-flip"
-        self._augment = auto if settings.data.augment == "auto" else settings.data.augment
-        self.normalise = Normalise(self._input, channels_last=settings.train.channels_last)
+        settings = self._context.settings
+        self._config = config
+        self._batcher = Batcher(config.preprocessing, self._details, settings.data, self._context.device)
+        self.normalise = Normalise(config.preprocessing, channels_last=settings.train.channels_last)
 
     def _arrange(self, model: nn.Module) -> nn.Module:
         if self._context.settings.train.channels_last:
@@ -98,29 +91,7 @@ class ImageClassification:
         return self._arrange(model)
 
     def collate(self, samples: Samples, seeds: Seeds | None) -> Batch:
-        crop_seeds = seeds if "crop" in self._augment else None
-        if self._raw_shape:
-            pixels = samples.tails(math.prod(self._raw_shape)).reshape(-1, *self._raw_shape)
-            pixels = transforms.resize(pixels, self._input.size)
-        else:
-            pixels = self._decode(samples, None if self._is_small else crop_seeds)
-        if crop_seeds is not None and self._is_small:
-            pixels = transforms.pad_crop(pixels, crop_seeds)
-        if seeds is not None and "flip" in self._augment:
-            pixels = transforms.flip(pixels, seeds)
-        return {"pixels": torch.from_numpy(pixels), "labels": torch.from_numpy(samples.labels)}
-
-    def _decode(self, samples: Samples, crop_seeds: Seeds | None) -> Pixels:
-        batch = np.empty((len(samples), *self._input.size, self._input.channels), np.uint8)
-        draws = None if crop_seeds is None else transforms.crop_draws(crop_seeds)
-        for row in range(len(samples)):
-            name = f"Sample {samples.ids[row]:010} (class {self._config.classes[samples.labels[row]]})"
-            pixels = self._input.pixels(codec.decode(samples.content(row), name))
-            if draws is None:
-                batch[row] = self._input.fit(pixels)
-            else:
-                batch[row] = transforms.resize(transforms.random_crop(pixels, draws[row])[None], self._input.size)
-        return batch
+        return {"pixels": self._batcher(samples, seeds), "labels": torch.from_numpy(samples.labels)}
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
         labels = batch["labels"]
@@ -177,8 +148,10 @@ class ImageClassification:
             path = local_path(name, [Path()])
             if path.is_dir():
                 raise InputError(f"{name} is a folder. Name image files, as in {name}/*.jpg.")
-            pixels = config.preprocessing.fit(config.preprocessing.pixels(codec.decode(path.read_bytes(), name)))
-            chances, labels = model(normalise(torch.from_numpy(pixels)[None]))[0].softmax(0).sort(descending=True)
+            pixels = config.preprocessing.fit(codec.decode(path.read_bytes(), name, config.preprocessing.channels))
+            chances, labels = (
+                model(normalise(torch.from_numpy(pixels.copy())[None]))[0].softmax(0).sort(descending=True)
+            )
             top = {config.classes[label]: chance for label, chance in zip(labels[:5], chances.tolist(), strict=False)}
             answers.append({"input": name, "output": config.classes[labels[0]], "probabilities": top})
         return answers

@@ -7,15 +7,14 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
-from PIL import Image
 from pydantic import BaseModel
 from torch import Tensor
 from torch.nn import functional
 
 from trainlane.data.images.codec import SMALL
-from trainlane.data.images.prepare import ImageDetails
 from trainlane.data.images.source import Pixels
-from trainlane.data.order import mix
+from trainlane.data.images.survey import ImageDetails
+from trainlane.data.order import Ids, mix
 from trainlane.data.sources import SYNTHETIC
 from trainlane.errors import InputError
 from trainlane.settings import Settings
@@ -24,6 +23,8 @@ from trainlane.tasks.image import BUILT_IN_MODELS, models
 
 _MEAN, _STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # ImageNet's, which pretrained weights expect
 _CROP_TRIES = 10
+
+Draws = NDArray[np.float64]
 
 
 class Preprocessing(BaseModel):
@@ -55,10 +56,6 @@ class Preprocessing(BaseModel):
             std=_STD if channels == 3 else [0.226],
         )
 
-    def pixels(self, image: Image.Image) -> Pixels:
-        mode = "L" if self.channels == 1 else "RGB"
-        return np.array(image if image.mode == mode else image.convert(mode)).reshape(image.height, image.width, -1)
-
     def fit(self, pixels: Pixels) -> Pixels:
         """Bring one image to the input size, as torchvision's Resize and CenterCrop do."""
         if self.resize_shorter is None:
@@ -72,31 +69,46 @@ class Normalise:
     """From uint8 (image, height, width, channel) to the model's floats, on whichever device they are."""
 
     def __init__(self, preprocessing: Preprocessing, *, channels_last: bool = True) -> None:
-        mean, std = (torch.tensor(values).view(1, -1, 1, 1) for values in (preprocessing.mean, preprocessing.std))
+        # Repeated along a row, because a loop over three values at a time cannot use vector instructions.
+        mean, std = (torch.tensor(v).repeat(preprocessing.size[1]) for v in (preprocessing.mean, preprocessing.std))
         self._scale, self._shift = 1 / (255 * std), -mean / std
-        self._format = torch.channels_last if channels_last else torch.contiguous_format
+        self._channels, self._channels_last = preprocessing.channels, channels_last
 
     def __call__(self, pixels: Tensor) -> Tensor:
         if self._scale.device != pixels.device:
             self._scale, self._shift = self._scale.to(pixels.device), self._shift.to(pixels.device)
-        images = pixels.permute(0, 3, 1, 2).expand(-1, self._scale.shape[1], -1, -1)
-        return images.to(torch.float32, memory_format=self._format).mul_(self._scale).add_(self._shift)
+        images = pixels.expand(-1, -1, -1, self._channels).to(torch.float32, memory_format=torch.contiguous_format)
+        rows = images.view(-1, len(self._scale))
+        torch.addcmul(self._shift, rows, self._scale, out=rows)
+        images = images.permute(0, 3, 1, 2)
+        return images if self._channels_last else images.clone(memory_format=torch.contiguous_format)
 
 
 def resize(batch: Pixels, size: tuple[int, int]) -> Pixels:
+    batch = np.ascontiguousarray(batch)
     if batch.shape[1:3] == size:
         return batch
-    images = torch.from_numpy(np.ascontiguousarray(batch)).permute(0, 3, 1, 2)
+    images = torch.from_numpy(batch).permute(0, 3, 1, 2)
     return functional.interpolate(images, size, mode="bilinear", antialias=True).permute(0, 2, 3, 1).numpy()
+
+
+def shifts(height: int, width: int, seeds: Seeds) -> tuple[int, Ids, Ids]:
+    """A padding of an eighth, and each image's top and left within the padded one."""
+    pad = max(round(min(height, width) / 8), 1)
+    top, left = ((seeds >> np.uint64(shift)).astype(np.uint16) % (2 * pad + 1) for shift in (8, 24))
+    return pad, top.astype(np.int64), left.astype(np.int64)
+
+
+def mirrored(seeds: Seeds) -> NDArray[np.bool_]:
+    return (seeds & np.uint64(1)).astype(bool)
 
 
 def pad_crop(batch: Pixels, seeds: Seeds) -> Pixels:
     """Shift each image by up to an eighth of its size, filling with black."""
     count, height, width, channels = batch.shape
-    pad = max(round(min(height, width) / 8), 1)
+    pad, top, left = shifts(height, width, seeds)
     padded = np.zeros((count, height + 2 * pad, width + 2 * pad, channels), np.uint8)
     padded[:, pad:-pad, pad:-pad] = batch
-    top, left = ((seeds >> np.uint64(shift)).astype(np.uint16) % (2 * pad + 1) for shift in (8, 24))
     # With rows as runs of bytes, each crop is `height` block copies.
     crops = sliding_window_view(padded.reshape(count, height + 2 * pad, -1), (height, width * channels), (1, 2))
     cropped: Pixels = crops[np.arange(count), top, left * channels].reshape(batch.shape)
@@ -105,19 +117,18 @@ def pad_crop(batch: Pixels, seeds: Seeds) -> Pixels:
 
 def flip(batch: Pixels, seeds: Seeds) -> Pixels:
     """Mirror half the images, in place."""
-    chosen = (seeds & np.uint64(1)).astype(bool)
+    chosen = mirrored(seeds)
     batch[chosen] = torch.from_numpy(batch[chosen]).flip(2).numpy()
     return batch
 
 
-def crop_draws(seeds: Seeds) -> NDArray[np.float64]:
-    """The uniform numbers that `random_crop` needs, for each sample."""
+def crop_draws(seeds: Seeds) -> Draws:
+    """The uniform numbers that `crop_box` needs, for each sample."""
     return (mix(seeds[:, None], np.arange(4 * _CROP_TRIES)) / 2.0**64).reshape(len(seeds), _CROP_TRIES, 4)
 
 
-def random_crop(pixels: Pixels, draws: NDArray[np.float64]) -> Pixels:
-    """Inception's crop: 8% to 100% of the area, with sides between 3:4 and 4:3."""
-    height, width = pixels.shape[:2]
+def crop_box(height: int, width: int, draws: Draws) -> tuple[int, int, int, int]:
+    """The top, left, height and width of Inception's crop: 8% to 100% of the area, with sides between 3:4 and 4:3."""
     down, across = draws[0, 2:]
     for share, skew in draws[:, :2].tolist():
         area, ratio = height * width * (0.08 + 0.92 * share), (4 / 3) ** (2 * skew - 1)
@@ -131,5 +142,9 @@ def random_crop(pixels: Pixels, draws: NDArray[np.float64]) -> Pixels:
             0.5,
             0.5,
         )
-    top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
+    return int(down * (height - rows + 1)), int(across * (width - columns + 1)), rows, columns
+
+
+def random_crop(pixels: Pixels, draws: Draws) -> Pixels:
+    top, left, rows, columns = crop_box(pixels.shape[0], pixels.shape[1], draws)
     return pixels[top : top + rows, left : left + columns]

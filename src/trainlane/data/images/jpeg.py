@@ -1,0 +1,110 @@
+"""The quick way with ordinary JPEGs. Where a function here gives no answer, Pillow decides."""
+
+import re
+import struct
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from trainlane.data.images.source import Pixels
+
+ORIENTATION = 0x0112  # EXIF's tag
+_BASELINE, _PROGRESSIVE, _APP1, _SCAN = 0xFFC0, 0xFFC2, 0xFFE1, 0xFFDA
+_NO_MARKERS = b"\x00\xff" + bytes(range(0xD0, 0xD8))  # what may follow 0xFF inside a scan
+_TURNED_IN_XMP = re.compile(rb'tiff:Orientation(="|>)[2-8]')
+
+
+class Header(NamedTuple):
+    height: int  # as stored, before it is turned upright
+    width: int
+    channels: int
+    orientation: int
+    is_sequential: bool  # one scan holds the whole image, from the top down
+    size_at: int
+    scan_at: int
+
+    @property
+    def upright(self) -> tuple[int, int]:
+        return (self.width, self.height) if self.orientation > 4 else (self.height, self.width)
+
+
+def _orientation(segment: bytes) -> int:
+    exif = Image.Exif()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            exif.load(segment)
+            value = exif.get(ORIENTATION)
+    except Exception:  # viewers show a photo whatever state its EXIF is in
+        return 1
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
+def header(content: bytes | memoryview) -> Header | None:
+    """The header of an 8-bit grey or colour JPEG."""
+    if content[:3] != b"\xff\xd8\xff":
+        return None
+    at, frame, orientation = 2, None, 0
+    while at + 10 < len(content):
+        marker, length = struct.unpack_from(">HH", content, at)
+        end = at + 2 + length
+        if marker >> 8 != 0xFF or marker == 0xFFFF:
+            return None
+        if marker in (_BASELINE, _PROGRESSIVE):
+            frame = marker, at + 5, *struct.unpack_from(">BHHB", content, at + 4)
+        elif marker == _APP1:
+            segment = bytes(content[at + 4 : end])
+            if segment.startswith(b"Exif\0\0"):
+                orientation = orientation or _orientation(segment)
+            elif _TURNED_IN_XMP.search(segment):
+                return None
+        elif marker == _SCAN and frame:
+            kind, size_at, bits, height, width, channels = frame
+            if bits != 8 or channels not in (1, 3) or not 0 < min(height, width) <= max(height, width) <= 65500:
+                return None
+            is_sequential = kind == _BASELINE and content[at + 4] == channels
+            return Header(height, width, channels, orientation or 1, is_sequential, size_at, end)
+        at = end
+    return None
+
+
+def is_whole(content: bytes, head: Header) -> bool:
+    """Whether it is sure to decode. Only bad tables, a stray marker or a missing end stop a decoder,
+    and finding those takes a thirtieth of the time that decoding does."""
+    if not head.is_sequential or head.scan_at >= len(content):
+        return False
+    scan = np.frombuffer(content, np.uint8, offset=head.scan_at)
+    if scan[(scan[:-1] == 0xFF).nonzero()[0] + 1].tobytes().translate(None, _NO_MARKERS)[:1] != b"\xd9":
+        return False
+    one_pixel = content[: head.size_at] + b"\0\1\0\1" + content[head.size_at + 4 : head.scan_at] + b"\0\xff\xd9"
+    return decode(one_pixel, head._replace(height=1, width=1), 3) is not None
+
+
+def _turned(pixels: Pixels, orientation: int) -> Pixels:
+    if orientation > 4:
+        pixels = pixels.swapaxes(0, 1)
+    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+def decode(
+    content: bytes | memoryview, head: Header, channels: int, *, rows: int = 0, shrink: int = 1, exact: bool = True
+) -> Pixels | None:
+    """The upright image at 1/`shrink` of its size (1, 2, 4 or 8). What lies below `rows` may be left out.
+
+    With `exact`, the pixels are Pillow's. Without, colour is not smoothed between its stored samples.
+    """
+    if channels < head.channels:
+        return None
+    height, patched = head.height, None
+    if 0 < rows < height and head.is_sequential and head.orientation == 1:
+        height, patched = rows, bytearray(content)
+        struct.pack_into(">H", patched, head.size_at, height)  # the decoder stops where the header says
+    smallest = {"min_height": -(-height // shrink), "min_width": -(-head.width // shrink)} if shrink > 1 else {}
+    try:
+        colours = "GRAY" if channels == 1 else "RGB"
+        pixels = simplejpeg.decode_jpeg(patched or content, colours, fastupsample=not exact, strict=False, **smallest)
+    except ValueError:
+        return None
+    return _turned(pixels, head.orientation)

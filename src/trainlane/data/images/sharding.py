@@ -1,0 +1,107 @@
+"""Copies a source's images into shuffled shards."""
+
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from trainlane import console, host
+from trainlane.data.images import codec, splits, survey
+from trainlane.data.images.classes import Naming, review
+from trainlane.data.images.source import File, ImageSource, Labelled, Pixels, Unreadable, read_file
+from trainlane.data.images.survey import Survey, Written
+from trainlane.data.order import Ids
+from trainlane.data.parallel import ordered_map
+from trainlane.data.shards.writer import Members, Packed, pack, pack_rows, write_split
+from trainlane.errors import InputError
+from trainlane.settings.sections.data import Data
+
+_CHUNK_BYTES = 4 << 20
+_PROBED = 8
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    first: int
+    content: Labelled
+
+
+def _pack_pixels(first: int, images: Pixels, labels: Ids) -> tuple[Packed, Survey]:
+    extension, header = codec.raw_header(images.shape[1:])
+    pixels = np.ascontiguousarray(images).reshape(len(images), -1)
+    digests = array("Q", map(xxh3_64_intdigest, pixels.view(f"V{pixels.shape[1]}").ravel().tolist()))
+    return pack_rows(first, extension, header, pixels, labels), Survey({images.shape[1:]}, digests=digests)
+
+
+def _pack(chunk: _Chunk) -> tuple[Packed | None, Survey]:
+    images, seen = chunk.content.images, Survey()
+    if isinstance(images, np.ndarray):
+        return _pack_pixels(chunk.first, images, chunk.content.labels)
+    examined = [seen.examine(partial(read_file, file), file) for file in images]
+    encoded = [image for image in examined if image]
+    labels = [label for image, label in zip(examined, chunk.content.labels.tolist(), strict=True) if image]
+    main = Members([image.extension for image in encoded], [image.content for image in encoded])
+    classes = Members(["cls"] * len(labels), [b"%d" % label for label in labels])
+    return pack(chunk.first, [main, classes], labels) if labels else None, seen
+
+
+def _probe(file: File) -> tuple[int, bool]:
+    """A file's stored size, and whether it is a JPEG."""
+    try:
+        image = codec.encode(read_file(file), file)
+    except Unreadable:
+        return 0, True
+    return len(image.content), image.extension == "jpg"
+
+
+def _packed(split: Labelled, rows: Ids) -> Iterator[tuple[Packed | None, Survey]]:
+    """In pieces of a few megabytes, on all cores."""
+    images = split.images
+    if isinstance(images, np.ndarray):
+        size, passes_through = images[0].nbytes, True
+    else:
+        sizes, jpegs = zip(*(_probe(images[row]) for row in rows[:_PROBED]), strict=True)
+        size, passes_through = sum(sizes) // len(sizes), all(jpegs)
+    step = min(max(_CHUNK_BYTES // (size + 2048), 1), 1024 if passes_through else 256)
+
+    def chunk(first: int) -> _Chunk:
+        part = rows[first : first + step]
+        chosen = images[part] if isinstance(images, np.ndarray) else [images[row] for row in part.tolist()]
+        return _Chunk(first, Labelled(chosen, split.labels[part]))
+
+    # Pillow's parsing holds the interpreter lock, so it needs processes. Mere copying would only pay for them.
+    return ordered_map(_pack, map(chunk, range(0, len(rows), step)), host.cpu_count(), processes=not passes_through)
+
+
+def write(images: ImageSource, naming: Naming, data: Data, origin: Path, into: Path) -> Written:
+    highest = max(int(split.labels.max()) for split in (images.train, images.eval) if split)
+    classes, renumbered = naming.settle(images.classes, highest, origin)
+    train, held_out = (Labelled(s.images, renumbered[s.labels]) for s in (images.train, images.eval or images.train))
+    train_rows, eval_rows, notes = splits.choose(train.labels, held_out.labels if images.eval else None, data)
+    warnings = review(classes, train.labels[train_rows], held_out.labels[eval_rows])
+    total, seen = len(train_rows) + len(eval_rows), Survey()
+    progress = console.Progress("sharding", total)
+
+    def records(split: Labelled, rows: Ids) -> Iterator[Packed]:
+        for packed, part in _packed(split, rows):
+            seen.extend(part)
+            progress.update(len(seen.digests), "images")
+            # Beyond the tolerance the rest is only checked, so that one run finds all that needs mending.
+            if packed and len(seen.unreadable) <= survey.allowed(data.max_unreadable, total):
+                yield packed
+
+    chosen = {"train": (train, train_rows), "eval": (held_out, eval_rows)}
+    stored = {name: write_split(into, name, records(*split), data.shard_size) for name, split in chosen.items()}
+    survey.check_unreadable(seen.unreadable, data.max_unreadable, total)
+    for name, split in stored.items():
+        if not split.samples:
+            raise InputError(f"No image of the {name} split can be read. For one, {seen.unreadable[-1]}")
+    pairs = survey.twins(*np.split(np.array(seen.digests), [len(train_rows)]))
+    details, found = survey.conclude(
+        seen, ((held_out.name(eval_rows[one]), train.name(train_rows[other])) for one, other in pairs)
+    )
+    return Written(classes, stored, details, images.notes + notes, images.warnings + warnings + found)

@@ -1,0 +1,119 @@
+"""What sharding finds out about the images: their shapes, those that are unreadable, and those in both splits."""
+
+from array import array
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field
+from xxhash import xxh3_64_intdigest
+
+from trainlane import console
+from trainlane.data.images import codec
+from trainlane.data.images.source import Unreadable, printable
+from trainlane.data.shards.format import Split
+from trainlane.errors import InputError
+
+_LISTED = 1000  # in the manifest, which every rank reads
+_SHOWN = 20
+
+
+class ImageDetails(BaseModel):
+    """What holds for all images of a dataset. It is kept in the manifest."""
+
+    shape: codec.Shape | None  # where all have the same
+    raw: bool
+    longest_side: int
+    channels: int
+    skipped: int = 0
+    skipped_files: list[str] = Field(default_factory=list)
+    in_both_splits: int = 0  # evaluation images that are also training images
+    in_both_splits_files: list[tuple[str, str]] = Field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Written:
+    classes: list[str]
+    splits: dict[str, Split]
+    details: ImageDetails
+    notes: list[str]
+    warnings: list[str]
+
+
+@dataclass
+class Survey:
+    """Of a run of images."""
+
+    shapes: set[codec.Shape] = field(default_factory=set)
+    raw: bool = True
+    digests: "array[int]" = field(default_factory=lambda: array("Q"))  # one for each; 0 for an unreadable one
+    unreadable: list[str] = field(default_factory=list)
+
+    def examine(self, read: Callable[[], bytes], name: object, *, in_place: bool = False) -> codec.Encoded | None:
+        try:
+            image = codec.encode(read(), name, in_place=in_place)
+        except Unreadable as error:
+            self.digests.append(0)
+            self.unreadable.append(printable(str(error)))
+            return None
+        self.shapes.add(image.shape)
+        self.raw &= image.is_raw
+        self.digests.append(xxh3_64_intdigest(image.content))
+        return image
+
+    def extend(self, other: "Survey") -> None:
+        self.shapes |= other.shapes
+        self.raw &= other.raw
+        self.digests += other.digests
+        self.unreadable += other.unreadable
+
+
+def allowed(tolerance: float, total: int) -> int:
+    """How many images may be skipped."""
+    return int(round(tolerance * total, 6) if tolerance < 1 else tolerance)
+
+
+def check_unreadable(unreadable: list[str], tolerance: float, total: int) -> None:
+    if len(unreadable) > allowed(tolerance, total):
+        more = [f"... and {len(unreadable) - _SHOWN:,} more"] * (len(unreadable) > _SHOWN)
+        raise InputError(
+            f"{len(unreadable):,} of {console.count(total, 'image')} cannot be read. Mend or remove them, or "
+            f"set data.max_unreadable={len(unreadable)} to skip them."
+            + "".join(f"\n  {line}" for line in [*sorted(unreadable)[:_SHOWN], *more])
+        )
+
+
+def twins(train: NDArray[np.uint64], evaluation: NDArray[np.uint64]) -> list[tuple[int, int]]:
+    """From both splits' digests, each evaluation image that is a training image too, with that one."""
+    known = np.sort(train)
+    found = np.flatnonzero((known[np.searchsorted(known, evaluation) % len(known)] == evaluation) & (evaluation != 0))
+    if not len(found):
+        return []
+    by_digest = np.argsort(train, kind="stable")
+    return list(zip(found.tolist(), by_digest[np.searchsorted(known, evaluation[found])].tolist(), strict=True))
+
+
+def conclude(survey: Survey, shared: Iterable[tuple[str, str]]) -> tuple[ImageDetails, list[str]]:
+    """The details and the warnings. `shared` names the evaluation images that have a twin, each with it."""
+    pairs = sorted((printable(one), printable(other)) for one, other in shared)
+    skipped = sorted(survey.unreadable)
+    details = ImageDetails(
+        shape=next(iter(survey.shapes)) if len(survey.shapes) == 1 else None,
+        raw=survey.raw,
+        longest_side=max(max(shape[:2]) for shape in survey.shapes),
+        channels=max(shape[2] for shape in survey.shapes),
+        skipped=len(skipped),
+        skipped_files=skipped[:_LISTED],
+        in_both_splits=len(pairs),
+        in_both_splits_files=pairs[:_LISTED],
+    )
+    warnings = []
+    if skipped:
+        warnings.append(f"skipped {console.count(len(skipped), 'unreadable image')}, such as: {skipped[0]}")
+    if pairs:
+        warnings.append(
+            f"the training split also holds {console.count(len(pairs), 'evaluation image')}, which flatters the "
+            f"accuracy: for one, {pairs[0][0]} is the same as {pairs[0][1]}"
+        )
+    return details, warnings

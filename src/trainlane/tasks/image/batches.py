@@ -1,0 +1,82 @@
+"""From stored samples to a batch of uint8 pixels, as (image, height, width, channel)."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainlane.data.images import codec, jpeg
+from trainlane.data.images.source import Pixels
+from trainlane.data.images.survey import ImageDetails
+from trainlane.data.shards.reader import Samples
+from trainlane.errors import InputError
+from trainlane.settings.sections.data import Data
+from trainlane.tasks.base import Seeds
+from trainlane.tasks.image import on_device, transforms
+from trainlane.tasks.image.transforms import Draws, Preprocessing
+
+
+class Batcher:
+    """On a GPU, what works on whole batches is done there. The pixels are the same either way."""
+
+    def __init__(self, wanted: Preprocessing, details: ImageDetails, data: Data, device: torch.device) -> None:
+        self._input, self._device = wanted, device
+        self._is_small = wanted.resize_shorter is None
+        is_ready = details.raw and self._is_small and details.channels <= wanted.channels
+        self._raw_shape = details.shape if is_ready else None
+        # Small grey images are mostly digits and letters, which a flip would turn into others.
+        auto = "none" if self._is_small and details.channels == 1 else "crop-flip"
+        self._crops, self._flips = (
+            word in (auto if data.augment == "auto" else data.augment) for word in ("crop", "flip")
+        )
+        self._decodes_there = data.decoder == "gpu" and device.type == "cuda"
+        if self._decodes_there and torch.version.hip:
+            raise InputError("data.decoder=gpu needs nvJPEG, which AMD's GPUs do not have. Set it to cpu.")
+
+    def __call__(self, samples: Samples, seeds: Seeds | None) -> Tensor:
+        if seeds is not None and self._crops and not self._is_small:
+            return self._random_crops(samples, seeds)
+        pixels = self._fitted(samples)
+        if seeds is None or not (self._crops or self._flips):
+            return torch.from_numpy(pixels)
+        if self._device.type != "cpu":
+            there = on_device.upload(torch.from_numpy(pixels), self._device)
+            return on_device.augment(there, seeds, crop=self._crops, flip=self._flips)
+        pixels = transforms.pad_crop(pixels, seeds) if self._crops else pixels
+        return torch.from_numpy(transforms.flip(pixels, seeds) if self._flips else pixels)
+
+    def _decode(self, samples: Samples, row: int) -> Pixels:
+        return codec.decode(samples.content(row), f"Sample {samples.ids[row]:,}", self._input.channels)
+
+    def _fitted(self, samples: Samples) -> Pixels:
+        if self._raw_shape:
+            pixels = samples.tails(math.prod(self._raw_shape)).reshape(-1, *self._raw_shape)
+            return transforms.resize(pixels, self._input.size)
+        return np.stack([self._input.fit(self._decode(samples, row)) for row in range(len(samples))])
+
+    def _crop(self, samples: Samples, row: int, draws: Draws) -> Pixels:
+        """Of a JPEG, only the rows down to the crop's end are decoded, and no finer than the model will see them."""
+        content = samples.content(row)
+        if head := jpeg.header(content):
+            top, left, rows, columns = transforms.crop_box(*head.upright, draws)
+            spare = min(rows // self._input.size[0], columns // self._input.size[1])
+            shrink = next(factor for factor in (8, 4, 2, 1) if factor <= max(spare, 1))
+            pixels = jpeg.decode(content, head, self._input.channels, rows=top + rows, shrink=shrink, exact=False)
+            if pixels is not None:
+                return pixels[top // shrink : (top + rows) // shrink, left // shrink : (left + columns) // shrink]
+        return transforms.random_crop(self._decode(samples, row), draws)
+
+    def _random_crops(self, samples: Samples, seeds: Seeds) -> Tensor:
+        size, draws = self._input.size, transforms.crop_draws(seeds)
+        mirrored = transforms.mirrored(seeds) & self._flips
+        shape = (len(samples), *size, self._input.channels)
+        if self._decodes_there:
+            batch = torch.empty(shape, dtype=torch.uint8, device=self._device)
+            done = on_device.decode_crops(samples, draws, mirrored, batch)
+        else:
+            batch, done = torch.empty(shape, dtype=torch.uint8, pin_memory=self._device.type == "cuda"), set()
+        for row in (row for row in range(len(samples)) if row not in done):
+            image = torch.from_numpy(transforms.resize(self._crop(samples, row, draws[row])[None], size)[0])
+            batch[row].copy_(image.flip(1) if mirrored[row] else image, non_blocking=True)
+        return batch
