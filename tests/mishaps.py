@@ -1,4 +1,4 @@
-"""Hooks for `tests.ranks` and `tests.steps`. Each is called in a rank before it starts, with the attempt and the rank."""
+"""Hooks for `tests.ranks` and `tests.steps`. Each is called in a rank before it starts."""
 
 import json
 import os

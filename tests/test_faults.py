@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.faults.trial import Fault, Trial
 from tests import samples
-from tests.command import finish, processes, result, start, trainlane, wait_for
+from tests.command import ROOT, finish, processes, result, start, trainlane, wait_for
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def in_ranks(folder, code):
     (folder / "site").mkdir()
     lines = ["import os, sys, time", "if 'LOCAL_RANK' in os.environ:", *(f"    {line}" for line in code.splitlines())]
     (folder / "site/sitecustomize.py").write_text("\n".join(lines))
-    return f"cluster.env.PYTHONPATH={folder / 'site'}"
+    return f"cluster.env.PYTHONPATH={folder / 'site'}:{ROOT / 'src'}"
 
 
 def long_run(space, digits, *overrides):

@@ -28,20 +28,20 @@ def digest(run):
 def test_killed_again_and_again_a_run_ends_with_the_same_bits(space, digits):
     """This model has BatchNorm and dropout. The kills fall in steps, in saves and in the export."""
     given = [f"data.source={digits}", "model.name=mobilenet_v3_small", "data.image_size=32", "data.augment=crop-flip"]
-    given += ["train.batch_size=13", "train.epochs=3", "train.save_steps=2", "train.eval_epochs=0"]
+    given += ["train.batch_size=13", "train.epochs=4", "train.save_steps=2", "train.eval_epochs=0"]
     straight, chance = job(space, "straight", *given, ranks=2), random.Random(5)
     kills = [
         at_step(3, mishaps.kill, ranks=[1]),
-        mishaps.kill_at_file(".partial/__", chance.randrange(3, 6), rank=1),
-        mishaps.kill_at_file("complete.json", 3, rank=0),
-        at_step(chance.randrange(9, 12), mishaps.kill, ranks=[0]),
+        mishaps.kill_at_file(".partial/__", chance.randrange(2, 4), rank=1),
+        mishaps.kill_at_file(".partial/.metadata", 4, rank=0),
+        at_step(chance.randrange(13, 16), mishaps.kill, ranks=[0]),
         mishaps.kill_at_file("/.model.", 1, rank=0),
     ]
     for kill in kills:
         killed = job(space, "killed", *given, ranks=2, hook=kill)
-        assert -9 in killed.codes and not killed.attempt.run.model.exists()
+        assert -9 in killed.codes and not killed.attempt.run.model.exists(), kill
     last = job(space, "killed", *given, ranks=2)
-    assert "continuing from step 12" in last.log and digest(last.attempt.run) == digest(straight.attempt.run)
+    assert "continuing from step 16" in last.log and digest(last.attempt.run) == digest(straight.attempt.run)
 
 
 def test_saved_on_two_ranks_and_continued_on_three_and_on_one(space, digits):
@@ -163,11 +163,12 @@ def test_an_earlier_attempt_can_no_longer_write(space, given):
         ("model.name=resnet8", "model.name: 'mnist-cnn' -> 'resnet8'"),
         ("train.batch_size=4", "the global batch: 8 -> 4"),
         ("train.learning_rate=0.5", "train.learning_rate"),
-        ("data.source=sample://fashion-mnist", "the data"),
+        ("data.source=other", "the data (data.source is now other)"),
         ("train.max_steps=5", "already reached step 6"),
     ],
 )
 def test_a_change_that_would_alter_the_result_is_refused_and_shown(space, given, change, shown):
+    samples.idx_folder(space.root / "other", seed=9)
     assert shown in steps.run(space, "run", *given, change, code=2).said("error")
     assert space.run("run").checkpoint_steps() == [4, 6]
 

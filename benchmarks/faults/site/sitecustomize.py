@@ -13,7 +13,8 @@ STAGE, _, NUMBER = os.environ["FAULT_MOMENT"].partition(" ")
 STAGES = re.compile(
     re.escape(os.environ["FAULT_WORKSPACE"])
     + r"/(?:(?P<download>downloads/\.?[0-9a-fp])|(?P<shard>datasets/\.[0-9a-f])"
-    + r"|runs/[^/]+/(?:(?P<train>metrics\.jsonl)|(?P<save>checkpoints/\.step-.*partial)|(?P<export>\.model\..*partial)))"
+    + r"|runs/[^/]+/(?:(?P<train>metrics\.jsonl)|(?P<save>checkpoints/\.step-.*partial)"
+    + r"|(?P<export>\.model\..*partial)))"
 )
 
 
