@@ -15,6 +15,7 @@ from benchmarks.compare import compare
 from trainlane.settings import load
 from trainlane.training.checkpoints import Checkpoints
 from trainlane.training.parallel import Replicated
+from trainlane.training.world import World
 from trainlane.workspace import Workspace
 from trainlane.workspace.records import Lease
 
