@@ -24,6 +24,7 @@ trainlane run quickstart train.epochs=2 cluster.env.NCCL_DEBUG=INFO 'data.classe
 - Sizes take units: `500MB`, `1Gi`.
 - A relative path is looked for in the working folder, beside the recipe, and in the workspace.
 - A setting marked *fixed* cannot change when a run is [continued](resume.md).
+- *was* gives its flags and variables in the [drop-in commands](migrating.md).
 """
 
 
@@ -35,6 +36,8 @@ def _row(entry: Entry) -> str:
     if get_origin(field.annotation) is Literal:
         text += f" One of {', '.join(f'`{choice}`' for choice in get_args(field.annotation))}."
     marks = [*["fixed"] * (not entry.free), *[f"{entry.only} only"] * bool(entry.only)]
+    if entry.old:
+        marks.append(f"was {', '.join(f'`{name}`' for name in entry.old)}")
     if marks:
         text += f" *({'; '.join(marks)})*"
     return f"| `{entry.key}` | {default} | {text} |"

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 from pydantic.fields import FieldInfo
 
+from trainlane.errors import InputError
 from trainlane.settings.fields import IMAGE, TEXT, Section, setting
 from trainlane.settings.sections.cluster import Cluster
 from trainlane.settings.sections.data import Data
@@ -30,6 +31,7 @@ class Entry:
     field: FieldInfo
     only: str
     free: bool
+    old: list[str]  # its flags and variables in the drop-in commands
 
 
 class Settings(Section):
@@ -53,6 +55,19 @@ class Settings(Section):
             raise ValueError(f"should be '{IMAGE}', '{TEXT}', or your own as module:Class, such as my_task:MyTask")
         return task
 
+    @model_validator(mode="after")
+    def _own_code_fits(self) -> Self:
+        """These span sections, so they are worded in full."""
+        train = self.train
+        if train.script and ":" in self.task:
+            raise InputError(f"train.script replaces the loop that would run the task {self.task}. Remove one of them.")
+        if not self.has_own_code and (train.code or train.files or self.kind != self.task):
+            key = "train.code" if train.code else "train.files" if train.files else "data.kind"
+            raise InputError(f"{key} applies to your own task or train.script, and this run has neither. Remove it.")
+        if self.kind == FILES and not train.script:
+            raise InputError("data.kind=files applies only to train.script. A task gets images or text.")
+        return self
+
     @property
     def has_own_code(self) -> bool:
         return bool(self.train.script) or ":" in self.task
@@ -62,7 +77,7 @@ class Settings(Section):
         """The built-in task whose data and settings this run has, or `FILES`."""
         if self.train.script and not self.data.source:
             return FILES
-        return TEXT if self.task == TEXT else IMAGE
+        return {"images": IMAGE, "text": TEXT, "files": FILES}.get(self.data.kind, TEXT if self.task == TEXT else IMAGE)
 
     def entries(self) -> Iterator[Entry]:
         """Every setting. Each takes on what its section declares."""
@@ -71,12 +86,12 @@ class Settings(Section):
             fields = type(section).model_fields if isinstance(section, Section) else {"": outer}
             for inner, field in fields.items():
                 marks = [item.json_schema_extra for item in (field, outer)]
-                only, free = (
+                only, free, old = (
                     next((mark[kind] for mark in marks if isinstance(mark, dict) and mark[kind]), "")
-                    for kind in ("only", "free")
+                    for kind in ("only", "free", "old")
                 )
                 key, value = (f"{name}.{inner}", getattr(section, inner)) if inner else (name, section)
-                yield Entry(key, value, field, str(only), bool(free))
+                yield Entry(key, value, field, str(only), bool(free), str(old).split())
 
     def replace(self, **sections: dict[str, Any]) -> Self:
         """A copy with some fields changed: `replace(train={"epochs": 2})`."""

@@ -4,12 +4,13 @@ from trainlane import console
 from trainlane.errors import RunConflict
 from trainlane.launch.choose import launcher_for
 from trainlane.launch.restarts import run_job
-from trainlane.settings import dump
-from trainlane.stages import continuation
+from trainlane.settings import Settings, dump
+from trainlane.stages import continuation, own_code
 from trainlane.stages.pointers import DatasetPointer, Downloads, ModelPointer
 from trainlane.stages.step import step
+from trainlane.workspace import RunFolder
 from trainlane.workspace.files import write_text
-from trainlane.workspace.records import JobSpec
+from trainlane.workspace.records import Basis, JobSpec
 
 
 def train(ticket: str, downloads: str, data: DatasetPointer) -> ModelPointer:
@@ -17,26 +18,84 @@ def train(ticket: str, downloads: str, data: DatasetPointer) -> ModelPointer:
         run, settings = current.run, current.settings
         fetched = Downloads.model_validate_json(downloads)
         basis = continuation.check(run, settings, data.digest, fetched.base_model_digest)
-        total = settings.train.total_steps(-(-data.train_samples // basis.global_batch))
-        state = run.state()
-        if (reached := max([*run.checkpoint_steps(), state.trained_steps or 0])) > total:
-            raise RunConflict(
-                f"The run {run.name} has already reached step {reached:,}, and these settings end at {total:,}. "
-                "Raise train.epochs or train.max_steps, or choose another name."
-            )
-        write_text(run.settings, dump(settings))
-        if state.trained_steps == total and run.model.exists():
-            console.note(f"already trained for {console.count(total, 'step')}")
+        _keep_to_one_trainer(run, settings)
+        spec = JobSpec(
+            stage="train",
+            settings=settings.model_dump(mode="json"),
+            dataset=data.path,
+            base_model=fetched.base_model,
+            global_batch=basis.global_batch,
+        )
+        if settings.train.script:
+            steps = _by_script(run, settings, spec, basis)
         else:
-            run.result.unlink(missing_ok=True)
-            run.save_state(state.model_copy(update={"basis": basis, "trained_steps": None, "evaluated_by": None}))
-            spec = JobSpec(
-                stage="train",
-                settings=settings.model_dump(mode="json"),
-                dataset=data.path,
-                base_model=fetched.base_model,
-                global_batch=basis.global_batch,
-            )
-            run_job(launcher_for(settings), run, spec)
-            run.save_state(run.state().model_copy(update={"trained_steps": total}))
-        return ModelPointer(path=current.workspace.portable(run.model), base_model=fetched.base_model, steps=total)
+            steps = settings.train.total_steps(-(-data.train_samples // basis.global_batch))
+            _by_loop(run, settings, spec, basis, steps)
+        return ModelPointer(path=current.workspace.portable(run.model), base_model=fetched.base_model, steps=steps)
+
+
+def _last_training(run: RunFolder) -> Settings | None:
+    attempts = [attempt for attempt in run.state().attempts if attempt.stage == "train"]
+    spec = JobSpec.peek(run.attempt(attempts[-1].name).spec) if attempts else None
+    return Settings.model_validate(spec.settings) if spec else None
+
+
+def _keep_to_one_trainer(run: RunFolder, settings: Settings) -> None:
+    last = _last_training(run)
+    if last and run.has_progress() and bool(last.train.script) != bool(settings.train.script):
+        was = "a script" if last.train.script else "our loop, without train.script"
+        raise RunConflict(f"The run {run.name} was trained by {was}, and cannot change that. Choose another name.")
+
+
+def _refresh(run: RunFolder, settings: Settings) -> None:
+    """Mending one's code and continuing is the usual thing, so a change is allowed, but never unmentioned."""
+    write_text(run.settings, dump(settings))
+    if own_code.copy(settings, run) and run.has_progress():
+        console.warn("your code has changed; the run continues from what the earlier code left")
+        _note(run, trained_steps=None)
+
+
+def _note(run: RunFolder, **changes: object) -> None:
+    run.save_state(run.state().model_copy(update=changes))
+
+
+def reopen(run: RunFolder, basis: Basis) -> None:
+    """Record that training is about to begin, which outdates any result."""
+    run.result.unlink(missing_ok=True)
+    _note(run, basis=basis, trained_steps=None, evaluated_by=None)
+
+
+def _by_loop(run: RunFolder, settings: Settings, spec: JobSpec, basis: Basis, total: int) -> None:
+    if (reached := max([*run.checkpoint_steps(), run.state().trained_steps or 0])) > total:
+        raise RunConflict(
+            f"The run {run.name} has already reached step {reached:,}, and these settings end at {total:,}. "
+            "Raise train.epochs or train.max_steps, or choose another name."
+        )
+    _refresh(run, settings)
+    if run.state().trained_steps == total and run.model.exists():
+        console.note(f"already trained for {console.count(total, 'step')}")
+        return
+    reopen(run, basis)
+    run_job(launcher_for(settings), run, spec)
+    _note(run, trained_steps=total)
+
+
+def _by_script(run: RunFolder, settings: Settings, spec: JobSpec, basis: Basis) -> int:
+    """Only the script knows when it is done, so it runs again after any change to what it is given."""
+    _refresh(run, settings)
+    last, steps = _last_training(run), run.state().trained_steps
+    if steps is not None and run.model.exists() and last and last.train == settings.train:
+        console.note("the script has already run to its end")
+        return steps
+    reopen(run, basis)
+    for folder in (run.model, run.checkpoints):
+        folder.mkdir(exist_ok=True)
+    try:
+        attempt, outcome = run_job(launcher_for(settings), run, spec)
+    except Exception:
+        # A model's folder binds the run to its settings, which is right only once the script has kept something.
+        if not any(run.model.iterdir()) and not any(run.checkpoints.iterdir()):
+            run.model.rmdir()
+        raise
+    _note(run, trained_steps=outcome.step, evaluated_by=attempt.name)
+    return outcome.step

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from trainlane.data.shards.format import Manifest
 from trainlane.data.shards.reader import Samples
+from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.settings.fields import IMAGE, TEXT
 from trainlane.workspace import RunFolder
@@ -88,8 +89,19 @@ class Watching(Protocol):
 
 def task_class(name: str, run: RunFolder | None = None) -> type[Task]:
     """A user's module is looked for first in the run's copy of their code."""
-    if run and name not in _TASKS:
-        sys.path.insert(0, str(run.path / "code"))
     module, _, attribute = _TASKS.get(name, name).partition(":")
-    found: type[Task] = getattr(importlib.import_module(module), attribute)
-    return found
+    if module.startswith("trainlane."):
+        ours: type[Task] = getattr(importlib.import_module(module), attribute)
+        return ours
+    if run:
+        sys.path.insert(0, str(run.code))
+    try:
+        found = getattr(importlib.import_module(module), attribute, None)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"task: {name} needs the module {error.name}, which this node lacks. "
+            "Install it in the image, or put it in the folder that train.code names."
+        ) from None
+    from trainlane.tasks.own import adapt  # which builds on this module
+
+    return adapt(name, found)

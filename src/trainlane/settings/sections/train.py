@@ -16,31 +16,47 @@ def _words(value: Any) -> Any:
 
 
 class Train(Section):
-    epochs: int = setting(1, "Passes over the training data.", ge=1, free=True)
+    epochs: int = setting(
+        1, "Passes over the training data.", ge=1, free=True, old="--num_train_epochs NUM_TRAIN_EPOCHS"
+    )
     max_steps: int | None = setting(None, "Train for this many steps instead of `epochs`.", ge=1, free=True)
     batch_size: int = setting(
-        64, "Samples that one process handles at a time. For text, 1 by default.", ge=1, free=True
+        64,
+        "Samples that one process handles at a time. For text, 1 by default.",
+        ge=1,
+        free=True,
+        old="--batch_size BATCH_SIZE PER_DEVICE_TRAIN_BATCH_SIZE",
     )
-    accumulation_steps: int = setting(1, "Batches that a process adds up for one step.", ge=1, free=True)
+    accumulation_steps: int = setting(
+        1, "Batches that a process adds up for one step.", ge=1, free=True, old="--gradient_accumulation_steps"
+    )
     global_batch_size: int | None = setting(
         None, "Samples in one step. Unset: batch size x accumulation x processes.", ge=1, free=True
     )
     optimizer: Literal["adamw", "sgd"] = setting("adamw", "The optimizer.")
     learning_rate: float = setting(
-        1e-3, "The peak learning rate. For text, 2e-4 by default, and 2e-5 with `full`.", gt=0
+        1e-3,
+        "The peak learning rate. For text, 2e-4 by default, and 2e-5 with `full`.",
+        gt=0,
+        old="--learning_rate LEARNING_RATE",
     )
     momentum: float = setting(0.9, "SGD's momentum, or AdamW's first beta.", ge=0, lt=1)
-    weight_decay: float = setting(0.0, "Weight decay. Biases and norms are exempt.", ge=0)
-    schedule: Literal["cosine", "linear", "constant"] = setting("cosine", "The rate's course after warm-up.")
+    weight_decay: float = setting(0.0, "Weight decay. Biases and norms are exempt.", ge=0, old="--weight_decay")
+    schedule: Literal["cosine", "linear", "constant"] = setting(
+        "cosine", "The rate's course after warm-up.", old="--lr_scheduler_type LR_SCHEDULER_TYPE"
+    )
     warmup: float = setting(0.05, "Warm-up: a share of the run if under 1, else a number of steps.", ge=0)
     clip_norm: float | None = setting(None, "Clip the gradient to this norm.", gt=0)
     label_smoothing: float = setting(0.0, "Label smoothing in training.", only=IMAGE, ge=0, lt=1)
-    seed: int = setting(0, "Seeds the weights, the sample order, augmentation and dropout.", ge=0, lt=2**63)
+    seed: int = setting(0, "Seeds the weights, the sample order, augmentation and dropout.", ge=0, lt=2**63, old="SEED")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto", "`auto` is bf16 on a GPU that has it, else fp32."
+        "auto", "`auto` is bf16 on a GPU that has it, else fp32.", old="TORCH_DTYPE"
     )
     parallelism: Literal["ddp", "fsdp", "hybrid"] = setting(
-        "ddp", "Each process holds the whole model, a share of it, or a share of its node's copy.", free=True
+        "ddp",
+        "Each process holds the whole model, a share of it, or a share of its node's copy.",
+        free=True,
+        old="FSDP",
     )
     cpu_offload: bool = setting(False, "Keep a sharded model's weights and optimizer in host memory.", free=True)
     gradient_checkpointing: bool = setting(
@@ -49,19 +65,32 @@ class Train(Section):
     channels_last: bool = setting(True, "Keep images and filters channels-last.", only=IMAGE, free=True)
     compile: bool = setting(False, "Use torch.compile.", free=True)
     workers: int | None = setting(
-        None, "Loader threads for each process. Unset: follow the CPU quota.", ge=0, free=True
+        None,
+        "Loader threads for each process. Unset: follow the CPU quota.",
+        ge=0,
+        free=True,
+        old="--num_workers NUM_WORKERS",
     )
-    log_steps: int = setting(10, "Add a row to metrics.jsonl this often.", ge=1, free=True)
-    eval_epochs: int = setting(1, "Evaluate after this many epochs; 0 for never.", ge=0, free=True)
+    log_steps: int = setting(
+        10,
+        "Add a row to metrics.jsonl this often.",
+        ge=1,
+        free=True,
+        old="--print_interval PRINT_INTERVAL LOGGING_STEPS",
+    )
+    eval_epochs: int = setting(
+        1, "Evaluate after this many epochs; 0 for never.", ge=0, free=True, old="--evaluation_strategy"
+    )
     eval_steps: int = setting(0, "Evaluate after this many steps; 0 for never.", ge=0, free=True)
-    save_epochs: int = setting(1, "Save after this many epochs; 0 for never.", ge=0, free=True)
-    save_steps: int = setting(0, "Save after this many steps; 0 for never.", ge=0, free=True)
+    save_epochs: int = setting(1, "Save after this many epochs; 0 for never.", ge=0, free=True, old="--save_strategy")
+    save_steps: int = setting(0, "Save after this many steps; 0 for never.", ge=0, free=True, old="SAVE_STEPS")
     save_minutes: float = setting(15, "Save after this many minutes; 0 for never.", ge=0, free=True)
     keep_checkpoints: int = setting(2, "Keep this many recent checkpoints, and the best.", ge=1, free=True)
     script: Annotated[list[str], BeforeValidator(_words)] = setting(
         [],
         "[Your own program](own-code.md) in place of our loop: a Python file or `-m MODULE`, then its arguments.",
         free=True,
+        old="TRAINING_SCRIPT",
     )
     code: str = setting(
         "",

@@ -1,0 +1,118 @@
+"""The small class that users derive their tasks from, and its fit to the loop's wider protocol."""
+
+import abc
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from trainlane.data.shards.reader import Samples
+from trainlane.errors import InputError
+from trainlane.settings import Settings
+from trainlane.tasks.base import Batch, Context, Seeds, Totals
+from trainlane.tasks.batches import batches_for
+
+_SIZE = "cpu_samples"
+
+
+class Task(abc.ABC):
+    """A model and its loss. The attributes are set before any method is called."""
+
+    settings: Settings
+    classes: list[str]
+    shape: tuple[int, ...]  # of one sample: (channels, height, width), or (tokens,) at most
+    base_model: Path | None  # what `model.weights` names, or for text the folder of `model.name`
+
+    @abc.abstractmethod
+    def build(self) -> nn.Module:
+        """The model at step 0. The random state is the same on every rank."""
+
+    @abc.abstractmethod
+    def score(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor | float]:
+        """Sums over the batch: `loss`, the `count` of its terms, and any metrics. Each is divided by the count."""
+
+    def export(self, weights: dict[str, Tensor], folder: Path) -> None:
+        """Write the model's whole state dict. Only rank 0 is asked."""
+        copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in weights.items()}
+        save_file(copies, folder / "model.safetensors")  # which refuses tied weights
+
+    def load(self, folder: Path) -> nn.Module:
+        """Read what `export` wrote."""
+        model = self.build()
+        model.load_state_dict(load_file(folder / "model.safetensors"))
+        return model
+
+
+class Adapted:
+    unit = "samples"
+    own: ClassVar[type[Task]]
+
+    def __init__(self, context: Context) -> None:
+        self._name = context.settings.task
+        if missing := sorted(self.own.__abstractmethods__):
+            raise InputError(f"The task {self._name} needs to define {' and '.join(missing)}.")
+        self._batches, self._task = batches_for(context), self.own()
+        self._task.settings, self._task.classes = context.settings, context.manifest.classes
+        self._task.shape, self._task.base_model = self._batches.shape, context.base_model
+
+    def build(self) -> nn.Module:
+        seed = self._task.settings.train.seed
+        for seeded in (torch.manual_seed, random.seed, np.random.seed):  # so that `export` can build the same again
+            seeded(seed % 2**32)
+        model = self._task.build()
+        if not isinstance(model, nn.Module):
+            raise InputError(f"{self._name}.build should return a torch.nn.Module, not {type(model).__name__}.")
+        return model
+
+    def collate(self, samples: Samples, seeds: Seeds | None) -> Batch:
+        return self._batches.collate(samples, seeds) | {_SIZE: torch.tensor(len(samples))}
+
+    def _score(self, model: nn.Module, batch: Batch) -> Mapping[str, Any]:
+        # One sample has no batch statistics. This also keeps the loop's stand-in batches from leaving a trace.
+        modules = model.modules() if batch[_SIZE] == 1 else ()
+        norms = [norm.eval() for norm in modules if isinstance(norm, nn.modules.batchnorm._BatchNorm) and norm.training]
+        sums = self._task.score(model, self._batches.finish({name: batch[name] for name in batch if name != _SIZE}))
+        for norm in norms:
+            norm.train()
+        if not isinstance(sums, Mapping) or "count" not in sums or getattr(sums.get("loss"), "ndim", None) != 0:
+            raise InputError(
+                f"{self._name}.score should return a dict with 'loss', a tensor that holds the batch's sum, "
+                "and 'count', the number of terms in that sum."
+            )
+        return sums
+
+    def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
+        sums = self._score(model, batch)
+        return sums["loss"], sums["count"]
+
+    def measure(self, model: nn.Module, batch: Batch) -> Totals:
+        sums = {**self._score(model, batch), "samples": batch[_SIZE]}
+        return {
+            name: torch.as_tensor(value).to(sums["loss"].device, torch.float64).sum() for name, value in sums.items()
+        }
+
+    def summarize(self, totals: Totals) -> dict[str, Any]:
+        means = {name: (total / totals["count"]).item() for name, total in totals.items() if name != "count"}
+        return means | {"samples": int(totals["samples"])}
+
+    def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
+        has_frozen = any(not parameter.requires_grad for parameter in model.parameters())
+        self._task.export((self.build().state_dict() if has_frozen else {}) | weights, folder)
+
+    def load(self, folder: Path) -> nn.Module:
+        return self._task.load(folder)
+
+    @staticmethod
+    def predict(folder: Path, inputs: list[str]) -> list[dict[str, Any]]:
+        raise InputError(f"Only your own code knows how to apply this task's model. It is in {folder}.")
+
+
+def adapt(name: str, found: object) -> type[Adapted]:
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise InputError(f"task: {name} should be a class that derives from trainlane.api.Task.")
+    return type(found.__name__, (Adapted,), {"own": found})
