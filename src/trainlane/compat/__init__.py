@@ -1,1 +1,1 @@
-"""The flags, variables and manifests of older scripts, translated to settings."""
+"""Drop-in commands for earlier scripts. They translate flags, variables and manifests to settings."""

@@ -1,7 +1,6 @@
 """A user's script or task: found and checked in planning, and copied into the run's folder for the nodes."""
 
 import contextlib
-import filecmp
 import importlib.util
 import os
 import re
@@ -15,8 +14,10 @@ from trainlane.data.sources.local import entries, walk
 from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.workspace import RunFolder, Workspace, script_variables
+from trainlane.workspace.files import sha256_of
 from trainlane.workspace.records import Record
 
+_LISTING = ".copied.json"
 _MAX_FILES = 10_000
 _MAX_BYTES = 200 * 10**6
 _IN_THE_CLAIM = "In a pipeline on a cluster, the code must lie in the workspace's claim or in the image."
@@ -25,7 +26,7 @@ _IN_THE_CLAIM = "In a pipeline on a cluster, the code must lie in the workspace'
 class _Copied(Record):
     """Which files of the folder are ours. It is also the script's working folder."""
 
-    names: list[str]
+    files: dict[str, str]  # with their SHA-256
 
 
 def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) -> Settings:
@@ -129,13 +130,9 @@ def _python_files(folder: Path, workspace: Workspace, above: frozenset[Path] = f
 def _files(settings: Settings, workspace: Workspace) -> dict[str, Path]:
     """What the nodes get: Python files, `train.files`, and files that the script's command line names."""
     train, root = settings.train, workspace.root / settings.train.code
-    named = [Path(os.path.normpath(root / word.rpartition("=")[2])) for word in train.script]
-    is_relative = [not word.rpartition("=")[2].startswith("/") for word in train.script]
-    chosen = [
-        path
-        for path, relative in zip(named, is_relative, strict=True)
-        if relative and path.is_relative_to(root) and os.path.isfile(path)  # noqa: PTH113 (it accepts any text)
-    ]
+    words = [word.rpartition("=")[2] for word in train.script]
+    named = [Path(os.path.normpath(root / word)) for word in words if not word.startswith("/")]
+    chosen = [path for path in named if path.is_relative_to(root) and os.path.isfile(path)]  # noqa: PTH113 (any text)
     for name in train.files:
         path = Path(os.path.normpath(root / name))
         if not path.is_relative_to(root) or not path.exists() or workspace.root.is_relative_to(path):
@@ -153,23 +150,25 @@ def _files(settings: Settings, workspace: Workspace) -> dict[str, Path]:
     return files
 
 
-def copy(settings: Settings, run: RunFolder) -> bool:
-    """Bring the run's copy up to date, and tell whether an earlier copy differed."""
+def _digests(settings: Settings, workspace: Workspace) -> dict[str, str]:
+    return {name: sha256_of(path) for name, path in _files(settings, workspace).items()}
+
+
+def is_outdated(settings: Settings, run: RunFolder) -> bool:
+    """Whether the run's copy is missing, or was made from other files."""
     if not settings.train.code:
         return False
-    files, listing = _files(settings, run.workspace), run.code / ".copied.json"
-    earlier = _Copied.peek(listing)
-    gone = set(earlier.names if earlier else ()) - files.keys()
-    for name in gone:
+    earlier = _Copied.peek(run.code / _LISTING)
+    return earlier is None or earlier.files != _digests(settings, run.workspace)
+
+
+def copy(settings: Settings, run: RunFolder) -> None:
+    earlier = _Copied.peek(run.code / _LISTING)
+    for name in earlier.files if earlier else ():
         (run.code / name).unlink(missing_ok=True)
-    changed = [
-        name
-        for name, path in files.items()
-        if not ((run.code / name).is_file() and filecmp.cmp(path, run.code / name, shallow=False))
-    ]
     run.code.mkdir(exist_ok=True)
-    for name in changed:
+    files = _files(settings, run.workspace)
+    for name, path in files.items():
         (run.code / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(files[name], run.code / name)
-    _Copied(names=sorted(files)).save(listing)
-    return earlier is not None and bool(gone or changed)
+        shutil.copyfile(path, run.code / name)
+    _Copied(files={name: sha256_of(run.code / name) for name in files}).save(run.code / _LISTING)

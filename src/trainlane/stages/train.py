@@ -8,7 +8,7 @@ from trainlane.settings import Settings, dump
 from trainlane.stages import continuation, own_code
 from trainlane.stages.pointers import DatasetPointer, Downloads, ModelPointer
 from trainlane.stages.step import step
-from trainlane.workspace import RunFolder
+from trainlane.workspace import RunFolder, activity
 from trainlane.workspace.files import write_text
 from trainlane.workspace.records import Basis, JobSpec
 
@@ -50,13 +50,21 @@ def _keep_to_one_trainer(run: RunFolder, settings: Settings) -> None:
 def _refresh(run: RunFolder, settings: Settings) -> None:
     """Mending one's code and continuing is the usual thing, so a change is allowed, but never unmentioned."""
     write_text(run.settings, dump(settings))
-    if own_code.copy(settings, run) and run.has_progress():
+    if not own_code.is_outdated(settings, run):
+        return
+    if run.code.exists() and activity.open_launcher(run):
+        console.warn("your code has changed, but the run's open job keeps the earlier code; `trainlane stop` ends it")
+        return
+    if run.has_progress():
         console.warn("your code has changed; the run continues from what the earlier code left")
         _note(run, trained_steps=None)
+    own_code.copy(settings, run)
 
 
 def _note(run: RunFolder, **changes: object) -> None:
-    run.save_state(run.state().model_copy(update=changes))
+    state = run.state()
+    if (changed := state.model_copy(update=changes)) != state:  # a Slurm job that we attach to writes this too
+        run.save_state(changed)
 
 
 def reopen(run: RunFolder, basis: Basis) -> None:
