@@ -12,7 +12,6 @@ from trainlane.settings import Settings, load
 from trainlane.settings.fields import TEXT
 
 KEYS = {old: entry.key for entry in Settings().entries() for old in entry.old}
-PLACES = ("OUTPUT_DIR", "SHARED_PATH", "HF_HOME", "MASTER_PORT")  # which say where things are, and not what to do
 _SWITCHES = ("PEFT_METHOD_ENABLED", "QUANTIZATION_ENABLED", "LOGGING_STRATEGY", "FSDP_CONFIG")
 _VARIABLES = (*(old for old in KEYS if old.isupper()), *_SWITCHES)
 _NOT_FOR_A_SCRIPT = ("cluster.", "network.", "train.script")
