@@ -140,7 +140,7 @@ def test_a_training_script_gets_lower_case_flags_and_its_failure_is_the_entry_po
 
 
 def changed(translation, base):
-    one, other = (dict((e.key, e.value) for e in made.settings().entries()) for made in (translation, base))
+    one, other = ({e.key: e.value for e in made.settings().entries()} for made in (translation, base))
     return {key: value for key, value in one.items() if value != other[key]}
 
 
