@@ -60,7 +60,8 @@ class Translation:
     def drop(self, wanted: Callable[[str], bool], reason: str) -> None:
         if names := [old for old, key in KEYS.items() if old in self.given and wanted(key)]:
             self.notes.append(f"{', '.join(names)}: no effect, as {reason}")
-        self.values = {key: value for key, value in self.values.items() if not wanted(key)}
+        for key in list(filter(wanted, self.values)):
+            del self.values[key]
 
     @property
     def backend(self) -> str:

@@ -6,7 +6,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from trainlane.data.images.codec import SMALL
-from trainlane.data.images.prepare import ImageDetails
+from trainlane.data.images.survey import ImageDetails
 from trainlane.data.shards.reader import Samples
 from trainlane.data.sources import SYNTHETIC
 from trainlane.data.text import sample

@@ -81,9 +81,8 @@ class Job:
             raise InputError(
                 "The script asks for prepared data, and there is none. Set data.source, and not data.kind."
             )
-        return Context(
-            self.settings, Manifest.load(Path(self._script.variables[script_variables.DATASET], MANIFEST)), None
-        )
+        dataset = Path(self._script.variables[script_variables.DATASET])
+        return Context(self.settings, Manifest.load(dataset / MANIFEST), None, self.device)
 
     @property
     def classes(self) -> list[str]:
