@@ -17,6 +17,8 @@ test: $(VENV)/.installed-dev
 # Needs root. docs/testing.md says what each bed installs and starts.
 test-cluster: $(VENV)/.installed-dev
 	VENV=$(abspath $(VENV)) tests/cluster/run.sh
+	VENV=$(abspath $(VENV)) tests/slurm/run.sh
+	VENV=$(abspath $(VENV)) tests/fabric/run.sh
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ def test_the_wheel_holds_everything_and_runs_the_quickstart(tmp_path, space):
     source = tmp_path / "source"
     for name in ("src", "components", "pipelines"):
         shutil.copytree(ROOT / name, source / name, True, shutil.ignore_patterns("__pycache__", "*.egg-info"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     expected = {
         os.path.relpath(f"{folder}/{name}", source / "src")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from trainlane import __version__, host
-from trainlane.cli import cluster, here, inspect, server, workspace
+from trainlane.cli import cluster, here, inspect, migrate, server, workspace
 from trainlane.errors import explain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -15,6 +15,7 @@ app.add_typer(server.app)
 app.add_typer(cluster.app)
 app.add_typer(workspace.app)
 app.add_typer(inspect.app)
+app.add_typer(migrate.app)
 
 
 def _print_version(wanted: bool) -> None:
