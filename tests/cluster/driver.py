@@ -151,7 +151,7 @@ class PipelineRun:
         (container,) = spec["containers"]
         assert platform.keys() <= {"pvcMount", "fieldPathAsEnv"}, f"this stand-in does not know all of {[*platform]}"
         for mount in platform.get("pvcMount", []):
-            claim = self._value(mount["pvcNameParameter"])
+            claim = mount.get("constant") or self._value(mount["pvcNameParameter"])
             spec["volumes"].append({"name": claim, "persistentVolumeClaim": {"claimName": claim}})
             container["volumeMounts"].append({"name": claim, "mountPath": mount["mountPath"]})
         container["env"] += [_from_field(e["name"], e["fieldPath"]) for e in platform.get("fieldPathAsEnv", [])]

@@ -64,6 +64,15 @@ def test_a_workbench_pod_finds_its_claim_and_runs_trainjobs(project, trainer):
     assert trainer.is_clear()
 
 
+def test_the_doctor_examines_the_nodes_that_a_run_would_get(project, operator):
+    settings = [*SMALL_NODES, "cluster.launcher=pytorchjob", f"cluster.image={IMAGE}", "cluster.shm=64Mi"]
+    code, log = project.workbench("trainlane", "doctor", "quickstart", *settings, "--json")
+    diagnosis, _ = json.JSONDecoder().raw_decode(log, log.index('{\n  "version"'))
+    flagged = {(f["check"], f["node"]) for f in diagnosis["findings"] if f["level"] != "ok" and "64" in f["message"]}
+    assert flagged == {("shm", 0), ("shm", 1)} and code == 0, log
+    assert diagnosis["environments"].keys() == {"0", "1"} and len(operator.seen_pods) == 2 and operator.is_clear()
+
+
 def test_a_compiled_lora_pipeline_reads_s3_through_a_secret_that_shows_nowhere(
     project, operator, tmp_path, record_property
 ):
