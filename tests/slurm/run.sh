@@ -43,6 +43,6 @@ flock -n 9 || { echo "Waiting for another run that uses $W."; flock 9; }
 case ${1:-} in
 up) trap down EXIT; up; trap - EXIT ;;
 down) down ;;
-test) shift; run_tests "$@" ;;
+test) shift; "$HERE/install.sh" 9>&-; run_tests "$@" ;;
 *) trap down EXIT; up; run_tests "$@" ;;
 esac
