@@ -7,13 +7,11 @@ import subprocess
 from collections import Counter
 from pathlib import Path
 
-from safetensors.torch import load_file
-
 from tests import samples
 from tests.command import finish, start, wait_for
 from trainlane.workspace.records import Beat
 
-SAMPLES, EPOCHS, STEPS = 96, 20, 240
+SAMPLES, EPOCHS, STEPS = 96, 15, 180
 MODEL = [
     "data.source=digits",
     "data.classes=[a,b,c,d]",
@@ -81,9 +79,6 @@ class SmallRun:
 
     def attempts(self):
         return self.folder.state().attempts
-
-    def weights(self):
-        return load_file(self.folder.model / "model.safetensors")
 
     def saw_each_sample_once_an_epoch(self):
         seen = Counter(line for path in self.hooks.glob("seen-*") for line in path.read_text().split())

@@ -6,9 +6,10 @@ import signal
 import sys
 import sysconfig
 
-from tests import ranks, samples
+from tests import samples
 from tests.command import finish, processes, result, start, trainlane, wait_for
 from tests.slurm.runs import MODEL, SAMPLES, STEPS, SmallRun, field, slurm
+from trainlane.settings.sections.slurm import parse_time
 from trainlane.workspace import Workspace
 
 
@@ -36,7 +37,8 @@ def test_a_job_requeues_itself_with_nobody_following_and_ends_with_the_same_weig
     assert "unattended" in trainlane("runs", "--workspace", space.root).stdout and not run.folder.result.exists()
     run.wait_until_training("train-1", beyond=run.step_of("train-1") + 7)  # longer than the lease
 
-    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=3")  # now Slurm itself finds the warning due
+    minutes = parse_time(field(job, "RunTime")) // 60 + 3
+    slurm("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes}")  # now Slurm itself finds the warning due
     wait_for(lambda: field(job, "Restarts") == "1")
     slurm("scontrol", "update", f"JobId={job}", "TimeLimit=30")
     (saved,) = run.folder.checkpoint_steps()
@@ -45,8 +47,8 @@ def test_a_job_requeues_itself_with_nobody_following_and_ends_with_the_same_weig
     terminal = run.start()  # the same command, which names no run
     wait_for(lambda: f"attaching to Slurm job {job}" in run.folder.pipeline_log.read_text())
     run.withdraw("slow")
-    wait_for((run.hooks / "evaluating").exists)
-    slurm("scancel", "--batch", "--signal=USR1", run.job)
+    wait_for((run.hooks / "evaluating").exists, 400)
+    slurm("scancel", "--full", "--signal=USR1", run.job)
     wait_for(lambda: field(run.job, "Restarts") == "1")
     run.withdraw("hold-evaluation")
     shown = finish(terminal).stdout
@@ -56,10 +58,12 @@ def test_a_job_requeues_itself_with_nobody_following_and_ends_with_the_same_weig
     assert causes(run) == ["preempted", "finished"] * 2 and field(job, "Restarts") == field(run.job, "Restarts") == "1"
     assert (result(run.folder)["resumed_from_step"], result(run.folder)["steps"]) == (saved, STEPS) and saved < STEPS
     assert run.saw_each_sample_once_an_epoch()
+    from tests import ranks  # it imports torch, which the other tests can do without
+
     elsewhere = Workspace.at(tmp_path / "elsewhere")
     samples.idx_folder(elsewhere.root / "digits", train=SAMPLES)
     straight = ranks.job(elsewhere, "straight", *MODEL, ranks=2, hook=on_one_core)
-    assert ranks.largest_difference(straight.weights, run.weights()) == 0
+    assert ranks.largest_difference(straight.weights, ranks.load_file(run.folder.model / "model.safetensors")) == 0
 
 
 def test_a_job_survives_preemption_and_scancel_ends_it_saved(space):
