@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import time
@@ -9,8 +10,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import yaml
 
-from tests.command import trainlane
+from tests.command import ROOT, trainlane
 from tests.nccl_logs import TIMED_OUT, log
 from tests.ranks import job
 from tests.sysfs_trees import Tree
@@ -104,11 +106,6 @@ def test_the_version_is_asked_of_the_library_that_torch_loads():
     assert libraries.nccl_version(os.environ) == torch.cuda.nccl.version()[:3]
 
 
-def test_no_gid_index_or_device_is_in_the_manifest():
-    manifest = client.render("quickstart", ["network.attachments=roce-a", "network.rdma=require"])
-    assert "k8s.v1.cni.cncf.io/networks" in manifest and "NCCL_" not in manifest
-
-
 def test_caches_go_somewhere_writable_and_miopens_belong_to_one_job(tmp_path):
     (home := tmp_path / "file").touch()
     with caches.provided({"HOME": str(home)}, is_amd=True) as one, caches.provided({}, is_amd=True) as other:
@@ -141,6 +138,14 @@ def other_version(attempt, rank):
     probe.__version__ = f"0.{rank}"
 
 
+def own_disk(attempt, rank):
+    from trainlane.training import probe
+
+    probe._VISIBLE_SECONDS = 0
+    if rank == 1:
+        Observations.greeting = lambda *_: attempt.run.path / "elsewhere"
+
+
 def stall(attempt, rank):
     bandwidth.all_reduce = lambda world: time.sleep(600)
 
@@ -148,6 +153,7 @@ def stall(attempt, rank):
 @pytest.mark.parametrize(
     ("options", "hook", "words"),
     [
+        ([], own_disk, ["not shared", "node 1", "ReadWriteMany"]),
         ([], other_version, ["versions differ", "trainlane 0.1", "on node 1", "digest"]),
         (["network.probe_seconds=1"], stall, ["did not finish", "GID", "routes", "network.traffic_class"]),
         (["network.rdma=require"], None, ["network.rdma is require, but every rank chose TCP"]),
@@ -163,3 +169,19 @@ def test_a_slow_node_is_singled_out():
     probe = Probe(message_bytes=1 << 20, bus_bandwidth=1e8, node_bandwidths=[9e9, 1e8, 10e9, 9.5e9])
     (text,) = faults(list(bandwidth.findings(probe, {1: "gpu-7"}))).values()
     assert "Node 1 (gpu-7) is slow" in text
+
+
+def test_the_manuals_recipe_needs_no_variable(tmp_path):
+    (recipe := tmp_path / "roce.yaml").write_text(
+        re.search(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/roce.md").read_text())[1]
+    )
+    replicas = yaml.safe_load(client.render(recipe))["spec"]["pytorchReplicaSpecs"]
+    assert replicas.keys() == {"Master", "Worker"}
+    for pod in (replica["template"] for replica in replicas.values()):
+        (container,) = pod["spec"]["containers"]
+        assert "roce-ens2f0" in pod["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"]
+        assert int(container["resources"]["limits"]["openshift.io/roce_ens2f0"]) == 1
+        assert "add" not in container["securityContext"]["capabilities"] and "NCCL_" not in str(container)
+    tree = Tree(tmp_path).roce("net1", "mlx5_4", "192.168.1.7").roce("net2", "mlx5_9", "192.168.2.7")
+    variables = client.doctor(recipe, sysfs=tree.root, workspace=tmp_path).environment
+    assert (variables["NCCL_IB_HCA"], variables["NCCL_IB_TC"]) == ("=mlx5_4:1,mlx5_9:1", "106")

@@ -16,6 +16,8 @@ from trainlane.stages.doctor import Diagnosis, examine_here, examine_nodes
 from trainlane.workspace import Workspace
 from trainlane.workspace.files import write_text
 
+__all__ = ["Diagnosis", "Page", "compare", "doctor", "report"]
+
 
 @dataclass(frozen=True)
 class Page:

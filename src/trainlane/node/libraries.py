@@ -65,7 +65,7 @@ def versions() -> dict[str, str]:
 def configured(environment: Mapping[str, str]) -> dict[str, str]:
     """The values in NCCL's own files. They are the user's too, and a variable of ours would silently hide them."""
     own = environment.get("NCCL_CONF_FILE") or f"{environment.get('HOME', '')}/.nccl.conf"
-    values = {}
+    values: dict[str, str] = {}
     for path in (Path("/etc/nccl.conf"), Path(own)):
         with contextlib.suppress(OSError):
             pairs = (line.partition("=") for line in path.read_text(errors="replace").splitlines())

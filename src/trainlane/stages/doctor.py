@@ -64,11 +64,11 @@ def examine_nodes(settings: Settings, workspace: Workspace) -> Diagnosis:
         raise Interrupted("The check was stopped.") from None
     except TrainlaneError as error:
         failure = str(error)
-    files = Observations(run.attempt(run.state().attempts[-1].name if run.state().attempts else "doctor-1"))
+    files = Observations(run.attempt(attempts[-1].name if (attempts := run.state().attempts) else "doctor-1"))
     findings = files.findings()
     if failure:
         is_apart = "share one workspace" in failure
-        fix = SHARING_FIX if is_apart else f"Mend that and check again. The nodes' logs are in {run.logs}"
+        fix = SHARING_FIX if is_apart else f"The nodes' logs may say more: {run.logs}"
         findings.append(Finding(check="sharing" if is_apart else "job", level="error", message=failure, fix=fix))
     diagnosis = _diagnosis(files.surveys(), findings, (Probe.peek(files.probe) or Probe()).bus_bandwidth)
     if not failure:

@@ -1,7 +1,9 @@
 """The run's metrics as TensorBoard events, in RUN/tensorboard. Losing them is no reason to fail."""
 
 import contextlib
+import functools
 import secrets
+import struct
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,11 +11,12 @@ from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from trainlane.workspace import RunFolder
 
 Row = Mapping[str, Any]
+
+_CRC_TABLE = [functools.reduce(lambda c, _: c >> 1 ^ 0x82F63B78 * (c & 1), range(8), byte) for byte in range(256)]
 
 
 def start(run: RunFolder, rows: Iterable[Row]) -> Path:
@@ -41,7 +44,22 @@ def append(path: Path, rows: Iterable[Row]) -> None:
         with path.open("ab") as file:
             events = [] if file.tell() else [Event(wall_time=time.time(), file_version="brain.Event:2")]
             for event in (*events, *map(_event, rows)):
-                RecordWriter(file).write(event.SerializeToString())
+                file.write(_framed(event.SerializeToString()))
+
+
+def _framed(content: bytes) -> bytes:
+    """A TFRecord. TensorBoard's own writer takes 0.3 s to import, and far longer where TensorFlow is installed."""
+    length = struct.pack("<Q", len(content))
+    return length + _checksum(length) + content + _checksum(content)
+
+
+def _checksum(content: bytes) -> bytes:
+    """CRC-32C, masked as the format wants it."""
+    crc = 0xFFFFFFFF
+    for byte in content:
+        crc = _CRC_TABLE[(crc ^ byte) & 0xFF] ^ crc >> 8
+    crc ^= 0xFFFFFFFF
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def _event(row: Row) -> Any:

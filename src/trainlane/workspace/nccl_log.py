@@ -10,8 +10,8 @@ from pathlib import Path
 from trainlane.workspace.observations import Finding, Survey, Transport, numbered
 
 PATH_FIX = (
-    "Check that both ends use a RoCE v2 GID of the same network, that the fabric routes between their subnets, "
-    "and that network.traffic_class matches the switches. network.rdma=off tries TCP on the same interfaces."
+    "With RoCE, check that both ends use a v2 GID of the same network, that the fabric routes between their "
+    "subnets, and that network.traffic_class matches the switches. network.rdma=off tries TCP instead."
 )
 MEMLOCK_FIX = (
     "Raise it on the host: LimitMEMLOCK=infinity for containerd or slurmd, or memlock=-1:-1 in CRI-O's "
