@@ -197,6 +197,8 @@ def test_a_run_that_failed_before_any_job_has_a_report(space):
 
 def test_a_rejected_run_gives_the_gates_reason(space):
     run = make_run(space, "run", "gate.metric=perplexity", "gate.max=5")
+    results.write(run, status="succeeded")
+    assert "The gate has yet to judge" in shown(run)
     gate = Verdict(passed=False, reason="perplexity 6.5 is above gate.max=5", metric="perplexity", value=6.5)
     results.write(run, status="rejected", gate=gate, evaluation={"perplexity": 6.5, "base_perplexity": 40.0})
     assert "Rejected: perplexity 6.5" in shown(run)

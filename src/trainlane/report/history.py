@@ -64,7 +64,7 @@ def data_notes(facts: Facts) -> list[tuple[str, str]]:
     """Each with its level."""
     if not (manifest := facts.manifest):
         return []
-    source = str(facts.settings.get("data.source", "the source"))
+    source = str(facts.settings.get("data.source", "the source")).rstrip("/")
     sizes = " and ".join(
         f"{split.samples:,} {'training' if name == 'train' else 'evaluation'}"
         for name, split in manifest.splits.items()
@@ -72,7 +72,7 @@ def data_notes(facts: Facts) -> list[tuple[str, str]]:
     stored = console.size(sum(split.bytes for split in manifest.splits.values()))
     classes = f" in {len(manifest.classes):,} classes" * bool(manifest.classes)
     notes = [("note", note) for note in (f"{sizes} samples{classes}, {stored}", *manifest.notes)]
-    return notes + [("warning", warning.replace("SOURCE", source)) for warning in manifest.warnings]
+    return notes + [("warning", warning.replace("SOURCE/", f"{source}/")) for warning in manifest.warnings]
 
 
 def provenance(facts: Facts) -> dict[str, str]:

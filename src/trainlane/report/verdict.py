@@ -44,7 +44,7 @@ def _result(facts: Facts) -> Statement:
             text += f" on {console.count(int(samples), 'evaluation sample')}"
         if (before := facts.scores.get(f"base_{name}")) is not None:
             text += f", where the base model has {words.score(name, before)}"
-    gate = result.error or ""
+    gate = "The gate has yet to judge the model." if facts.settings.get("gate.metric") else ""
     if result.gate:
         gate = f"The gate {'passed' if result.gate.passed else 'refused'} the model: {result.gate.reason.rstrip('.')}."
         gate += f" It is published as {result.gate.published}." * bool(result.gate.published)
