@@ -15,6 +15,7 @@ if [ "${1:-}" = node ]; then
 fi
 
 [ "$(hostname)" = node1 ] && [ -e "$S/ready" ] || die "This belongs inside the sandbox. Use tests/slurm/run.sh."
+[ ! -e "$SLURM_CONF" ] || exit 0
 mkdir -p "$D"/{controller,n1/tmp,n2/tmp} /run/munge
 # The nodes claim LUMI-G's size, so that its recipe is accepted and jobs run side by side. The GPUs are empty files.
 for gpu in {0..15}; do mknod /run/gpu$gpu c 1 3; done

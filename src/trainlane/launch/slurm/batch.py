@@ -123,6 +123,8 @@ class BatchJob:
         except InputError:
             self.forget()
             raise
+        except Interrupted as error:
+            raise Detached(f"{error} Slurm may have accepted the job {script.name}; check with squeue.") from None
         console.note(f"submitted Slurm job {self.id}")
 
     def awaits_follower(self) -> bool:
@@ -148,7 +150,13 @@ class BatchJob:
         Only Ctrl-C and `stop_request` stop the job. SIGTERM and SIGHUP are what a lost terminal sends.
         """
         signals: list[int] = []
-        with host.on_signals(signals.append, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+
+        def on_signal(number: int) -> None:
+            if number == signal.SIGINT and number in signals:  # the controller may be down
+                raise Detached(f"Not waiting for Slurm job {self.id} to end. {again}")
+            signals.append(number)
+
+        with host.on_signals(on_signal, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             for entry in self._watch():
                 if signal.SIGINT in signals or (stop_request and stop_request.exists()):
                     reason = "SIGINT" if signals else "`trainlane stop`"
