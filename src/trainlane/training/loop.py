@@ -57,6 +57,10 @@ class Loop:
         self._stopwatch = Stopwatch(attempt, world, parallel.model, task.unit)
         self._side_stream = torch.cuda.Stream() if world.device.type == "cuda" else None
         self._tally = _Tally()
+        norms = [
+            module for module in parallel.model.modules() if isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+        ]
+        self._statistics = [buffer for norm in norms for buffer in norm.buffers()]
         self._progress = console.Progress("training", self.total)
         self._log: MetricsLog | None = None  # only rank 0 reports
 
@@ -104,6 +108,7 @@ class Loop:
         """One update. Gives all ranks' loss sum and count, and whether any wants to stop or to save."""
         world, train = self._world, self._train
         world.seed(train.seed, step, world.rank)
+        self._share_statistics(step, len(parts))
         save_is_due = 0 < train.save_minutes * 60 <= time.monotonic() - self._saved_at
         shared = torch.tensor([0, 0, self._monitor.stop_requested, save_is_due], dtype=torch.float64)
         shared = shared.to(world.device, non_blocking=True)
@@ -140,6 +145,13 @@ class Loop:
         with torch.cuda.stream(self._side_stream) if self._side_stream else contextlib.nullcontext():
             exchange.wait()
             return shared.tolist()
+
+    def _share_statistics(self, step: int, parts: int) -> None:
+        """A batch of one sample uses BatchNorm's stored statistics. Only rank 0's are the same after a resume."""
+        order = self._loader.order
+        samples = min(order.global_batch, order.samples - step % self._per_epoch * order.global_batch)
+        if samples < 2 * parts * self._world.size:
+            self._world.take_from_first(self._statistics)
 
     def _is_due(self, step: int, steps: int, epochs: int) -> bool:
         return any(interval and step % interval == 0 for interval in (steps, epochs * self._per_epoch))
