@@ -70,4 +70,4 @@ def configured(environment: Mapping[str, str]) -> dict[str, str]:
         with contextlib.suppress(OSError):
             pairs = (line.partition("=") for line in path.read_text(errors="replace").splitlines())
             values |= {name: value.strip() for name, _, value in pairs if name.startswith("NCCL_")}
-    return values
+    return {name: value for name, value in values.items() if value}

@@ -65,6 +65,10 @@ def _cell(columns: Iterable[Column | None], form: Callable[[list[Column]], str])
     return form(present) if present else ""
 
 
+def _against(used: str, limit: str) -> str:
+    return f"{used} of {limit}" if used else "unavailable"
+
+
 def _mean_percent(columns: list[Column]) -> str:
     return f"{statistics.fmean(column.mean for column in columns):.0f}%"
 
@@ -91,8 +95,8 @@ def hardware(facts: Facts) -> Table:
                 _cell(_gpus(columns, "use_percent"), _mean_percent),
                 _cell(_gpus(columns, "memory_bytes"), _peak_size),
                 _cell(_gpus(columns, "power_watts"), lambda found: f"{sum(c.mean for c in found):,.0f} W"),
-                _cell([columns.get("cpu_percent")], _mean_percent) + f" of {survey.cores:g}",
-                _cell([columns.get("memory_bytes")], _peak_size) + f" of {console.size(survey.memory_bytes)}",
+                _against(_cell([columns.get("cpu_percent")], _mean_percent), f"{survey.cores:g}"),
+                _against(_cell([columns.get("memory_bytes")], _peak_size), console.size(survey.memory_bytes)),
                 _cell([columns.get(f"disk_{way}_bytes_per_s") for way in ("read", "write")], _totals),
                 "\n".join(f"{name} {_cell(pair, _totals)}" for name, pair in busy),
                 _cell(errors, lambda found: f"{sum(c.total for c in found):,.0f}")

@@ -54,6 +54,8 @@ def _result(facts: Facts) -> Statement:
 
 
 def _transport(facts: Facts) -> Statement:
+    if not facts.surveys and facts.steps:
+        return Statement("Transport", "Unavailable", "The transport is unavailable: the nodes' records are gone.")
     if not facts.surveys:
         return Statement("Transport", "Not exercised", "No node got as far as using the network.")
     headline, text = nccl_log.summarize(facts.transports)
