@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 import torch.distributed as dist
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from trainlane import console
 from trainlane.errors import TrainlaneError
@@ -57,9 +58,7 @@ class Loop:
         self._stopwatch = Stopwatch(attempt, world, parallel.model, task.unit)
         self._side_stream = torch.cuda.Stream() if world.device.type == "cuda" else None
         self._tally = _Tally()
-        norms = [
-            module for module in parallel.model.modules() if isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
-        ]
+        norms = [module for module in parallel.model.modules() if isinstance(module, _BatchNorm)]
         self._statistics = [buffer for norm in norms for buffer in norm.buffers()]
         self._progress = console.Progress("training", self.total)
         self._log: MetricsLog | None = None  # only rank 0 reports
@@ -150,7 +149,8 @@ class Loop:
         """A batch of one sample uses BatchNorm's stored statistics. Only rank 0's are the same after a resume."""
         order = self._loader.order
         samples = min(order.global_batch, order.samples - step % self._per_epoch * order.global_batch)
-        if samples < 2 * parts * self._world.size:
+        if self._statistics and samples < 2 * parts * self._world.size:
+            self._monitor.enter("sharing statistics")
             self._world.take_from_first(self._statistics)
 
     def _is_due(self, step: int, steps: int, epochs: int) -> bool:

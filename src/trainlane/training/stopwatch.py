@@ -20,7 +20,12 @@ from trainlane.training.world import World
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.observations import Activity, Observations, TimeSplit, keep
 
-_ACTIVITIES: dict[str, Activity] = {"loading": "data", "saving": "checkpoints", "evaluating": "evaluation"}
+_ACTIVITIES: dict[str, Activity] = {
+    "loading": "data",
+    "saving": "checkpoints",
+    "evaluating": "evaluation",
+    "sharing statistics": "communication",
+}
 _RECENT_STEPS = 200
 _SAVE_SECONDS = 20
 
