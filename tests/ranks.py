@@ -20,7 +20,13 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preload"])
 
 
-def _rank(path, rank, size, port, hook):
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def be_rank(path, rank, size, port, hook):
     from trainlane.training.__main__ import main
 
     places = {"RANK": rank, "GROUP_RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": size, "MASTER_PORT": port}
@@ -60,10 +66,8 @@ class Finished:
         return {name: tensor.clone() for name, tensor in load_file(file).items()}
 
 
-def job(space, name, *overrides, ranks=1, per_node=1, stage="train", hook=None, recipe="quickstart"):
-    """`hook(attempt, rank)` runs in each rank first. It must be a function that can be pickled."""
-    places = [f"cluster.nodes={ranks // per_node}", f"cluster.procs_per_node={per_node}"]
-    settings = load(recipe, ["cluster.accelerator=cpu", *overrides, *places])
+def new_attempt(space, name, settings, stage="train"):
+    """What the steps before a job leave for its ranks."""
     settings = locate(settings, space, [space.root])
     downloads = download.fetch_all(settings, space)
     dataset = shard.make_dataset(settings, space, downloads)
@@ -81,10 +85,15 @@ def job(space, name, *overrides, ranks=1, per_node=1, stage="train", hook=None, 
         global_batch=basis.global_batch,
     ).save(attempt.spec)
     Lease(attempt=attempt.name, beat=0).save(run.lease)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    processes = [_CONTEXT.Process(target=_rank, args=(attempt.path, r, ranks, port, hook)) for r in range(ranks)]
+    return attempt
+
+
+def job(space, name, *overrides, ranks=1, per_node=1, stage="train", hook=None, recipe="quickstart"):
+    """`hook(attempt, rank)` runs in each rank first. It must be a function that can be pickled."""
+    places = [f"cluster.nodes={ranks // per_node}", f"cluster.procs_per_node={per_node}"]
+    settings = load(recipe, ["cluster.accelerator=cpu", *overrides, *places])
+    attempt, port = new_attempt(space, name, settings, stage), free_port()
+    processes = [_CONTEXT.Process(target=be_rank, args=(attempt.path, r, ranks, port, hook)) for r in range(ranks)]
     for process in processes:
         process.start()
     deadline = time.monotonic() + 300

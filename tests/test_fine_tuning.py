@@ -238,19 +238,20 @@ def watching_memory(attempt, rank):
         before = anonymous()
         shard(*arguments, **options)
         print("grown", max(before, anonymous()) - start, flush=True)
+        if type(arguments[0]).__name__ == "_Applied":  # the whole model is sharded now
+            torch.distributed.barrier()
+            os._exit(0)
 
     sharded.fully_shard = watched
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="reads Linux's memory counters")  # noqa: PTH110
 def test_no_sharded_rank_holds_the_whole_model_to_start(tune, tmp_path):
-    shape = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 16}
+    shape = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 16}
     folder = tiny_models.make(tmp_path / "large", dtype="bfloat16", **shape)
     whole = 4 * sum(weight.numel() for weight in load_file(folder / "model.safetensors").values())
-    trained = tune("run", FSDP, "train.max_steps=1", "data.max_seq_length=12", model=folder, ranks=4)
-    assert trained.outcome.finished
+    trained = tune("run", FSDP, model=folder, ranks=4, hook=watching_memory)
     grown = [int(line.split()[1]) for line in trained.log.splitlines() if line.startswith("grown")]
-    print(whole, grown)
     assert len(grown) == 17 and whole / 4 < max(grown) < whole * 0.6
 
 

@@ -3,7 +3,6 @@ task: causal-lm
 data:
   source: sample://commands
   max_seq_length: 512
-  max_eval_samples: 64  # a CPU takes about a second for each; remove this to evaluate them all
 model:
   name: HuggingFaceTB/SmolLM2-135M
 train:

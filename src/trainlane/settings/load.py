@@ -135,10 +135,8 @@ def _validate(values: dict[str, Any], asked: Collection[str]) -> Settings:
         if entry.value == entry.field.default and entry.key not in asked:
             continue
         if entry.only not in ("", settings.kind):
-            actual = (
-                f"task is {settings.task}" if settings.kind == settings.task else f"run's data is for {settings.kind}"
-            )
-            raise InputError(f"{entry.key} applies to {entry.only}, and this {actual}. Remove it.")
+            actual = "task is" if settings.kind == settings.task else "run's data is for"
+            raise InputError(f"{entry.key} applies to {entry.only}, and this {actual} {settings.kind}. Remove it.")
         if entry.key.startswith("lora.") and settings.model.method == "full":
             raise InputError(f"{entry.key} applies to adapters, and model.method is full. Remove it.")
     if settings.model.method == "qlora" and settings.train.parallelism != "ddp":

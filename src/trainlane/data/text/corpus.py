@@ -50,9 +50,16 @@ class Corpus:
                 f"{self.layout.train[0]} is plain text, so data.text_field, data.prompt_field and "
                 "data.response_field do not apply. Remove them, or set data.format."
             )
-        self.shape = shapes.detect(self._first(self.layout.train), data)
+        first = self._first(self.layout.train)
+        self.shape = shapes.detect(first, data)
+        self.unused_fields = self.shape.unused(first.fields)
         if data.chat_template and self.shape.name in ("text", "tokens"):
             raise InputError(f"data.chat_template does not apply, as {source} holds {self.shape.name}. Remove it.")
+        if self.layout.eval and data.eval_fraction != Data().eval_fraction:
+            raise InputError(
+                f"data.eval_fraction does not apply, as {self.layout.eval[0]} is the evaluation split. "
+                "Remove it, or point data.source at the training file alone."
+            )
         total = self._count(self.layout.train)
         if self.layout.eval:
             training, held = total, self._count(self.layout.eval)
@@ -61,7 +68,7 @@ class Corpus:
         else:
             held = min(max(round(total * data.eval_fraction), 1), total - 1)
             training = total - held
-        self._available = {"train": training, "eval": held}
+        self.available = {"train": training, "eval": held}
         self.sizes = {
             "train": min(training, data.max_samples or training),
             "eval": min(held, data.max_eval_samples or held),
@@ -91,7 +98,7 @@ class Corpus:
         paths = self.layout.eval if split == "eval" and self.layout.eval else self.layout.train
         chosen, seed = self._rows(paths), self._data.seed
         if not self.layout.eval:
-            groups = _draw([self._available["train"], self._available["eval"]], 2 * seed)
+            groups = _draw([self.available["train"], self.available["eval"]], 2 * seed)
             chosen = (row for row, group in zip(chosen, groups, strict=True) if group == (split == "eval"))
-        spare = _draw([self.sizes[split], self._available[split] - self.sizes[split]], 2 * seed + 1)
+        spare = _draw([self.sizes[split], self.available[split] - self.sizes[split]], 2 * seed + 1)
         return (self.shape.example(row) for row, unused in zip(chosen, spare, strict=True) if not unused)

@@ -69,6 +69,8 @@ def _data_files(folder: Path, files: list[Path], wanted: str) -> list[Path]:
         chosen = [path for path in known if kinds[path] != "text" or _SPLIT.match(path.name.lower())]
         chosen = chosen if any(kinds[path] != "text" for path in chosen) else known or files[: len(files) == 1]
     if not chosen:
+        if any(path.name == "workbook.xml" or path.suffix.lower() in (".xlsx", ".xls") for path in files):
+            raise InputError("The source is an Excel workbook, which is not read. Save its sheet as 'CSV UTF-8'.")
         holds = ", ".join(path.name for path in files[:5]) or "no data file"
         raise InputError(
             f"{folder} has no JSON Lines, JSON, CSV, Parquet, Arrow or text file. It holds {holds}. "

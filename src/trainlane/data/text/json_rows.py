@@ -96,8 +96,12 @@ class _Cursor:
                 below = self._text.count("\n", self._at, error.pos)
                 place = f" (noticed in line {self._line + below})" if below else ""
                 raise self.broken(error.msg.removesuffix(" at").removesuffix(" starting") + place) from None
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                raise self.broken("its lists and objects nest too deeply") from None
+            except ValueError as error:
                 raise self.broken(str(error)) from None
+            if end - self._at > MAX_ROW:
+                raise too_long(self.where)
             row = Row(self.where, fields)
             self._move(end)
             return row

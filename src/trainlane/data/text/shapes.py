@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,7 @@ _PAIRS = [
 ]
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_MASKS = ("completion_mask", "assistant_masks")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -126,7 +127,7 @@ def _tokens(fields: _Fields) -> Example:
         trained = labels != IGNORED
         if (labels != ids)[trained].any() and (labels[:-1] == ids[1:])[trained[:-1]].all():
             raise fields.refuse("labels", "is shifted by one. Align it with input_ids: the model shifts it itself")
-    for name in ("completion_mask", "assistant_masks"):
+    for name in _MASKS:
         if (mask := fields.numbers(name, len(ids))) is not None:
             labels = np.where(mask, ids if labels is None else labels, IGNORED)
     tokens = np.stack([ids, ids if labels is None else labels])
@@ -139,6 +140,21 @@ def _tokens(fields: _Fields) -> Example:
 class Shape:
     name: ShapeName
     fields: tuple[str, ...]
+
+    def unused(self, names: Iterable[str]) -> list[str]:
+        """Those of a row's fields that have no part in its example."""
+        used = {*map(_plain, self.fields), *self._optional()}
+        return [name for name in names if _plain(name) not in used]
+
+    def _optional(self) -> tuple[str, ...]:
+        if self.name == "prompt-response":
+            return "system", *self._second_parts()
+        return {"text": (), "chat": ("system", "tools"), "tokens": ("labels", "attention_mask", *_MASKS)}[self.name]
+
+    def _second_parts(self) -> list[str]:
+        """Alpaca's and Dolly's instructions may have one."""
+        prompt, response = map(_plain, self.fields)
+        return [name for name in ("input", "context") if prompt == "instruction" and name != response]
 
     def example(self, row: Row) -> Example:
         fields = _Fields(row)
@@ -159,9 +175,7 @@ class Shape:
             before, after = map(fields.messages, self.fields)
             return [message | {"weight": 0} for message in before] + after
         parts = [fields.text(self.fields[0], prompt)]
-        if _plain(self.fields[0]) == "instruction":  # Alpaca's and Dolly's optional second part
-            extras = (name for name in ("input", "context") if name != _plain(self.fields[1]))
-            parts += [fields.text(name, fields.get(name, needed=False)) for name in extras]
+        parts += [fields.text(name, fields.get(name, needed=False)) for name in self._second_parts()]
         prompt, response = "\n\n".join(filter(None, parts)), fields.text(self.fields[1], response)
         if not (prompt and response):
             return []

@@ -31,7 +31,12 @@ def notes(corpus: Corpus, details: TextDetails, shown: str) -> list[str]:
         f"{train.targets:,} trained on" + f", packed to {details.fill:.1%} of {details.max_seq_length}" * details.packed
     ]
     if not corpus.layout.eval:
-        lines.append(f"the source has no evaluation split, so {count(corpus.sizes['eval'], 'row')} held out")
+        lines.append(f"the source has no evaluation split, so {count(corpus.available['eval'], 'row')} held out")
+    for split, size in corpus.sizes.items():
+        if size < corpus.available[split]:
+            lines.append(f"{size:,} of {corpus.available[split]:,} {SPLIT_NAMES[split]} rows were chosen at random")
+    if corpus.unused_fields:
+        lines.append(f"fields not used: {', '.join(corpus.unused_fields)}")
     return [*lines, f"a row, with its [[trained part]]: {shown}"]
 
 

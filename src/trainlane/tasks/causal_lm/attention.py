@@ -13,6 +13,8 @@ from trainlane.tasks.causal_lm.documents import Documents
 
 NAME = "trainlane_documents"
 
+_SHORT = 512  # up to here, a CPU does plain bf16 products three times as fast as torch's attention kernel
+
 
 @functools.cache
 def _kernel_options(device: torch.device) -> frozenset[str]:
@@ -28,7 +30,7 @@ def _kernel_options(device: torch.device) -> frozenset[str]:
     return frozenset(inspect.signature(varlen_attn).parameters if usable else ())
 
 
-def _in_one_kernel(query: Tensor, key: Tensor, value: Tensor, documents: Documents, scale: float | None) -> Tensor:
+def _in_one_kernel(query: Tensor, key: Tensor, value: Tensor, documents: Documents, scale: float) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
     dtype, groups = torch.get_autocast_dtype(query.device.type), query.shape[1] // key.shape[1]
@@ -42,6 +44,16 @@ def _in_one_kernel(query: Tensor, key: Tensor, value: Tensor, documents: Documen
     output = varlen_attn(query, key, value, bounds, bounds, longest, longest, **options)
     assert isinstance(output, Tensor)
     return output[None]
+
+
+def _by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """One document. The heads that share keys are taken as one head with more queries."""
+    _, heads, length, width = query.shape
+    shared = key.shape[1]
+    scores = torch.baddbmm(
+        mask[:length, :length].repeat(heads // shared, 1), query.reshape(shared, -1, width), key[0].mT, alpha=scale
+    )
+    return (scores.softmax(2) @ value[0]).view(1, heads, length, -1).transpose(1, 2)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # each batch has other lengths
@@ -59,16 +71,16 @@ def _attend(
     if documents is None or not is_plain or not query.shape[2] == key.shape[2] == len(documents.ids):
         # The model has ways of its own. The proof will show that its documents meet.
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    width = query.shape[3]
-    if (
-        {"scale", "window_size"} <= _kernel_options(query.device)
-        and torch.is_autocast_enabled(query.device.type)
-        and not options.get("dropout")
-        and width == value.shape[3] <= 128
-        and width % 8 == 0
-    ):
-        return _in_one_kernel(query, key, value, documents, options.get("scaling")), None
+    width, device, longest = query.shape[3], query.device, max(documents.lengths)
+    scale = options.get("scaling") or width**-0.5
+    is_narrow = torch.is_autocast_enabled(device.type) and not options.get("dropout") and not options.get("softcap")
+    has_kernel = {"scale", "window_size"} <= _kernel_options(device)
+    if is_narrow and has_kernel and width == value.shape[3] <= 128 and width % 8 == 0:
+        return _in_one_kernel(query, key, value, documents, scale), None
     parts = zip(*(tensor.split(documents.lengths, dim=2) for tensor in (query, key, value)), strict=True)
+    if is_narrow and query.is_cpu and longest <= _SHORT:
+        mask = value.new_full((longest, longest), -torch.inf).triu_(1)
+        return torch.cat([_by_products(q, k, v, mask, scale) for q, k, v in parts], dim=1), None
     return torch.cat([sdpa_attention_forward(module, q, k, v, None, **options)[0] for q, k, v in parts], dim=1), None
 
 

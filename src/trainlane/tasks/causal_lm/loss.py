@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-_CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
+from trainlane.tasks.causal_lm.linear import arithmetic_type, product
+
+_CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 28}
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -19,13 +20,13 @@ class _HeadLoss(torch.autograd.Function):
             torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and learn and needed else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         )
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        dtype = arithmetic_type(weight)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
         size = max(_CHUNK_LOGITS[device] // len(weight), 1)
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             wanted = targets[rows, None]
-            scores = functional.linear(hidden[rows], weight, bias).log_softmax(1, dtype=torch.float32)
+            scores = product(hidden[rows], weight, bias).log_softmax(1, dtype=torch.float32)
             right = scores.gather(1, wanted)
             total -= right.sum()
             if not learn:
@@ -33,9 +34,9 @@ class _HeadLoss(torch.autograd.Function):
             # The smallest chances would be denormal numbers, on which a CPU is many times slower.
             error = scores.clamp_(min=-60).exp_().scatter_(1, wanted, right.expm1()).to(dtype)
             if to_hidden is not None:
-                to_hidden[rows] = error @ weight
+                to_hidden[rows] = product(error, weight.T)
             if to_weight is not None:
-                to_weight += error.T @ hidden[rows]
+                to_weight += product(error.T, hidden[rows].T)
             if to_bias is not None:
                 to_bias += error.sum(0)
         ctx.save_for_backward(to_hidden, to_weight, to_bias)

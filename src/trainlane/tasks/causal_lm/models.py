@@ -21,8 +21,9 @@ from trainlane.settings.sections.model import Lora
 Model = Any  # a transformers model, or peft's wrapper around one
 
 transformers.logging.disable_progress_bar()
-# On import it misses a kernel from the hub, which only speeds up 4-bit inference on some CPUs.
-logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+# On import, bitsandbytes misses a kernel from the hub that only speeds up 4-bit inference on some CPUs.
+for _logger in ("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"):
+    logging.getLogger(_logger).setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", "fan_in_fan_out is set to")  # peft corrects it for each layer
 
 

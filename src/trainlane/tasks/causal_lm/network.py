@@ -4,6 +4,7 @@ There are two short cuts: documents pass through the model as one row, and logit
 Architectures differ, so each is first tried on the model in hand, as it is placed and in its precision.
 """
 
+import functools
 import itertools
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.nn import functional
 
 from trainlane import console
 from trainlane.data.text.sample import IGNORED
-from trainlane.tasks.causal_lm import attention
+from trainlane.tasks.causal_lm import attention, linear
 from trainlane.tasks.causal_lm.documents import Documents, collate
 from trainlane.tasks.causal_lm.loss import head_loss
 from trainlane.tasks.causal_lm.models import Model, blocks, unwrapped
@@ -34,12 +35,19 @@ class Network(nn.Module):
         self.model, self._length, self._speaks = model, length, speaks
         self._own_attention = self.core.config._attn_implementation
         self.packs = self.chunks = self._is_proven = False
+        self._set_fused(True)
 
     @property
     def core(self) -> Model:
         return unwrapped(self.model)
 
+    def _set_fused(self, fused: bool) -> None:
+        for layer in self.core.modules():
+            if forward := linear.forward_for(layer):
+                layer.forward = functools.partial(forward if fused else type(layer).forward, layer)
+
     def compile(self, *arguments: Any, **options: Any) -> None:
+        self._set_fused(False)  # the compiler fuses in its own way
         for block in blocks(self.core):  # they share their code, so it is compiled once
             block.compile(*arguments, **{"dynamic": True, **options})
 

@@ -1,0 +1,191 @@
+"""Fine-tuners that take turns. Each lives in a process of its own, and waits after every epoch.
+
+So all are timed alike, from an epoch's first batch to its last update, and neither start-up nor the first epoch
+counts. Ours is a real rank on real shards.
+"""
+
+import contextlib
+import functools
+import json
+import logging
+import math
+import multiprocessing
+import os
+import resource
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from benchmarks.compare import ROUNDS, compare
+from tests.ranks import be_rank, free_port, new_attempt
+from trainlane import console, host
+from trainlane.data.shards.format import MANIFEST, Manifest
+from trainlane.node.torchrun import environment
+from trainlane.settings import Settings, load
+from trainlane.workspace import Workspace
+from trainlane.workspace.records import JobSpec
+
+RANK, ALPHA = 8, 16  # on every linear layer but the head
+_QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+
+Trainer = Callable[[Connection], None]
+
+
+@dataclass(frozen=True)
+class Exercise:
+    model: Path
+    data: Path  # a folder with train.jsonl and test.jsonl, whose rows have a prompt and a completion
+    scratch: Path
+    on_gpu: bool = False
+
+    def rows(self) -> list[dict[str, str]]:
+        """As a peer needs them to see the tokens that we do."""
+        rows = map(json.loads, (self.data / "train.jsonl").read_text().splitlines())
+        return [{"prompt": row["prompt"] + "\n", "completion": row["completion"]} for row in rows]
+
+
+def _wait_after_epochs(pipe: Connection, steps: int) -> None:
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    done = 0
+
+    def stepped(optimizer: Any, *_: Any) -> None:
+        nonlocal done
+        done += type(optimizer).__module__.startswith("torch.")  # and not accelerate's wrapper as well
+        if done == steps:
+            done = 0
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+                pipe.send(torch.cuda.max_memory_allocated())
+            else:
+                pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+            pipe.recv()
+
+    register_optimizer_step_post_hook(stepped)
+
+
+def _ours(attempt: Path, steps: int, pipe: Connection) -> None:
+    be_rank(attempt, 0, 1, free_port(), lambda *_: _wait_after_epochs(pipe, steps))
+
+
+def _peer_options(exercise: Exercise, options: dict[str, Any]) -> dict[str, Any]:
+    import torch
+
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(host.cpu_count())
+    quiet = {"report_to": "none", "disable_tqdm": True, "logging_strategy": "no", "save_strategy": "no"}
+    place = {"output_dir": str(exercise.scratch / "peer"), "use_cpu": not exercise.on_gpu}
+    return quiet | place | {"num_train_epochs": ROUNDS + 2} | options
+
+
+def _adapters() -> Any:
+    from peft import LoraConfig
+
+    return LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
+
+
+def _train(trainer: Any, pipe: Connection) -> None:
+    batches = len(trainer.get_train_dataloader())
+    _wait_after_epochs(pipe, math.ceil(batches / trainer.args.gradient_accumulation_steps))
+    trainer.train()
+
+
+def trl(exercise: Exercise, pipe: Connection, **options: Any) -> None:
+    import datasets
+    from trl import SFTConfig, SFTTrainer
+
+    datasets.disable_progress_bars()
+    config, rows = SFTConfig(**_peer_options(exercise, options)), datasets.Dataset.from_list(exercise.rows())
+    _train(SFTTrainer(str(exercise.model), config, train_dataset=rows, peft_config=_adapters()), pipe)
+
+
+def trainer(
+    exercise: Exercise, pipe: Connection, *, model_init_kwargs: dict[str, str], flatten: bool = False, **options: Any
+) -> None:
+    import transformers
+    from peft import get_peft_model
+
+    arguments = transformers.TrainingArguments(**_peer_options(exercise, options))
+    tokenizer, rows = transformers.AutoTokenizer.from_pretrained(exercise.model), []
+    tokenizer.pad_token = tokenizer.eos_token
+    for row in exercise.rows():
+        prompt, completion = tokenizer.encode(row["prompt"]), tokenizer.encode(row["completion"] + tokenizer.eos_token)
+        rows.append({"input_ids": prompt + completion, "labels": [-100] * len(prompt) + completion})
+    model = transformers.AutoModelForCausalLM.from_pretrained(exercise.model, **model_init_kwargs)
+    model.config.use_cache = False
+    # Adapters in the model's own type spare a cast of every layer's input.
+    model = get_peft_model(model, _adapters(), autocast_adapter_dtype=False)
+    collate = transformers.DataCollatorWithFlattening() if flatten else transformers.DataCollatorForSeq2Seq(tokenizer)
+    _train(transformers.Trainer(model, arguments, collate, rows), pipe)
+
+
+@contextlib.contextmanager
+def _started(name: str, train: Trainer, variables: dict[str, str]) -> Iterator[Callable[[], int]]:
+    """Yields a function that has one more epoch done, and gives the peak memory so far."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=train, args=(theirs,), daemon=True)
+    with mock.patch.dict(os.environ, variables | _QUIET):
+        process.start()
+    theirs.close()
+
+    def finished() -> int:
+        try:
+            return ours.recv()
+        except EOFError:
+            raise RuntimeError(f"{name} ended before its epoch did") from None
+
+    def epoch() -> int:
+        ours.send(None)
+        return finished()
+
+    try:
+        finished()
+        yield epoch
+    finally:
+        process.kill()
+        process.join()
+
+
+def _settings(exercise: Exercise, overrides: list[str]) -> Settings:
+    common = [
+        f"model.name={exercise.model}",
+        f"data.source={exercise.data}",
+        f"lora.rank={RANK}",
+        f"lora.alpha={ALPHA}",
+    ]
+    common += [f"train.epochs={ROUNDS + 2}", "train.eval_epochs=0", "train.save_epochs=0", "train.save_minutes=0"]
+    return load("lora", [*common, f"cluster.accelerator={'auto' if exercise.on_gpu else 'cpu'}", *overrides])
+
+
+def contest(
+    name: str, exercise: Exercise, overrides: list[str], peers: dict[str, Trainer], *, tuned: bool
+) -> dict[str, Any]:
+    """A row of useful tokens a second, with peak memory. `tuned` peers also get our ranks' allocator settings."""
+    settings, space = _settings(exercise, overrides), Workspace.at(exercise.scratch / "workspace")
+    with console.sent_to(lambda _: None):
+        attempt = new_attempt(space, name, settings)
+    spec = JobSpec.load(attempt.spec)
+    manifest = Manifest.load(space.root / spec.dataset / MANIFEST)
+    counts, steps = manifest.details["splits"]["train"], math.ceil(manifest.splits["train"].samples / spec.global_batch)
+    assert not counts["cut"] and not counts["dropped"], "the peers would do more work than we"
+    variables = environment(settings.cluster)
+    shared = {key: value for key, value in variables.items() if tuned and key.startswith("MALLOC_")}
+    peaks: dict[str, int] = {}
+
+    def work(who: str, epoch: Callable[[], int]) -> int:
+        peaks[who] = epoch()
+        return counts["tokens"]
+
+    with contextlib.ExitStack() as stack:
+        works = {}
+        for who, train in {"ours": functools.partial(_ours, attempt.path, steps), **peers}.items():
+            epoch = stack.enter_context(_started(who, train, variables if who == "ours" else shared))
+            works[who] = functools.partial(work, who, epoch)
+        row = compare(name, works.pop("ours"), works)
+    print(f"{name:12} peak memory: {', '.join(f'{console.size(peak)} ({who})' for who, peak in peaks.items())}\n")
+    return row | {"memory_bytes": peaks, "memory_ratio": peaks["ours"] / peaks[row["peer_name"]]}

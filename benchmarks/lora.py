@@ -1,0 +1,56 @@
+"""LoRA on SmolLM2-135M with problems of GSM8K, on the CPU."""
+
+import functools
+import itertools
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.fine_tuners import Exercise, contest, trainer, trl
+from tests.tiny_models import write_rows
+from trainlane.settings import load
+from trainlane.stages import language_model
+from trainlane.workspace import Workspace
+
+ROWS = 16  # two of TRL's default batches
+
+
+def _exercise(scratch: Path) -> Exercise:
+    source = Path(os.environ.get("TRAINLANE_GSM8K", "gsm8k")) / "train.jsonl"
+    if not source.exists():
+        sys.exit("Name a folder with GSM8K's train.jsonl in TRAINLANE_GSM8K.")
+    with source.open() as file:
+        problems = map(json.loads, itertools.islice(file, ROWS))
+        rows = [{"prompt": problem["question"], "completion": problem["answer"]} for problem in problems]
+    write_rows(scratch / "data/train.jsonl", rows)
+    write_rows(scratch / "data/test.jsonl", rows[:1])
+    model = os.environ.get("TRAINLANE_SMOLLM") or language_model.download(load("lora"), Workspace.at(scratch)).path
+    return Exercise(Path(model).resolve(), scratch / "data", scratch)
+
+
+def lora_default(scratch: Path) -> dict[str, Any]:
+    """The `lora` recipe as it is shipped, in fp32, against TRL's defaults, which are bf16."""
+    exercise = _exercise(scratch)
+    return contest("lora-default", exercise, [], {"TRL, defaults": functools.partial(trl, exercise)}, tuned=False)
+
+
+def lora_tuned(scratch: Path) -> dict[str, Any]:
+    """All use bf16 where the CPU has instructions for it. Padded batches and TRL's packs were slower than these."""
+    exercise, has = _exercise(scratch), torch.cpu.get_capabilities()
+    is_narrow = any(has.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    model = {"dtype": "bfloat16", "attn_implementation": "eager"} if is_narrow else {"dtype": "float32"}
+    single = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "model_init_kwargs": model}
+    paired = single | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "flatten": True}
+    peers = {
+        "Trainer, batch 1": functools.partial(trainer, exercise, **single),
+        "Trainer, batch 2 without padding": functools.partial(trainer, exercise, **paired),
+        "TRL, batch 1, no checkpointing": functools.partial(
+            trl, exercise, **single, bf16=False, activation_checkpointing=False
+        ),
+    }
+    overrides = [f"train.precision={'bf16' if is_narrow else 'fp32'}", "train.accumulation_steps=3"]
+    return contest("lora-tuned", exercise, overrides, peers, tuned=True)
