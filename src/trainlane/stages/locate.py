@@ -33,6 +33,6 @@ def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) ->
     if settings.kind == TEXT:
         settings = language_model.locate(settings, workspace, folders)
     return settings.replace(
-        data={"source": settle("data.source", data.source)},
+        data={"source": settle("data.source", data.source), "class_map": settle("data.class_map", data.class_map)},
         model={"weights": weights if names_weights(weights) else settle("model.weights", weights)},
     )
