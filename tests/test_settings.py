@@ -1,10 +1,12 @@
+import contextlib
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.command import ROOT
 from trainlane.errors import InputError
-from trainlane.settings import dump, load, reference, shipped_recipes
+from trainlane.settings import Settings, dump, load, reference, shipped_recipes
 from trainlane.settings.text import join_overrides, parse_override, split_overrides
 
 
@@ -53,6 +55,17 @@ def test_values_take_the_type_of_their_field():
         ("quickstart", "data.sha256=abc", "64 hexadecimal"),
         ("quickstart", "epochs", "Write key=value"),
         ("quickstart", "data.text_field=body", "applies to causal-lm"),
+        ("quickstart", "lora.rank=8", "applies to causal-lm"),
+        ("quickstart", "data.shard_size=1e999", "such as 500MB"),
+        ("quickstart", "data.source=caf\udce9", "not UTF-8"),
+        ("quickstart", 'data.source="a\\0b"', "holds a NUL"),
+        ("lora", "lora.rnak=4", "Did you mean 'lora.rank'"),
+        ("{task: causal-lm, model: {name: a, method: full}}", "lora.rank=8", "applies to adapters"),
+        ("lora", "train.cpu_offload=true", "applies only where parallelism"),
+        ("llama-lora-roce", "model.method=qlora", "cannot be sharded"),
+        ("train:\n\tepochs: 1", "train.seed=1", "line 2 .* Replace its tabs"),
+        ("task:\xa0causal-lm\ndata:\n  seed: 1", "train.seed=1", "Replace its no-break spaces"),
+        ("train.epochs: 1\ntrain: {epochs: 2}", "train.seed=1", "gives 'train.epochs' twice"),
         ("quickstrat", "train.epochs=1", "Did you mean 'quickstart'"),
         ("train:\n  epochs: 1\n  epochs: 2", "train.seed=1", "line 3: 'epochs' is given twice"),
         ("train: [\n", "train.seed=1", "not valid YAML"),
@@ -65,12 +78,56 @@ def test_bad_settings_name_their_cause(recipe, override, message):
         load(recipe, [override])
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_recipe_as_windows_saves_it(tmp_path, encoding):
+    text = "# café\r\n\r\nmodel.name: a\r\ndata:\r\n  source: café \r\n  shard_size: 1GB\r\nnetwork.rdma: off"
+    (tmp_path / "mine.YML").write_bytes(text.encode(encoding))
+    settings = load(str(tmp_path / "mine.YML"))
+    assert (settings.data.source, settings.data.shard_size, settings.network.rdma) == ("café", 10**9, "off")
+
+
+def _doubling(levels):
+    return "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(levels))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("data: {source: café}".encode("cp1252"), "Save it as UTF-8"),
+        (b"#" * (1 << 20) + b"\n", "larger than 1 MiB"),
+        (b"cluster: " + b"[" * 40 + b"]" * 40, "nests deeper than 32"),
+        (_doubling(30).encode(), "over 100,000 values"),
+    ],
+    ids=["code page", "size", "depth", "aliases"],
+)
+def test_a_recipe_beyond_the_limits_is_refused(tmp_path, content, message):
+    (tmp_path / "mine.yaml").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        load(str(tmp_path / "mine.yaml"))
+
+
+def test_a_pattern_that_the_shell_expanded_is_refused():
+    with pytest.raises(InputError, match="Put quotes around the pattern"):
+        load("quickstart", ["data.source=train-000.tar", "data.source=train-001.tar"])
+
+
+_PIECES = [*"[]{}'\":,\n #=*&|\\\0\x85\udc80é😀1a", ": ", "null", "1e999", "!!set ", "{{", "{a: b}", "\\ud800"]
+_VALUES = st.lists(st.sampled_from(_PIECES), max_size=6).map("".join)
+
+
+@given(st.sampled_from([entry.key for entry in Settings().entries()]), _VALUES)
+def test_any_override_is_refused_or_survives_being_stored(key, value):
+    with contextlib.suppress(InputError):
+        settings = load("{model.name: resnet8}", [f"{key}={value}"])
+        assert Settings.model_validate_json(settings.model_dump_json()) == settings
+
+
 def test_a_forms_text_is_cut_at_keys():
     text = "a.b=1 c=[x, y=2]\n# a comment\nd='e f=g' h=/my data/x\ni={j: 'k]',\n l: 2}"
     assert list(split_overrides(text)) == ["a.b=1", "c=[x, y=2]", "d='e f=g'", "h=/my data/x", "i={j: 'k]',\n l: 2}"]
 
 
-@given(st.lists(st.text("ab =[]{}'\"#\n\\é", max_size=12), max_size=4))
+@given(st.lists(st.text("ab =[]{}'\"#\n\\é\x85😀", max_size=12), max_size=4))
 def test_any_override_survives_the_run_form(values):
     items = [f"key{number}={value}" for number, value in enumerate(values)]
     try:

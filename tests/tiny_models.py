@@ -69,7 +69,8 @@ def make(folder: Path, architecture: str = "llama", *, chat_template: str | None
 
 def write_rows(path: Path, rows: list[Any]) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with path.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
     return path
 
 

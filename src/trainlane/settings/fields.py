@@ -29,7 +29,7 @@ def setting(default: Any, help: str, *, only: str = "", free: bool = False, old:
 def parse_size(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d+)?) ?(?:([kmgt])(i)?)?b?", value.strip().lower())
+    match = re.fullmatch(r"(\d{1,30}(?:\.\d+)?(?:e\d\d?)?) ?(?:([kmgt])(i)?)?b?", value.strip().lower())
     if not match:
         raise ValueError("should be a size, such as 500MB or 1Gi")
     power = " kmgt".index(match[2] or " ")

@@ -2,7 +2,9 @@
 
 import difflib
 import itertools
+import json
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ RECIPES = Path(__file__).parent.parent / "recipes"
 
 _DEFAULTS = {entry.key: entry.value for entry in Settings().entries()}
 _SECTIONS = {key.partition(".")[0] for key in _DEFAULTS if "." in key}
+_NOT_TEXT = re.compile(r"(?<!\\)(\\\\)*\\u0000|[\ud800-\udfff]")  # in JSON
 # These describe one source, and would be wrong for another.
 _BOUND_TO_SOURCE = {
     f"data.{name}" for name in ("sha256", "mirrors", "classes", "format", "class_map", "image_field", "label_field")
@@ -58,9 +61,11 @@ def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         for inner, item in (value or {}).items():
             yield from _flatten(f"{key}.{inner}", item)
     elif key in _DEFAULTS or isinstance(_DEFAULTS.get(".".join(key.split(".")[:2])), dict):
+        if _NOT_TEXT.search(json.dumps([key, value], ensure_ascii=False)):
+            raise InputError(f"{key!a} holds a NUL, or bytes that are not UTF-8. Type it again, or rename the file.")
         yield key, value
     else:
-        raise InputError(f"Unknown setting '{key}'. Did you mean '{_nearest(key)}'?")
+        raise InputError(f"Unknown setting {key[:100]!r}. Did you mean '{_nearest(key[:100])}'?")
 
 
 def _nearest(key: str) -> str:

@@ -17,8 +17,9 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 
+_SPACES = {"\t": "tabs", "\xa0": "no-break spaces"}
 _KEY = re.compile(r"[A-Za-z_][^\s=\"'\[\]{}]*=")
-_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"' r"|'(?:[^']|'')*'", re.DOTALL)
+_QUOTED = re.compile(r'(?<!\\)"(?:[^"\\]|\\.)*"' r"|'(?:[^']|'')*'", re.DOTALL)
 
 
 class Plain(str):
@@ -54,8 +55,8 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         if isinstance(node, yaml.SequenceNode):
             return [convert(item, depth + 1) for item in node.value]
         if isinstance(node, yaml.ScalarNode):
-            if node.style:
-                return node.value
+            if node.style:  # JSON escapes a character beyond the basic plane as a pair
+                return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
             return None if node.tag.endswith(":null") else Plain(node.value)
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
@@ -82,14 +83,16 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         raise InputError(f"{origin} nests deeper than {MAX_DEPTH} or has over {MAX_VALUES:,} values.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
+        seen = (error.problem_mark and error.problem_mark.buffer) or ""
+        hint = next((f" Replace its {name} with spaces." for space, name in _SPACES.items() if space in seen), "")
+        raise InputError(f"{origin}{line} is not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError):
         raise InputError(f"{origin} is not YAML text. Save it as UTF-8.") from None
 
 
 def split_overrides(text: str) -> Iterator[str]:
     """Cut a form's text into `key=value` items, at white space that a key follows."""
-    text = re.sub(r"(?m)^\s*#.*$", "", text).strip()
+    text = re.sub(r"(?m)^[ \t]*#.*$", "", text).strip()
     start = position = depth = 0
     while position < len(text):
         character = text[position]
@@ -128,6 +131,6 @@ def join_overrides(items: list[str]) -> str:
     for item in items:
         key, value = parse_override(item)
         if isinstance(value, Plain) and not re.fullmatch(r"[^\s\"'\[\]{}]*", value):
-            item = f"{key}={json.dumps(value, ensure_ascii=False)}"
+            item = f"{key}={json.dumps(value)}"
         lines.append(item)
     return "\n".join(lines)

@@ -95,9 +95,10 @@ class _Fields:
         if not isinstance(item, dict) or not item.keys() & {"content", "value", "tool_calls"}:
             raise self.refuse(name, f"should hold messages with role and content (or from and value): {item!s:.60}")
         message = {key: value for key, value in item.items() if value is not None}  # Parquet fills gaps with nulls
-        role = str(message.pop("from", message.get("role"))).strip().lower()
+        role = str(message.pop("from", message.get("role", ""))).strip().lower()
         if (role := _ROLES.get(role, role)) not in _KNOWN_ROLES:
-            raise self.refuse(name, f"has the role '{role}'. Use system, user, assistant or tool")
+            problem = f"has the role '{role}'" if role else "has a message without a role"
+            raise self.refuse(name, f"{problem}. Use system, user, assistant or tool")
         content = message.pop("value", message.get("content"))
         if isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in content):
             content = "".join(self.text(name, part.get("text")) for part in content)

@@ -19,7 +19,7 @@ _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_NOT_TEXT = re.compile("[\udc80-\udcff]")
 
 
 class Row(NamedTuple):
@@ -67,7 +67,9 @@ def lines(path: Path, longest: int = MAX_ROW, *, split_long: bool = False) -> It
     with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
         try:
             while line := text.readline(longest):
-                if ("\0" in line or not line.isascii()) and _NOT_TEXT.search(line):
+                if "\0" in line:
+                    raise InputError(f"{path}, line {number} holds a NUL character. Remove it, if the file is text.")
+                if not line.isascii() and _NOT_TEXT.search(line):
                     raise InputError(
                         f"{path}, line {number} is not UTF-8. The file is binary, or in a code page such as "
                         "Windows-1252, which cannot be told from others. Save it as UTF-8 ('CSV UTF-8' in Excel)."
