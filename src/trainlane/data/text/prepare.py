@@ -33,7 +33,7 @@ def dataset_key(source: Source, settings: Settings, model: Path) -> str:
     # A single file's digest leaves out its name, which decides how it is read.
     extension = files.extension(source.path) if source.path.is_file() else ""
     options = settings.data.model_dump(include=_KEYED)
-    return key_of(settings.task, _REVISION, source.digest, extension, tokenizer_digest(model), options)
+    return key_of(settings.kind, _REVISION, source.digest, extension, tokenizer_digest(model), options)
 
 
 def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
@@ -131,7 +131,7 @@ def write(source: Source, settings: Settings, model: Path, into: Path) -> Manife
         stop_ids=sorted(documents.stop_ids),
     )
     return Manifest(
-        task=settings.task,
+        task=settings.kind,
         format=corpus.format,
         splits=splits,
         details=details.model_dump(mode="json"),
