@@ -67,10 +67,14 @@ def files_of(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
+def everything(dataset, split="train"):
+    reader = SplitReader(dataset, split)
+    return reader.read(np.arange(reader.split.samples))
+
+
 def stored(dataset, split="train"):
     """Each sample's main member and label."""
-    reader = SplitReader(dataset, split)
-    read = reader.read(np.arange(reader.split.samples))
+    read = everything(dataset, split)
     return [(bytes(read.content(row)), int(read.labels[row])) for row in range(len(read))]
 
 

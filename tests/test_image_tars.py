@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 
 import numpy as np
@@ -9,8 +11,9 @@ import pytest
 import webdataset
 import xxhash
 
-from tests import ranks, samples
+from tests import command, ranks, samples
 from tests.samples import dot, manifest, prepared, shades
+from trainlane import client
 from trainlane.data.shards.reader import SplitReader
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.workspace import Workspace
@@ -117,3 +120,20 @@ def test_training_on_tars_in_place_equals_training_on_our_own(space, digits, tmp
         for number, source in enumerate([digits, tmp_path / "in"])
     )
     assert ranks.largest_difference(one.weights, other.weights) == 0
+
+
+def test_the_manuals_examples_work(tmp_path, monkeypatch):
+    blocks = re.findall(r"```(\w+)\n(.*?)```", (command.ROOT / "docs/data.md").read_text(), re.DOTALL)
+    samples.class_folders(tmp_path / "photos", {"cat": 2, "dog": 2})
+    stock_tars(tmp_path / "tars", "train", [0, 1] * 5)
+    stock_tars(tmp_path / "tars", "val", [0, 1], 50)
+    monkeypatch.chdir(tmp_path)
+    found = []
+    for kind, text in blocks:
+        if kind == "sh":
+            _, name, recipe, *overrides = shlex.split(text)
+            found.append(manifest(getattr(client, name)(recipe, overrides)))
+        else:
+            samples.write(tmp_path, {{"csv": "photos/labels.csv", "text": "classes.txt"}[kind]: text})
+    assert [one.format for one in found[:3]] == ["folders", "csv", "webdataset"]
+    assert found[3].classes == ["dog", "cat"]

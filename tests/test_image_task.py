@@ -7,7 +7,6 @@ from torchvision.transforms.v2 import functional as reference
 
 from tests import samples
 from trainlane.data.order import mix
-from trainlane.data.shards.reader import SplitReader
 from trainlane.errors import InputError
 from trainlane.settings import load
 from trainlane.tasks.base import Context
@@ -61,8 +60,10 @@ def test_pad_crop_gives_every_shift_and_nothing_else():
     assert {crop.tobytes() for crop in transforms.pad_crop(np.stack([image] * len(SEEDS)), SEEDS)} == shifts
 
 
-def test_flip_mirrors_about_half():
-    image = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
+@pytest.mark.parametrize("shape", [(2, 2, 3), (4, 6, 1), (3, 3, 1)])
+def test_flip_mirrors_about_half(shape):
+    image = np.arange(np.prod(shape), dtype=np.uint8).reshape(shape)
+    assert np.array_equal(transforms.flip(image[None].copy(), np.zeros(1, np.uint64))[0], image)
     flipped = transforms.flip(np.stack([image] * len(SEEDS)), SEEDS)
     mirrored = sum(np.array_equal(one, image[:, ::-1]) for one in flipped)
     assert 160 < mirrored < 240 and mirrored + sum(np.array_equal(one, image) for one in flipped) == len(SEEDS)
@@ -89,11 +90,6 @@ def task_for(dataset, *overrides):
     return ImageClassification(Context(load("quickstart", overrides), samples.manifest(dataset), None))
 
 
-def everything(dataset, split="train"):
-    reader = SplitReader(dataset, split)
-    return reader.read(np.arange(reader.split.samples))
-
-
 def test_a_loaded_model_brings_its_own_preprocessing(space, digits, tmp_path):
     grey = task_for(samples.prepared(digits, space))
     model = grey.build()
@@ -101,6 +97,6 @@ def test_a_loaded_model_brings_its_own_preprocessing(space, digits, tmp_path):
     colour = samples.prepared(samples.class_folders(tmp_path / "in", dict.fromkeys("abcd", 2), (20, 20)), space)
     task = task_for(colour)
     model = task.load(tmp_path)
-    batch = task.collate(everything(colour), None)
+    batch = task.collate(samples.everything(colour), None)
     assert batch["pixels"].shape == (4, 12, 12, 1)
     assert task.measure(model, batch)["seen"].tolist() == [1] * 4

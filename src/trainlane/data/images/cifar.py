@@ -119,7 +119,10 @@ def read(variant: Variant, folder: Path) -> ImageSource:
         batches = [read_batch(path, variant) for path in _batches(folder, pattern)]
         if not batches:
             return None
-        return Labelled(np.concatenate([b.images for b in batches]), np.concatenate([b.labels for b in batches]))
+        return Labelled(
+            np.ascontiguousarray(np.concatenate([b.images for b in batches])),
+            np.concatenate([b.labels for b in batches]),
+        )
 
     train = split(variant.train)
     if train is None:

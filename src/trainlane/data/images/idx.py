@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from trainlane.data.images.source import ImageSource, Labelled, Pixels
+from trainlane.data.parallel import ordered_map
 from trainlane.data.sources.archives import CORRUPTION, open_plain
 from trainlane.errors import InputError
 
@@ -65,4 +66,6 @@ def read(folder: Path) -> ImageSource:
             raise InputError(f"{files[name, 'images']} has {len(images):,} images for {len(labels):,} labels.")
         return Labelled(images[..., None], labels.astype(np.int64))
 
-    return ImageSource(split("train"), split("t10k") if any(name == "t10k" for name, _ in files) else None, None)
+    names = ["train", "t10k"] if any(name == "t10k" for name, _ in files) else ["train"]
+    train, *held_out = ordered_map(split, names, workers=2)
+    return ImageSource(train, held_out[0] if held_out else None, None)

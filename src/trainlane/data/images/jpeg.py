@@ -1,8 +1,8 @@
 """The quick way with ordinary JPEGs. Where a function here gives no answer, Pillow decides."""
 
+import functools
 import re
 import struct
-import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from trainlane.data.images.source import Pixels
 
 ORIENTATION = 0x0112  # EXIF's tag
 _BASELINE, _PROGRESSIVE, _APP1, _SCAN = 0xFFC0, 0xFFC2, 0xFFE1, 0xFFDA
-_NO_MARKERS = b"\x00\xff" + bytes(range(0xD0, 0xD8))  # what may follow 0xFF inside a scan
+_NO_MARKERS = b"\xff" + bytes(range(0xD0, 0xD8))  # besides 0, what may follow 0xFF inside a scan
 _TURNED_IN_XMP = re.compile(rb'tiff:Orientation(="|>)[2-8]')
 
 
@@ -34,9 +34,8 @@ class Header(NamedTuple):
 def _orientation(segment: bytes) -> int:
     exif = Image.Exif()
     try:
-        with warnings.catch_warnings(action="ignore"):
-            exif.load(segment)
-            value = exif.get(ORIENTATION)
+        exif.load(segment)
+        value = exif.get(ORIENTATION)
     except Exception:  # viewers show a photo whatever state its EXIF is in
         return 1
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
@@ -72,14 +71,25 @@ def header(content: bytes | memoryview) -> Header | None:
 
 def is_whole(content: bytes, head: Header) -> bool:
     """Whether it is sure to decode. Only bad tables, a stray marker or a missing end stop a decoder,
-    and finding those takes a thirtieth of the time that decoding does."""
+    and finding those is far quicker than decoding."""
     if not head.is_sequential or head.scan_at >= len(content):
         return False
     scan = np.frombuffer(content, np.uint8, offset=head.scan_at)
-    if scan[(scan[:-1] == 0xFF).nonzero()[0] + 1].tobytes().translate(None, _NO_MARKERS)[:1] != b"\xd9":
+    markers = scan[1:] != 0
+    markers &= scan[:-1] == 0xFF
+    if scan[1:][markers].tobytes().translate(None, _NO_MARKERS)[:1] != b"\xd9":
         return False
-    one_pixel = content[: head.size_at] + b"\0\1\0\1" + content[head.size_at + 4 : head.scan_at] + b"\0\xff\xd9"
-    return decode(one_pixel, head._replace(height=1, width=1), 3) is not None
+    return _has_good_tables(content[: head.size_at] + b"\0\1\0\1" + content[head.size_at + 4 : head.scan_at])
+
+
+@functools.lru_cache(maxsize=32)
+def _has_good_tables(start: bytes) -> bool:
+    """Of a header that was made to say one pixel. Most files of a dataset share a few."""
+    try:
+        simplejpeg.decode_jpeg(start + b"\0\xff\xd9", strict=False)
+    except ValueError:
+        return False
+    return True
 
 
 def _turned(pixels: Pixels, orientation: int) -> Pixels:

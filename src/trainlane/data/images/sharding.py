@@ -70,7 +70,7 @@ def _packed(split: Labelled, rows: Ids) -> Iterator[tuple[Packed | None, Survey]
 
     def chunk(first: int) -> _Chunk:
         part = rows[first : first + step]
-        chosen = images[part] if isinstance(images, np.ndarray) else [images[row] for row in part.tolist()]
+        chosen = images.take(part, axis=0) if isinstance(images, np.ndarray) else [images[row] for row in part.tolist()]
         return _Chunk(first, Labelled(chosen, split.labels[part]))
 
     # Pillow's parsing holds the interpreter lock, so it needs processes. Mere copying would only pay for them.

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, Self
 
@@ -31,13 +31,7 @@ class Samples:
         return len(self.ids)
 
     def take(self, rows: Ids) -> Self:
-        return replace(
-            self,
-            ids=self.ids[rows],
-            offsets=self.offsets[rows],
-            lengths=self.lengths[rows],
-            labels=self.labels[rows],
-        )
+        return type(self)(self.buffer, self.ids[rows], self.offsets[rows], self.lengths[rows], self.labels[rows])
 
     def content(self, row: int) -> memoryview:
         return self.buffer[self.offsets[row] : self.offsets[row] + self.lengths[row]].data

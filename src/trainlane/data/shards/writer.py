@@ -53,19 +53,28 @@ class Packed:
     rows: NDArray[np.void]
 
 
-def _digits(values: NDArray[np.int64], width: int, base: int) -> NDArray[np.int64]:
-    return values[:, None] // base ** np.arange(width - 1, -1, -1) % base + ord("0")
+def _digits(values: NDArray[np.integer], width: int, base: int) -> Bytes:
+    digits, rest = np.empty((width, len(values)), np.uint8), values
+    for place in reversed(range(width)):
+        higher = rest // base  # by a scalar, NumPy divides many at once
+        digits[place], rest = rest - higher * base, higher
+    return digits.T + np.uint8(ord("0"))
 
 
-def _fill_headers(headers: Bytes, first: int, extensions: Sequence[str], sizes: NDArray[np.int64]) -> None:
-    """One extension may stand for all."""
-    key, size = _digits(first + np.arange(len(sizes)), _KEY_DIGITS, 10), _digits(sizes, 11, 8)
-    letters = np.array(extensions, "S4").view(np.uint8).reshape(-1, 4)
-    headers[:] = _TEMPLATE
-    headers[:, :_KEY_DIGITS], headers[:, _KEY_DIGITS + 1 : _KEY_DIGITS + 5], headers[:, 124:135] = key, letters, size
-    checksum = int(_TEMPLATE.sum()) + key.sum(axis=1) + letters.sum(axis=1, dtype=np.int64) + size.sum(axis=1)
-    headers[:, 148:154] = _digits(checksum, 6, 8)
-    headers[:, 154] = 0
+def _number(headers: Sequence[Bytes], sums: Sequence[NDArray[np.int64]], first: int) -> None:
+    """Give each member's headers their keys and checksums. `sums` add up their other bytes."""
+    key = _digits(first + np.arange(len(headers[0])), _KEY_DIGITS, 10)
+    key_sum = key.sum(axis=1, dtype=np.int64)
+    for header, others in zip(headers, sums, strict=True):
+        header[:, :_KEY_DIGITS], header[:, 148:154], header[:, 154] = key, _digits(others + key_sum, 6, 8), 0
+
+
+def _headers(extensions: Sequence[str], sizes: NDArray[np.int64]) -> tuple[Bytes, NDArray[np.int64]]:
+    """Headers that lack only their keys and checksums, and the sums of their bytes. One extension may stand for all."""
+    letters, size = np.array(extensions, "S4").view(np.uint8).reshape(-1, 4), _digits(sizes, 11, 8)
+    headers = np.tile(_TEMPLATE, (len(sizes), 1))
+    headers[:, _KEY_DIGITS + 1 : _KEY_DIGITS + 5], headers[:, 124:135] = letters, size
+    return headers, int(_TEMPLATE.sum()) + letters.sum(axis=1, dtype=np.int64) + size.sum(axis=1, dtype=np.int64)
 
 
 def _indexed(records: bytes | memoryview, rows: NDArray[np.void], labels: Sequence[int] | Ids) -> Packed:
@@ -78,13 +87,14 @@ def _indexed(records: bytes | memoryview, rows: NDArray[np.void], labels: Sequen
 def pack(first: int, members: Sequence[Members], labels: Sequence[int]) -> Packed:
     """Pack the samples numbered from `first`. The index points at each sample's first member."""
     columns: list[Sequence[bytes]] = []
-    rows, headers = np.zeros(len(labels), INDEX), np.empty((len(labels), BLOCK), np.uint8)
+    rows = np.zeros(len(labels), INDEX)
     for member in members:
         sizes = np.array([len(content) for content in member.contents], np.int64)
         if not columns:
             rows["length"] = sizes
         rows["size"] += (BLOCK + sizes + -sizes % BLOCK).astype(np.uint32)
-        _fill_headers(headers, first, member.extensions, sizes)
+        headers, sums = _headers(member.extensions, sizes)
+        _number([headers], [sums], first)
         padding = [_PADDING[remainder] for remainder in (sizes % BLOCK).tolist()]
         columns += [headers.view(f"V{BLOCK}").ravel().tolist(), member.contents, padding]
     return _indexed(b"".join(itertools.chain.from_iterable(zip(*columns, strict=True))), rows, labels)
@@ -94,13 +104,17 @@ def pack_rows(first: int, extension: str, prefix: bytes, contents: Bytes, labels
     """What `pack` gives for `prefix` and a row of `contents`, with a `.cls` member, but without a loop over them."""
     count, length = len(contents), len(prefix) + contents.shape[1]
     second = BLOCK + length + -length % BLOCK
-    records = np.zeros((count, second + 2 * BLOCK), np.uint8)
-    _fill_headers(records[:, :BLOCK], first, [extension], np.full(count, length))
-    records[:, BLOCK : BLOCK + len(prefix)] = np.frombuffer(prefix, np.uint8)
+    # All samples of a class start as copies of one record.
+    classes, which = np.unique(labels, return_inverse=True)
+    digits = classes.astype("S10").view(np.uint8).reshape(len(classes), -1)
+    blanks = np.zeros((len(classes), second + 2 * BLOCK), np.uint8)
+    blanks[:, :BLOCK], image_sum = _headers([extension], np.array([length]))
+    blanks[:, BLOCK : BLOCK + len(prefix)] = np.frombuffer(prefix, np.uint8)
+    blanks[:, second : second + BLOCK], label_sums = _headers(["cls"], np.count_nonzero(digits, axis=1))
+    blanks[:, second + BLOCK : second + BLOCK + digits.shape[1]] = digits
+    records = blanks[which]
     records[:, BLOCK + len(prefix) : BLOCK + length] = contents
-    digits = np.array(labels, "S10").view(np.uint8).reshape(count, -1)
-    _fill_headers(records[:, second : second + BLOCK], first, ["cls"], np.count_nonzero(digits, axis=1))
-    records[:, second + BLOCK : second + BLOCK + digits.shape[1]] = digits
+    _number([records, records[:, second:]], [image_sum, label_sums[which]], first)
     rows = np.zeros(count, INDEX)
     rows["length"], rows["size"] = length, records.shape[1]
     return _indexed(records.ravel().data, rows, labels)

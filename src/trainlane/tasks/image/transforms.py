@@ -1,11 +1,11 @@
 """From stored images to batches. Pixels stay uint8 until they reach the model's device."""
 
+import functools
 import math
 from typing import Self
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from pydantic import BaseModel
 from torch import Tensor
@@ -77,7 +77,9 @@ class Normalise:
     def __call__(self, pixels: Tensor) -> Tensor:
         if self._scale.device != pixels.device:
             self._scale, self._shift = self._scale.to(pixels.device), self._shift.to(pixels.device)
-        images = pixels.expand(-1, -1, -1, self._channels).to(torch.float32, memory_format=torch.contiguous_format)
+        if pixels.shape[3] != self._channels:  # grey, for a model that takes colour
+            pixels = pixels.expand(-1, -1, -1, self._channels)
+        images = pixels.to(torch.float32, memory_format=torch.contiguous_format)
         rows = images.view(-1, len(self._scale))
         torch.addcmul(self._shift, rows, self._scale, out=rows)
         images = images.permute(0, 3, 1, 2)
@@ -95,30 +97,49 @@ def resize(batch: Pixels, size: tuple[int, int]) -> Pixels:
 def shifts(height: int, width: int, seeds: Seeds) -> tuple[int, Ids, Ids]:
     """A padding of an eighth, and each image's top and left within the padded one."""
     pad = max(round(min(height, width) / 8), 1)
-    top, left = ((seeds >> np.uint64(shift)).astype(np.uint16) % (2 * pad + 1) for shift in (8, 24))
-    return pad, top.astype(np.int64), left.astype(np.int64)
+    top, left = np.divmod((seeds >> np.uint64(1)).view(np.int64) % (2 * pad + 1) ** 2, 2 * pad + 1)
+    return pad, top, left
 
 
 def mirrored(seeds: Seeds) -> NDArray[np.bool_]:
     return (seeds & np.uint64(1)).astype(bool)
 
 
+@functools.cache
+def _masks(height: int, width: int, channels: int, pad: int) -> tuple[Pixels, Pixels]:
+    """For each top, and for each left, 255 where the crop lies inside the image."""
+    rows, columns = np.indices((height, width, channels)).reshape(3, 1, -1)[:2] + np.arange(-pad, pad + 1)[:, None]
+    return np.uint8(255) * ((rows >= 0) & (rows < height)), np.uint8(255) * ((columns >= 0) & (columns < width))
+
+
 def pad_crop(batch: Pixels, seeds: Seeds) -> Pixels:
-    """Shift each image by up to an eighth of its size, filling with black."""
+    """Shift each image by up to an eighth of its size, filling with black.
+
+    A shifted image is one run of the batch's bytes that starts a little early or late. What that takes in
+    from neighbouring rows and images is then masked, which is far quicker than copying row by row.
+    """
     count, height, width, channels = batch.shape
     pad, top, left = shifts(height, width, seeds)
-    padded = np.zeros((count, height + 2 * pad, width + 2 * pad, channels), np.uint8)
-    padded[:, pad:-pad, pad:-pad] = batch
-    # With rows as runs of bytes, each crop is `height` block copies.
-    crops = sliding_window_view(padded.reshape(count, height + 2 * pad, -1), (height, width * channels), (1, 2))
-    cropped: Pixels = crops[np.arange(count), top, left * channels].reshape(batch.shape)
-    return cropped
+    size, margin = height * width * channels, np.empty((pad * width + pad) * channels, np.uint8)
+    flat = np.concatenate([margin, batch.ravel(), margin])
+    runs = np.ndarray((len(flat) - size + 1, size), np.uint8, flat, strides=(1, 1))
+    cropped: Pixels = runs[np.arange(0, count * size, size) + (top * width + left) * channels]
+    by_top, by_left = _masks(height, width, channels, pad)
+    cropped &= by_top.take(top, axis=0)
+    cropped &= by_left.take(left, axis=0)
+    return cropped.reshape(batch.shape)
 
 
 def flip(batch: Pixels, seeds: Seeds) -> Pixels:
     """Mirror half the images, in place."""
-    chosen = mirrored(seeds)
-    batch[chosen] = torch.from_numpy(batch[chosen]).flip(2).numpy()
+    chosen = mirrored(seeds).nonzero()[0]
+    images = batch.take(chosen, axis=0)
+    if batch.shape[3] == 1 and batch[0].size % 8 == 0:
+        # Reverse all the bytes, eight at a time, and then put the rows back in their order.
+        backwards = images.ravel().view(">u8")[::-1].astype("<u8").view(np.uint8)
+        batch[chosen] = backwards.view(f"V{batch.shape[2]}")[::-1].copy().view(np.uint8).reshape(images.shape)
+    else:
+        batch[chosen] = torch.from_numpy(images).flip(2).numpy()
     return batch
 
 
