@@ -1,5 +1,6 @@
 """Language models on real ranks."""
 
+import ctypes
 import functools
 import json
 import math
@@ -229,6 +230,7 @@ def watching_memory(attempt, rank):
     from trainlane.training import sharded
 
     def anonymous():
+        ctypes.CDLL(None).malloc_trim(0)  # what is free does not count
         with open("/proc/self/status") as status:  # noqa: PTH123
             return next(int(line.split()[1]) * 1024 for line in status if line.startswith("RssAnon"))
 
