@@ -23,6 +23,8 @@ ROWS = {
     "save-stall": "saving.save_stall",
     "scale-shard": "scale.scale_shard",
     "scale-load": "scale.scale_load",
+    "scale-reads": "scale.scale_reads",
+    "scale-order": "scale.scale_order",
     "scale-cores": "scale.scale_cores",
 }
 GPU_ROWS = {"gpu-resnet50": "gpu_images.resnet50", "gpu-lora": "gpu_lora.gpu_lora"}
