@@ -2,6 +2,7 @@
 
 import gc
 
+import torch
 import torch.distributed as dist
 
 from trainlane.settings import Settings
@@ -31,6 +32,8 @@ def run(attempt: AttemptFolder, monitor: Monitor) -> None:
 
 
 def _work(stages: Stages, spec: JobSpec) -> Outcome:
+    if stages.world.device.type == "cuda":  # here, so that a user's script keeps torch's defaults
+        torch.set_float32_matmul_precision("high")  # TF32, which cuDNN's convolutions use already
     if spec.stage == "evaluate":
         return stages.evaluate()
     outcome = stages.train()
