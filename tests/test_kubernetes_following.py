@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.api_server import NAMESPACE, RUNNING, ApiServer, container, ended, unschedulable
+from tests.api_server import CREATED, NAMESPACE, RUNNING, ApiServer, container, ended, unschedulable
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.launch import follow, restarts, watchdog
 from trainlane.launch.base import job_for
@@ -136,7 +136,7 @@ def test_rights_that_stay_lost_end_the_step(server, space, clock, status, words)
 
 
 @pytest.mark.parametrize("nodes", [2, 64])
-def test_the_number_of_calls_does_not_depend_on_the_number_of_nodes(server, space, clock, nodes, record_property):
+def test_the_number_of_calls_does_not_depend_on_the_number_of_nodes(server, space, clock, nodes):
     run, counts = Run(server, space, f"nodes={nodes}"), []
     clock.at(0.5, run.pods, CREATING)
     clock.at(30, run.pods, RUNNING)
@@ -145,7 +145,6 @@ def test_the_number_of_calls_does_not_depend_on_the_number_of_nodes(server, spac
     clock.at(330, run.succeed)
     run.follow()
     starting, training = counts[0], counts[1] - counts[0]
-    record_property("calls", (starting, training, len(server.requests)))
     assert starting <= 30 * 2.2 + 5 and training <= 300 / 5 + 2 and len(server.requests) <= counts[1] + 6
 
 
@@ -242,6 +241,14 @@ def test_a_container_that_was_restarted_is_judged_by_its_first_end_and_log(serve
     clock.at(3, server.set_pod, 3, {"containerStatuses": [status | first]})
     assert "Node 3 (worker-2 on machine-3) ran out of memory on the host" in run.error() and clock.now < 15
     assert run.attempt.log(3).read_text() == "the first container's log"
+
+
+def test_a_worker_that_was_deleted_before_it_ran_is_not_waited_for(server, space):
+    run = Run(server, space)
+    server.set_pod(1, {"phase": "Pending"})
+    assert launcher_for(run.settings).status(run.job)
+    server.pods[1]["metadata"]["deletionTimestamp"] = CREATED
+    assert launcher_for(run.settings).status(run.job) is None
 
 
 def test_the_master_s_success_is_not_the_job_s(server, space, clock):

@@ -52,6 +52,7 @@ up)
     mkdir -p "$group"
     case $group in
       /sys/fs/cgroup/cpuset/*) for f in cpus mems; do cat "$group/../cpuset.$f" >"$group/cpuset.$f"; done ;;
+      /sys/fs/cgroup/cpu[/,]*) echo 4096 >"$group/cpu.shares" ;; # else a whole cluster weighs as one process
       /sys/fs/cgroup/memory/*) echo 8G >"$group/memory.limit_in_bytes" ;;
     esac
   done <"$S/cgroups"

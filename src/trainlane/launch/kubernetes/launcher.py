@@ -60,7 +60,6 @@ class KubernetesLauncher:
         self._events_due = float("inf")
         self._pods: dict[int, Object] = {}  # as `status` last saw them
         self._calm_until: dict[str, float] = {}
-        self._cancelled: set[str] = set()
 
     @functools.cached_property
     def _api(self) -> Api:
@@ -124,7 +123,6 @@ class KubernetesLauncher:
                 raise
             if ownership:  # or the job would go with the pod of the step that died
                 self._api.request("PATCH", self._path(job.name), ownership)
-        self._cancelled.discard(job.name)
         self._warnings, self._events_due = [], time.monotonic() + _EVENT_SECONDS
 
     def status(self, job: Job) -> JobStatus | None:
@@ -132,10 +130,8 @@ class KubernetesLauncher:
         has_news = folder.failures() or folder.save_request.exists() or folder.outcome.exists()
         if time.monotonic() < self._calm_until.get(job.name, 0) and not has_news:
             return JobStatus([NodeStatus("running")] * job.settings.cluster.nodes)
-        status = self._ask(job)
-        is_calm = status and all(node.state == "running" for node in status.nodes) and job.name not in self._cancelled
-        self._calm_until = {job.name: time.monotonic() + _CALM_SECONDS} if is_calm else {}
-        return status
+        self._calm_until = {}
+        return self._ask(job)
 
     def _find_pods(self, job: Job) -> dict[int, Object]:
         """Where a pod has been replaced, the first one tells what happened."""
@@ -159,6 +155,8 @@ class KubernetesLauncher:
         # While all nodes still run they may be saving, and must be left to finish.
         if {node.state for node in nodes} != {"running"}:
             failure = _job_failure(job, resource, conditions.get("Failed"), nodes)
+        elif resource:
+            self._calm_until = {job.name: time.monotonic() + _CALM_SECONDS}
         if waiting and is_suspended:
             queue = job.settings.cluster.queue
             return JobStatus(nodes, [Waiting(f"queued in {queue}" if queue else "suspended", is_queued=True)], failure)
@@ -207,7 +205,6 @@ class KubernetesLauncher:
 
     def cancel(self, job: Job) -> None:
         self._calm_until = {}
-        self._cancelled.add(job.name)
         try:
             self._api.request("DELETE", self._path(job.name), {"propagationPolicy": "Background"})
         except Refused as refusal:
