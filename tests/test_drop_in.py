@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import pickle
+import re
 import socket
 import subprocess
 import sys
@@ -15,9 +16,10 @@ from PIL import Image
 
 from tests import samples, tiny_models
 from tests.command import finish, result
-from trainlane.compat import convert, flags, nodes, translate
+from trainlane.compat import convert, flags, job, nodes, translate
 from trainlane.errors import InputError
 from trainlane.workspace import Workspace
+from trainlane.workspace.records import Failure, Outcome
 
 
 def python(*arguments, env=None):
@@ -84,27 +86,44 @@ def test_the_converter_replaces_only_its_own_output(tmp_path):
         convert.convert(tmp_path / "odd", tmp_path / "other")
 
 
-def test_the_entry_point_trains_on_images_over_two_nodes_that_find_each_other(tmp_path):
+def test_the_entry_point_trains_on_images(tmp_path):
     samples.class_folders(tmp_path / "train", {"cat": 2, "dog": 2})
     variables = {
-        "BACKEND": "gloo", "BATCH_SIZE": 2, "NUM_TRAIN_EPOCHS": 2, "LEARNING_RATE": 0.01, "NUM_WORKERS": 1,
-        "PRINT_INTERVAL": 1, "NNODES": 2, "NPROC_PER_NODE": 1, "MASTER_PORT": free_port(),
-        "NETWORK_INTERFACE": "lo", "DATA_PATH": tmp_path, "SHARED_PATH": tmp_path, "OUTPUT_DIR": tmp_path / "out",
+        **{"BACKEND": "gloo", "BATCH_SIZE": 2, "NUM_TRAIN_EPOCHS": 1, "LEARNING_RATE": 0.002, "NUM_WORKERS": 1},
+        **{"PRINT_INTERVAL": 1, "NNODES": 1, "NPROC_PER_NODE": 1, "MASTER_PORT": free_port()},
+        **{"NETWORK_INTERFACE": "lo", "DATA_PATH": tmp_path, "SHARED_PATH": tmp_path, "OUTPUT_DIR": tmp_path / "out"},
     }
-    ended = finish_all([python("trainlane.compat.entrypoint", env=variables) for _ in range(2)])
-    assert all("hardware of" in node.stdout for node in ended) and sum("percent_done" in n.stdout for n in ended) == 1
-    assert sorted(path.name for path in tmp_path.glob("out/*.pth")) == ["model_epoch_0.pth", "model_epoch_1.pth"]
-    assert len(list(tmp_path.glob("out/*-hwstat.csv"))) == len(list(tmp_path.glob("out/*-metrics.log"))) == 2
+    output = finish(python("trainlane.compat.entrypoint", env=variables)).stdout
+    assert re.search(r"(?m)^0,1,2,100.0,[\d.]+,[\d.]+,0.002,", output) and "hardware of" in output
+    assert (tmp_path / "out/model_epoch_0.pth").exists()
 
 
 FINE_TUNING = {
-    "NNODES": "1", "NPROC_PER_NODE": "1", "BACKEND": "gloo", "NUM_TRAIN_EPOCHS": "2", "LEARNING_RATE": "2e-5",
-    "LR_SCHEDULER_TYPE": "linear", "MAX_SEQ_LENGTH": "64", "PER_DEVICE_TRAIN_BATCH_SIZE": "4", "SAVE_STEPS": "2",
-    "SEED": "7", "FSDP": "hybrid_shard auto_wrap", "TORCH_DTYPE": "bfloat16", "PEFT_METHOD": "lora",
-    "PEFT_METHOD_ENABLED": "true", "TARGET_MODULES": "q_proj v_proj k_proj o_proj", "LORA_R": "4",
-    "LORA_ALPHA": "12", "LORA_DROPOUT": "0.05", "QUANTIZATION_ENABLED": "false", "LOGGING_STRATEGY": "steps",
-    "LOGGING_STEPS": "1", "NUM_WORKERS": "1", "ENABLE_RDMA": "false",
-    "MODEL_NAME_OR_PATH": "model", "TRAINING_DATA_PATH": "rows.jsonl",
+    "NNODES": "1",
+    "NPROC_PER_NODE": "1",
+    "BACKEND": "gloo",
+    "NUM_TRAIN_EPOCHS": "2",
+    "LEARNING_RATE": "2e-5",
+    "LR_SCHEDULER_TYPE": "linear",
+    "MAX_SEQ_LENGTH": "64",
+    "PER_DEVICE_TRAIN_BATCH_SIZE": "4",
+    "SAVE_STEPS": "2",
+    "SEED": "7",
+    "FSDP": "hybrid_shard auto_wrap",
+    "TORCH_DTYPE": "bfloat16",
+    "PEFT_METHOD": "lora",
+    "PEFT_METHOD_ENABLED": "true",
+    "TARGET_MODULES": "q_proj v_proj k_proj o_proj",
+    "LORA_R": "4",
+    "LORA_ALPHA": "12",
+    "LORA_DROPOUT": "0.05",
+    "QUANTIZATION_ENABLED": "false",
+    "LOGGING_STRATEGY": "steps",
+    "LOGGING_STEPS": "1",
+    "NUM_WORKERS": "1",
+    "ENABLE_RDMA": "false",
+    "MODEL_NAME_OR_PATH": "model",
+    "TRAINING_DATA_PATH": "rows.jsonl",
 }
 
 
@@ -127,16 +146,26 @@ def test_the_entry_point_fine_tunes_with_lora_from_a_cached_model(tmp_path):
     assert [row["step"] for row in run.metric_rows()] == list(range(1, result(run)["steps"] + 1))
 
 
-def test_a_training_script_gets_lower_case_flags_and_its_failure_is_the_entry_points(tmp_path):
+def test_two_nodes_find_each_other_and_a_training_script_gets_lower_case_flags(tmp_path):
     script = tmp_path / "sft_trainer.py"
-    script.write_text("import sys; print('got', *sys.argv[1:]); sys.exit('no luck')")
-    variables = FINE_TUNING | {"TRAINING_SCRIPT": script, "OUTPUT_DIR": tmp_path, "MASTER_PORT": free_port()}
-    process = python("trainlane.compat.entrypoint", env=variables)
-    output, error = process.communicate(timeout=400)
-    assert process.returncode == 1 and "Rank 0 on node 0" in error and "no luck" in error
-    (line,) = (line for line in output.splitlines() if line.startswith("got "))
+    script.write_text("import os, sys; print('got', os.environ['RANK'], *sys.argv[1:])")
+    places = {"TRAINING_SCRIPT": script, "OUTPUT_DIR": tmp_path, "MASTER_PORT": free_port()}
+    variables = FINE_TUNING | places | {"NNODES": 2, "NETWORK_INTERFACE": "lo"}
+    ended = finish_all([python("trainlane.compat.entrypoint", env=variables) for _ in range(2)])
+    lines = sorted(line for node in ended for line in node.stdout.splitlines() if line.startswith("got "))
+    assert [line.split()[1] for line in lines] == ["0", "1"] and not re.search("--nnodes|_enabled ", lines[0])
     expected = ("learning_rate 2e-5", "target_modules q_proj v_proj k_proj o_proj", f"output_dir {tmp_path}", "seed 7")
-    assert all(f"--{text}" in line for text in expected) and "nnodes" not in line and "enabled" not in line
+    assert all(f"--{text}" in lines[1] for text in expected)
+    assert len(list(tmp_path.glob("*-hwstat.csv"))) == len(list(tmp_path.glob("*-metrics.log"))) == 2
+
+
+def test_a_job_that_failed_or_was_stopped_never_exits_with_0(space, capsys):
+    attempt = space.run("x").attempt("train-1")
+    attempt.path.mkdir(parents=True)
+    Failure(cause="error", message="no luck", node=1, rank=3).save(attempt.rank_failure(3))
+    assert job.exit_code(attempt, 1) == 1 and "Rank 3 on node 1 failed: no luck" in capsys.readouterr().err
+    Outcome(finished=False).save(attempt.outcome)
+    assert job.exit_code(attempt, 0) == 75
 
 
 def changed(translation, base):

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import shlex
 import textwrap
 
@@ -91,11 +92,10 @@ def test_the_plain_example_stops_when_asked_and_ends_with_the_same_weights(space
     assert largest_difference(*(torch.load(r.model / "model.pt") for r in (run, straight.attempt.run))) == 0
 
 
-def test_the_lightning_example_trains_and_continues(space, digits):
+def test_the_lightning_example_trains_and_continues_on_fewer_ranks(space, digits):
     settings = [f"data.source={digits}", "train.batch_size=8", f"train.script={EXAMPLES}/lightning_script.py"]
-    elastic = _as_under_torchrun
-    assert own_job(space, "run", *settings, "train.epochs=1", ranks=2, hook=elastic).outcome.step == 7
-    continued = own_job(space, "run", *settings, "train.epochs=3", ranks=2, hook=elastic)
+    assert own_job(space, "run", *settings, "train.epochs=1", ranks=2, hook=_as_under_torchrun).outcome.step == 7
+    continued = own_job(space, "run", *settings, "train.epochs=3", hook=_as_under_torchrun)
     run = continued.attempt.run
     assert continued.outcome.step == 21 and continued.outcome.evaluation["accuracy"] > 0.9
     assert [row["step"] for row in run.metric_rows()] == list(range(1, 22)) and "Restoring states" in continued.log
@@ -103,8 +103,6 @@ def test_the_lightning_example_trains_and_continues(space, digits):
 
 
 def _as_under_torchrun(attempt, rank):
-    import os
-
     os.environ.update(TORCHELASTIC_RUN_ID="test", LOCAL_WORLD_SIZE="1")
 
 
