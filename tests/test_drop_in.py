@@ -89,9 +89,19 @@ def test_the_converter_replaces_only_its_own_output(tmp_path):
 def test_the_entry_point_trains_on_images(tmp_path):
     samples.class_folders(tmp_path / "train", {"cat": 2, "dog": 2})
     variables = {
-        **{"BACKEND": "gloo", "BATCH_SIZE": 2, "NUM_TRAIN_EPOCHS": 1, "LEARNING_RATE": 0.002, "NUM_WORKERS": 1},
-        **{"PRINT_INTERVAL": 1, "NNODES": 1, "NPROC_PER_NODE": 1, "MASTER_PORT": free_port()},
-        **{"NETWORK_INTERFACE": "lo", "DATA_PATH": tmp_path, "SHARED_PATH": tmp_path, "OUTPUT_DIR": tmp_path / "out"},
+        "BACKEND": "gloo",
+        "BATCH_SIZE": 2,
+        "NUM_TRAIN_EPOCHS": 1,
+        "LEARNING_RATE": 0.002,
+        "NUM_WORKERS": 1,
+        "PRINT_INTERVAL": 1,
+        "NNODES": 1,
+        "NPROC_PER_NODE": 1,
+        "MASTER_PORT": free_port(),
+        "NETWORK_INTERFACE": "lo",
+        "DATA_PATH": tmp_path,
+        "SHARED_PATH": tmp_path,
+        "OUTPUT_DIR": tmp_path / "out",
     }
     output = finish(python("trainlane.compat.entrypoint", env=variables)).stdout
     assert re.search(r"(?m)^0,1,2,100.0,[\d.]+,[\d.]+,0.002,", output) and "hardware of" in output

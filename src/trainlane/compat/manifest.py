@@ -32,7 +32,8 @@ def _documents(path: Path) -> list[Any]:
         raise InputError(f"{path} is not a file. Name the YAML file of a PyTorchJob.") from None
     except UnicodeError:
         raise InputError(f"{path} is not YAML text. Save it as UTF-8.") from None
-    documents, line = [], 0
+    documents: list[Any] = []
+    line = 0
     for part in re.split(r"(?m)^(?=---(?:\s|$))", text):
         document = typed(parse_yaml("\n" * line + part, str(path)))  # the blank lines keep an error's number right
         line += part.count("\n")
@@ -76,7 +77,7 @@ def _template(spec: Fields, draft: Draft) -> Fields:
     for role in roles:
         role.skip("restartPolicy")
     if len(templates) == 2:
-        if differences := _differences(*(template.values for template in templates)):
+        if differences := _differences(templates[0].values, templates[1].values):
             draft.note(f"the Master's own {', '.join(differences)}: all nodes get the Worker's")
         templates[0].skip(*templates[0].values)
     return templates[-1]

@@ -19,7 +19,8 @@ _OPERATORS = re.compile(r"[;&|<>()\n]+")
 
 
 def _variables(container: Fields, draft: Draft) -> dict[str, str]:
-    variables, secrets = {}, []
+    variables: dict[str, str] = {}
+    secrets = []
     for entry in container.items("env"):
         name, source = entry.text("name"), entry.section("valueFrom")
         secret = source.section("secretKeyRef")
@@ -106,7 +107,7 @@ def _translation(program: list[str], variables: dict[str, str], draft: Draft) ->
         return None
     for name in (*given, "OUTPUT_DIR", "SHARED_PATH"):
         variables.pop(name, None)
-    return translate.variables(given, "$TRAINLANE_OUTPUT", read_files=False)
+    return translate.variables(given, "$TRAINLANE_OUTPUT", is_here=False)
 
 
 def _in_the_workspace(key: str, draft: Draft) -> None:

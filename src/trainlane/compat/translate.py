@@ -111,11 +111,13 @@ def images(given: Mapping[str, str]) -> Translation:
     return made
 
 
-def _fine_tuning(given: Mapping[str, str], read_files: bool) -> Translation:
+def _fine_tuning(given: Mapping[str, str], is_here: bool) -> Translation:
     made = Translation(given, {"task": TEXT, "data.eval_fraction": 1e-9, "train.eval_epochs": 0})
     made.take()
     values = made.values
-    for name in ("MODEL_NAME_OR_PATH", "TRAINING_DATA_PATH"):
+    if "data.source" not in values and not is_here:
+        made.notes.append("TRAINING_DATA_PATH is not set: give data.source")
+    for name in ("MODEL_NAME_OR_PATH", *["TRAINING_DATA_PATH"] * is_here):
         if KEYS[name] not in values:
             raise InputError(f"{name} is not set. Fine-tuning needs MODEL_NAME_OR_PATH and TRAINING_DATA_PATH.")
     has_adapters = made.switch("PEFT_METHOD_ENABLED", "PEFT_METHOD" in given) and values.get("model.method") != "full"
@@ -136,7 +138,7 @@ def _fine_tuning(given: Mapping[str, str], read_files: bool) -> Translation:
         made.drop(lambda key: key == "train.parallelism", "4-bit weights cannot be sharded")
     if values.get("train.parallelism", "ddp") != "ddp":
         values["train.cpu_offload"] = "offload" in words
-        if "FSDP_CONFIG" in given and read_files:
+        if "FSDP_CONFIG" in given and is_here:
             values["train.cpu_offload"] |= _offloads(Path(given["FSDP_CONFIG"]), made.notes)
         elif "FSDP_CONFIG" in given:
             made.notes.append("FSDP_CONFIG: if that file sets fsdp_offload_params, set train.cpu_offload")
@@ -175,12 +177,15 @@ def _script(given: Mapping[str, str], output: str) -> Translation:
     return made
 
 
-def variables(given: Mapping[str, str], output: str, *, read_files: bool = True) -> Translation:
-    """The container's job: a script's, fine-tuning, or images. `output` is where a script is told to write."""
+def variables(given: Mapping[str, str], output: str, *, is_here: bool = True) -> Translation:
+    """The container's job: a script's, fine-tuning, or images.
+
+    `output` is where a script is told to write. Unless `is_here`, the image's files and variables are out of sight.
+    """
     if "TRAINING_SCRIPT" in given:
         return _script(given, output)
     if "MODEL_NAME_OR_PATH" in given or "TRAINING_DATA_PATH" in given:
-        return _fine_tuning(given, read_files)
+        return _fine_tuning(given, is_here)
     if "DATA_PATH" in given:
         return images(given)
     raise InputError(
