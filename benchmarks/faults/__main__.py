@@ -46,6 +46,11 @@ def main(seed: int = 0, *chosen: int) -> int:
                     ending.weights == sound.weights,
                     f"exit {ending.codes}; {causes}; {ending.error[:90]!r}",
                 )
+                if fault.action == "freeze a rank" and len(ending.attempts) > 2:
+                    seconds = ending.attempts[1]["started"] - ending.injected
+                    story += f"; {ending.attempts[0]['message']} Replaced after {seconds:.0f} s"
+                if " to a node" in fault.action:
+                    story += f"; {sum(item['steps_lost'] for item in ending.attempts)} steps lost"
             except Exception as error:
                 is_right, story = False, repr(error)
             place = f"{fault.stage} {fault.moment}/{sound.moments[fault.stage]}"

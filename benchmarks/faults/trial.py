@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -41,7 +42,7 @@ class Ending:
     error: str = ""
     output: str = ""
     weights: str = ""
-    attempts: list[dict[str, object]] = field(default_factory=list)
+    attempts: list[dict[str, Any]] = field(default_factory=list)
     injected: float = 0
     moments: dict[str, int] = field(default_factory=dict)
 
