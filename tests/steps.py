@@ -27,7 +27,7 @@ class ForkedLauncher:
     def submit(self, job):
         size, port = job.settings.cluster.nodes, host.free_port()
         arguments = [(job.folder.path, rank, size, port, self._hook) for rank in range(size)]
-        self._jobs[job.name] = [ranks._CONTEXT.Process(target=ranks._rank, args=given) for given in arguments]
+        self._jobs[job.name] = [ranks._CONTEXT.Process(target=ranks.be_rank, args=given) for given in arguments]
         for process in self._jobs[job.name]:
             process.start()
 

@@ -52,7 +52,11 @@ def invoke(*arguments):
 
 def small_run(arguments, variables, log):
     is_text = yaml.safe_load(arguments["recipe"]).get("task") == "causal-lm"
-    smaller = ["model.name=tiny", "data.max_seq_length=64", "train.max_steps=1"] if is_text else ["data.max_samples=40"]
+    smaller = (
+        ["model.name=tiny", "data.max_seq_length=64", "train.max_steps=1"]
+        if is_text
+        else ["data.max_samples=40", "train.eval_epochs=0"]
+    )
     steps.run(Workspace.at(variables[VARIABLE]), arguments["name"], *smaller, recipe=arguments["recipe"])
 
 
@@ -80,7 +84,7 @@ def test_commands(page, tmp_path, monkeypatch, kfp_server):
     monkeypatch.setenv("KF_PIPELINES_ENDPOINT", kfp_server.url)
     monkeypatch.setattr(here, "drive", small_run)
     prepare(page)
-    Path("DIR").mkdir()
+    Path("DIR/class").mkdir(parents=True)
     for program, *arguments in commands(page):
         if program == "kfp":
             given = [kfp_server.url if word == "URL" else word for word in arguments]

@@ -1,7 +1,7 @@
 """Workspaces that earlier releases wrote must open and continue. A fixture is never rewritten: a new format adds one.
 
-`workspace-1` was made from `tests.samples.idx_folder`, which lies in it as `digits`, with `SETTINGS`. Its run `finished`
-is published, and `stopped` has the same settings and was stopped after step 6.
+`workspace-1` was made from `tests.samples.idx_folder`, which lies in it as `digits`, with `SETTINGS`. Its run
+`finished` is published, and `stopped` was stopped after step 6.
 """
 
 import tarfile

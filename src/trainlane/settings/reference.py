@@ -14,7 +14,7 @@ A recipe is a YAML file with these sections; `trainlane recipes NAME` prints one
 Later layers win: defaults, the recipe, the run form, overrides.
 
 ```sh
-trainlane run quickstart train.epochs=2 cluster.env.NCCL_DEBUG=INFO 'data.classes=[cat, dog]'
+trainlane run quickstart train.epochs=2 cluster.env.NCCL_DEBUG=INFO 'cluster.labels={team: vision}'
 ```
 
 - An unknown key is refused, and so is one that does not apply to the task.
