@@ -5,6 +5,7 @@ import copy
 import random
 import re
 import secrets
+import stat
 
 import psutil
 import yaml
@@ -116,6 +117,10 @@ class Project:
                 if process.uids().real == self.uid and module in process.cmdline():
                     found.append(process)
         return found
+
+    def private_files(self):
+        """What a pod under another UID, such as a model server, could not read."""
+        return [path for path in self.space.root.rglob("*") if not path.stat().st_mode & stat.S_IRGRP]
 
     def kubeconfig(self, path):
         """Write a file with which a user outside the cluster has the rights of the service account, and no more."""

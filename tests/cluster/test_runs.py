@@ -18,11 +18,12 @@ from trainlane.workspace import Workspace
 
 
 def test_the_committed_pipeline_is_as_accurate_as_a_local_run(project, operator, space, record_property):
-    settings = ["data.max_samples=1200", "train.epochs=2", "train.eval_epochs=0", *SMALL_NODES]
+    settings = ["data.max_samples=1500", "train.epochs=2", "train.eval_epochs=0", *SMALL_NODES]
     pipeline = PipelineRun(project, image=IMAGE, volume=CLAIM, name="whole", overrides=" ".join(settings)).run()
     run = project.space.run("whole")
     there = result(run)
     assert (there["status"], there["world_size"]) == ("succeeded", 2) and (run.model / "model.safetensors").exists()
+    assert not project.private_files()
     assert [(a["launcher"], a["cause"]) for a in there["attempts"]] == [("pytorchjob", "finished")] * 2
     ends = [pod["metadata"]["name"].split("-", 2)[2] for pod in operator.seen_pods]
     assert ends == [f"{stage}-1-{node}-0" for stage in ("train", "evaluate") for node in ("master", "worker")]
@@ -76,7 +77,7 @@ def test_the_doctor_examines_the_nodes_that_a_run_would_get(project, operator):
 def test_a_compiled_lora_pipeline_reads_s3_through_a_secret_that_shows_nowhere(
     project, operator, tmp_path, record_property
 ):
-    tiny_models.make(project.space.root / "tiny-llama")
+    (tiny_models.make(project.space.root / "tiny-llama") / "model.safetensors").chmod(0o644)  # saved for its owner only
     settings = [f"data.source=s3://{s3.BUCKET}/rows", f"data.secret={SECRET}", "data.max_seq_length=48"]
     settings += ["model.name=./tiny-llama", "train.max_steps=8", "train.learning_rate=1e-2", "cluster.nodes=2"]
     settings += ["gate.metric=perplexity", "gate.max=1000", f"gate.copy_to=s3://{s3.BUCKET}/served"]
@@ -97,6 +98,7 @@ def test_a_compiled_lora_pipeline_reads_s3_through_a_secret_that_shows_nowhere(
     record_property("LoRA as pods", f"perplexity {scores['perplexity']:.0f}, from {scores['base_perplexity']:.0f}")
     assert (done["status"], done["world_size"], scores["samples"]) == ("succeeded", 2, 7)
     assert scores["perplexity"] < scores["base_perplexity"] and (run.model / "adapter_model.safetensors").exists()
+    assert not project.private_files()
 
     manifests = json.dumps([project.pods(), operator.seen_pods, operator.seen_jobs])
     texts = [file.read_text(), manifests, *(step.log() for step in pipeline.steps.values())]
