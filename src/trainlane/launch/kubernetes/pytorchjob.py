@@ -39,5 +39,5 @@ class PyTorchJob:
         return f"{_LABEL}/job-name={job.name}"
 
     def node_of(self, metadata: Object) -> int:
-        labels = metadata["labels"]
+        labels: dict[str, str] = metadata["labels"]
         return int(labels[f"{_LABEL}/replica-index"]) + (labels[f"{_LABEL}/replica-type"].lower() == "worker")

@@ -140,7 +140,7 @@ class TrainJob:
         }
         if form.overrides == "runtimePatches":
             jobs = {"replicatedJobs": [{"name": _NODE, "template": {"spec": {"template": template}}}]}
-            patch = {"manager": "trainlane/launcher", "trainingRuntimeSpec": {"template": {"spec": jobs}}}
+            patch: Object = {"manager": "trainlane/launcher", "trainingRuntimeSpec": {"template": {"spec": jobs}}}
         else:
             patch = {"targetJobs": [{"name": _NODE}], **template}
         return {
