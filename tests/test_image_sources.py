@@ -89,6 +89,8 @@ def test_an_unlabelled_test_folder_is_no_class_and_no_split(space, tmp_path):
 
 def test_a_split_among_the_classes_is_refused(space, tmp_path):
     refused(write(tmp_path / "in", tree(".", "val")), space, "val looks like a split")
+    vehicles = {"train/steam/1.png": dot(1), "train/diesel/2.png": dot(2), "ship/3.png": dot(3)}
+    refused(write(tmp_path / "vehicles", vehicles), space, "train may be the training split, or a class")
 
 
 def test_unreadable_files_are_all_named_and_skipped_only_within_the_tolerance(space, tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 from trainlane import console
 from trainlane.data.images import splits
 from trainlane.data.images.source import ImageSource, Labelled, class_name, is_image, labelled
-from trainlane.data.sources.local import entries, is_clutter, walk
+from trainlane.data.sources.local import entries, walk
 from trainlane.errors import InputError
 
 Classes = dict[str, list[str]]
@@ -46,6 +46,12 @@ def _split_folders(folder: Path) -> dict[str, list[Path]]:
     if training and (not others or all(len(subfolders(_inside(path))) > 1 for path in training)):
         if len(training) > 1:
             raise InputError(f"{training[0]} and {training[1].name} are both named for training. Keep one there.")
+        beside = (file for path in others for file in walk(str(path), dead_links=True) if is_image(file))
+        if named.keys().isdisjoint(splits.HELD_OUT) and (image := next(beside, None)):
+            raise InputError(
+                f"{training[0]} may be the training split, or a class beside that of {image}. If it is the split, "
+                f"point data.source at it. If it is a class, move all the classes to a new folder named train."
+            )
         return named
     classes = {path.name for path in others}
     for path in itertools.chain(*(named.get(name, []) for name in splits.HELD_OUT)):
