@@ -18,6 +18,7 @@ from trainlane.stages import own_code
 from trainlane.stages.locate import locate
 from trainlane.training.monitor import Monitor
 from trainlane.training.script import read_metrics
+from trainlane.workspace.records import Beat
 
 EXAMPLES = ROOT / "examples"
 
@@ -99,7 +100,7 @@ def test_the_lightning_example_trains_and_continues_on_fewer_ranks(space, digits
     run = continued.attempt.run
     assert continued.outcome.step == 21 and continued.outcome.evaluation["accuracy"] > 0.9
     assert [row["step"] for row in run.metric_rows()] == list(range(1, 22)) and "Restoring states" in continued.log
-    assert (run.model / "model.ckpt").exists()
+    assert (run.model / "model.ckpt").exists() and Beat.load(continued.attempt.beat(0)).first_step == 7
 
 
 def _as_under_torchrun(attempt, rank):

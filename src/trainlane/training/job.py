@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, SupportsFloat, cast
+from typing import Literal, Self, SupportsFloat, cast
 
 import torch
 import torch.distributed as dist
@@ -34,6 +34,7 @@ class Loader:
         order = Order(reader.split.samples, reader.sample_bytes, size, train.seed if self._is_training else None)
         self._loader = loader.Loader(reader, order, cast(Task, batches), script.world, size)
         self._per_epoch = order.steps_per_epoch
+        self._has_begun = False
         self.step = 0  # batches given out, over all epochs
 
     @property
@@ -49,6 +50,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         steps = range(self.step, (self.epoch + 1) * self._per_epoch) if self._is_training else range(len(self))
+        self._has_begun = True
         for (part,) in self._loader.steps(steps):
             if self._is_training:
                 self._script.monitor.beat.step = self.step = self.step + 1
@@ -61,7 +63,19 @@ class Loader:
     def load_state_dict(self, state: dict[str, int]) -> None:
         if self._is_training:
             beat = self._script.monitor.beat
-            beat.first_step = beat.step = self.step = state["step"]
+            beat.step = self.step = state["step"]
+            if not self._has_begun:
+                beat.first_step = self.step
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to an epoch's start, unless the loader is already in that epoch."""
+        if epoch != self.epoch:
+            self.load_state_dict({"step": epoch * self._per_epoch})
+
+    @property
+    def sampler(self) -> Self:
+        """Where Lightning looks for `set_epoch`. It loads our state only from a checkpoint made within an epoch."""
+        return self
 
 
 class Job:
