@@ -227,7 +227,7 @@ def test_checkpoints_move_between_ddp_fsdp_and_sizes(tune, model, method):
 
 
 def watching_memory(attempt, rank):
-    from trainlane.training import sharded
+    from trainlane.training import parallel, sharded
 
     def anonymous():
         ctypes.CDLL(None).malloc_trim(0)  # what is free does not count
@@ -240,7 +240,7 @@ def watching_memory(attempt, rank):
         before = anonymous()
         shard(*arguments, **options)
         print("grown", max(before, anonymous()) - start, flush=True)
-        if type(arguments[0]).__name__ == "_Applied":  # the whole model is sharded now
+        if isinstance(arguments[0], parallel._Applied):  # the whole model is sharded now
             torch.distributed.barrier()
             os._exit(0)
 

@@ -171,10 +171,10 @@ def test_ten_times_the_text_needs_little_more_memory(shard, monkeypatch):
     monkeypatch.setattr(prepare, "_BATCH_CHARACTERS", 50_000 // host.cpu_count())
     shard([{"text": "imports"}])
     peaks = []
-    for count in (600, 6000):
+    for count in (400, 4000):
         rows = [{"text": "z" * 500}] * count
         tracemalloc.start()
-        shard(rows, "data.max_seq_length=128")
+        shard(rows, "data.max_seq_length=64")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]

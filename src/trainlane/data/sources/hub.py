@@ -34,6 +34,7 @@ ORIGIN = ".origin.json"
 _ADDRESS = re.compile(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?(?:/(.*))?")
 _PAUSES = (0.25, 1, 3)
 _TRANSFERS = 4
+_WORTH_SHOWING = 1 << 20
 
 
 class Origin(Record):
@@ -149,7 +150,8 @@ class Repository:
             files = choose()
             done, progress = 0, console.Progress("downloading", sum(file.size for file in files))
             for size in ordered_map(lambda file: self._transfer(commit, file, partial), files, _TRANSFERS):
-                progress.update(done := done + size, console.size(done))
+                if (done := done + size) > _WORTH_SHOWING:
+                    progress.update(done, console.size(done))
             with staged(target) as staging:
                 for file in files:
                     (staging / file.path).parent.mkdir(parents=True, exist_ok=True)
