@@ -94,6 +94,29 @@ def test_one_process_ddp_and_fsdp_agree(tune, model, method):
     assert "unpacked" not in one.log and "computed whole" not in one.log
 
 
+def test_a_rank_counts_by_its_target_tokens(tune, tmp_path):
+    rows = [{"input_ids": [5, 6], "labels": [-100, 6]}, {"input_ids": list(range(10, 111))}]
+    for split in ("train", "test"):
+        tiny_models.write_rows(tmp_path / f"uneven/{split}.jsonl", rows)
+    common = [*PLAIN, f"data.source={tmp_path / 'uneven'}", "data.max_seq_length=101", "train.global_batch_size=2"]
+    one = tune("one", *common).weights
+    for name in ("ddp", "fsdp"):
+        assert largest_difference(one, tune(name, *common, f"train.parallelism={name}", ranks=2).weights) < 1e-5
+
+
+def test_added_tokens_need_embeddings_and_stay_out_of_the_adapter(tune, tmp_path):
+    folder = tiny_models.make(tmp_path / "added")
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer.add_tokens(["Count"])
+    tokenizer.save_pretrained(folder)
+    assert "resize_token_embeddings" in tune("small", model=folder).failure.message
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.save_pretrained(tmp_path / "resized")
+    tokenizer.save_pretrained(tmp_path / "resized")
+    weights = tune("run", "train.max_steps=1", model=tmp_path / "resized").weights
+    assert len(weights) == 28 and all(".lora_" in name for name in weights)
+
+
 def always_scatter(attempt, rank):
     from trainlane.training import sharded
 

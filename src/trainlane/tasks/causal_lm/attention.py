@@ -78,7 +78,7 @@ def _attend(
     if is_narrow and has_kernel and width == value.shape[3] <= 128 and width % 8 == 0:
         return _in_one_kernel(query, key, value, documents, scale), None
     parts = zip(*(tensor.split(documents.lengths, dim=2) for tensor in (query, key, value)), strict=True)
-    if is_narrow and query.is_cpu and longest <= _SHORT:
+    if is_narrow and query.is_cpu and value.dtype == torch.bfloat16 and longest <= _SHORT:
         mask = value.new_full((longest, longest), -torch.inf).triu_(1)
         return torch.cat([_by_products(q, k, v, mask, scale) for q, k, v in parts], dim=1), None
     return torch.cat([sdpa_attention_forward(module, q, k, v, None, **options)[0] for q, k, v in parts], dim=1), None

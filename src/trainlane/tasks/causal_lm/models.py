@@ -74,6 +74,8 @@ def load(folder: Path, *, trusted: bool, four_bit: tuple[torch.device, torch.dty
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
         options |= {"quantization_config": nf4, "device_map": {"": device}, "dtype": dtype}
+    for file in folder.glob("*.safetensors"):  # that library reports a file that it may not read as missing
+        file.open("rb").close()
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder, local_files_only=True, trust_remote_code=trusted, output_loading_info=True, **options

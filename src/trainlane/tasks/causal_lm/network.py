@@ -44,7 +44,9 @@ class Network(nn.Module):
     def _set_fused(self, fused: bool) -> None:
         for layer in self.core.modules():
             if forward := linear.forward_for(layer):
-                layer.forward = functools.partial(forward if fused else type(layer).forward, layer)
+                vars(layer).pop("forward", None)
+                if fused:
+                    layer.forward = functools.partial(forward, layer)
 
     def compile(self, *arguments: Any, **options: Any) -> None:
         self._set_fused(False)  # the compiler fuses in its own way
@@ -91,7 +93,9 @@ class Network(nn.Module):
         obstacle = self._obstacle_to_packs() or self._fault_of_packs(one, other, logits[:, :-1].flatten(0, 1))
         self._set_packs(not obstacle)
         if self._speaks and obstacle:
-            console.warn(f"training unpacked, with a padded row for each document: {obstacle}")
+            console.warn(
+                f"training unpacked, with a padded row for each document: {obstacle}. data.packing=false pads less"
+            )
         if self._speaks and not self.chunks:
             console.note("this model changes its logits after the output layer, so they are computed whole")
         self.train(was_training)
