@@ -56,7 +56,7 @@ def test_the_doctor_prints_findings_and_the_variables_that_it_would_set(roce, sp
 
 def test_a_folder_that_is_no_sysfs_is_refused(tmp_path):
     with pytest.raises(client.InputError, match="cannot stand for /sys"):
-        client.doctor("quickstart", sysfs=tmp_path)
+        client.doctor("quickstart", sysfs=tmp_path / "missing")
 
 
 def test_the_doctor_checks_the_nodes_through_the_launcher(space):

@@ -43,8 +43,8 @@ def _diagnosis(surveys: list[Survey], findings: list[Finding], bus_bandwidth: fl
 
 
 def examine_here(settings: Settings, workspace: Workspace, sysfs: Path | None) -> Diagnosis:
-    if sysfs is not None and not (sysfs / "class").is_dir():
-        raise InputError(f"{sysfs} cannot stand for /sys, as it has no folder `class`. Name the copy's top folder.")
+    if sysfs is not None and not sysfs.is_dir():
+        raise InputError(f"{sysfs} cannot stand for /sys, as it is not a folder. Name the folder that holds `class`.")
     survey = preflight.survey(settings, workspace.root, torchrun.environment(settings.cluster), Sysfs(sysfs or SYS))
     return _diagnosis([survey], survey.findings)
 
