@@ -41,7 +41,7 @@ SlurmdParameters=config_overrides
 GresTypes=gpu
 MessageTimeout=30
 NodeName=n[1-2] CPUs=128 RealMemory=1000000 Gres=gpu:16
-PartitionName=small Nodes=ALL MaxTime=60 Default=YES
+PartitionName=small Nodes=ALL MaxTime=3-00:00:00 Default=YES
 PartitionName=standard-g Nodes=ALL MaxTime=2-00:00:00
 CONF
 

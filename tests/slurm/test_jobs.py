@@ -186,7 +186,7 @@ def test_a_queued_job_outlives_a_killed_command_keeps_its_settings_and_can_be_st
 def test_what_cannot_start_is_said_once(space):
     run = SmallRun(space)
     assert "invalid partition specified: gpu" in run.run("slurm.partition=gpu", code=2).stderr
-    assert "time limit is invalid" in run.run("slurm.time=2:00:00", code=2).stderr
     assert not space.runs()
+    assert "would never start the job (PartitionTimeLimit)" in run.run("slurm.time=4-00:00:00", code=2).stderr
     said = run.run("slurm.modules=missing", code=1).stderr
     assert "Trainlane did not start on node 0" in said and 'unknown: "missing"' in said and causes(run) == ["fatal"]
