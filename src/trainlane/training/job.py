@@ -27,6 +27,8 @@ from trainlane.workspace.files import write_text
 class Loader:
     """This rank's batches, on its device. Iterating gives the rest of the current epoch."""
 
+    batch_sampler = None  # Lightning reads it from whatever has a `sampler`
+
     def __init__(self, script: Script, split: str, batches: Images | Tokens) -> None:
         self._script, self._batches, self._is_training = script, batches, split == "train"
         reader, train = SplitReader(Path(script.variables[script_variables.DATASET]), split), script.settings.train
