@@ -13,39 +13,49 @@ import psutil
 
 from trainlane.errors import Interrupted
 
+_SYS, _MEMBERSHIP = Path("/sys"), Path("/proc/self/cgroup")
 
-def _cgroup_files(root: Path, controller: str, name: str) -> Iterator[str]:
-    """The text of a control file in our cgroup and each one above it, under v1 and v2."""
-    try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for _, controllers, path in (line.split(":", 2) for line in lines):
-        if controllers and controller not in controllers.split(","):
-            continue
-        own = Path(path.lstrip("/"))
-        for folder in (own, *own.parents):
-            with contextlib.suppress(OSError):
-                yield (root / "sys/fs/cgroup" / controllers / folder / name).read_text()
+
+def _text(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text()
+    return ""
+
+
+def cgroup_files(controller: str, name: str, sysfs: Path = _SYS, membership: Path = _MEMBERSHIP) -> list[Path]:
+    """A control file in our cgroup and in each above it. Version 2 has no controller's name."""
+    return [
+        path
+        for _, controllers, own in (line.split(":", 2) for line in _text(membership).splitlines())
+        if controller in controllers.split(",")
+        for folder in (Path(own.lstrip("/")), *Path(own.lstrip("/")).parents)
+        if os.access(path := sysfs / "fs/cgroup" / controllers / folder / name, os.R_OK)
+    ]
+
+
+def cpu_quota(sysfs: Path = _SYS, membership: Path = _MEMBERSHIP) -> float:
+    """The cores that we may really use: the affinity mask, capped by the container's quota."""
+    quotas = [_text(path).split() for path in cgroup_files("", "cpu.max", sysfs, membership)]
+    for path in cgroup_files("cpu", "cpu.cfs_quota_us", sysfs, membership):
+        quotas.append(f"{_text(path)} {_text(path.with_name('cpu.cfs_period_us'))}".split())
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([allowed, *(int(pair[0]) / int(pair[1]) for pair in quotas if len(pair) == 2 and pair[0].isdigit())])
 
 
 def cpu_count(root: Path = Path("/")) -> int:
-    """The cores that we may really use: the affinity mask, capped by the container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    v1 = zip(*(_cgroup_files(root, "cpu", f"cpu.cfs_{part}_us") for part in ("quota", "period")), strict=False)
-    v2 = (text.split() for text in _cgroup_files(root, "cpu", "cpu.max"))
-    for quota, period in (*v1, *v2):
-        if quota.strip().isdigit():
-            cores = min(cores, int(quota) // int(period))
-    return max(cores, 1)
+    """The same, in whole cores."""
+    return max(int(cpu_quota(root / "sys", root / "proc/self/cgroup")), 1)
 
 
-def oom_kills(root: Path = Path("/")) -> int:
+def oom_kills() -> int:
     """How many processes of our cgroup the kernel has killed for want of memory."""
-    for name in ("memory.events", "memory.oom_control"):
-        for text in _cgroup_files(root, "memory", name):
-            return int(dict(line.split() for line in text.splitlines()).get("oom_kill", 0))
+    for path in (*cgroup_files("", "memory.events"), *cgroup_files("memory", "memory.oom_control")):
+        return int(dict(line.split() for line in _text(path).splitlines()).get("oom_kill", 0))
     return 0
+
+
+def has_gpu_driver() -> bool:
+    return any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg"))
 
 
 def python(module: str, *arguments: object) -> list[str]:

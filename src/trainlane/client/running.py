@@ -14,7 +14,7 @@ from trainlane.launch.choose import launcher_for
 from trainlane.launch.restarts import stop_unattended
 from trainlane.settings import Settings
 from trainlane.workspace import RunFolder, Workspace, activity
-from trainlane.workspace.records import DamagedRecord, Plan, Result
+from trainlane.workspace.records import DamagedRecord, Plan, Result, scalars
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,7 @@ def _summary(run: RunFolder) -> RunSummary:
     except DamagedRecord:
         status = "damaged"
     if result and status == result.status:
-        scalars = {name: value for name, value in result.evaluation.items() if isinstance(value, int | float)}
-        return RunSummary(run.name, status, result.steps, activity.last_change(run), scalars)
+        return RunSummary(run.name, status, result.steps, activity.last_change(run), scalars(result.evaluation))
     step = max([*run.checkpoint_steps(), *(row.get("step", 0) for row in run.metric_rows()[-1:])], default=0)
     return RunSummary(run.name, status, step, activity.last_change(run), {})
 

@@ -1,37 +1,26 @@
 """What our container uses and may use, under cgroup v1 and v2. Outside one, the machine's figures stand in."""
 
-import os
 import re
 from pathlib import Path
 
 import psutil
 
+from trainlane import host
 from trainlane.node.sysfs import SYS, text
 
 
 class Cgroup:
     def __init__(self, sysfs: Path = SYS, membership: Path = Path("/proc/self/cgroup")) -> None:
-        self._root = sysfs / "fs/cgroup"
-        self._groups = [line.split(":", 2)[1:] for line in text(membership).splitlines()]
+        self._place = sysfs, membership
         self._cpu = self._files("cpuacct", "cpuacct.usage") or self._files("", "cpu.stat")
         self._memory = self._files("memory", "memory.usage_in_bytes") or self._files("", "memory.current")
         self._io = self._files("blkio", "blkio.throttle.io_service_bytes") or self._files("", "io.stat")
 
     def _files(self, controller: str, name: str) -> list[Path]:
-        """A control file in our group and in each above it. Version 2 has no controller's name."""
-        return [
-            path
-            for controllers, own in self._groups
-            if controller in controllers.split(",")
-            for folder in (Path(own.lstrip("/")), *Path(own.lstrip("/")).parents)
-            if os.access(path := self._root / controllers / folder / name, os.R_OK)
-        ]
+        return host.cgroup_files(controller, name, *self._place)
 
     def cores(self) -> float:
-        quotas = [text(path).split() for path in self._files("", "cpu.max")]
-        quotas += [[text(p), text(p.with_name("cpu.cfs_period_us"))] for p in self._files("cpu", "cpu.cfs_quota_us")]
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return min([allowed, *(int(pair[0]) / int(pair[1]) for pair in quotas if pair and pair[0].isdigit())])
+        return host.cpu_quota(*self._place)
 
     def memory_limit(self) -> int:
         limits = map(text, (*self._files("memory", "memory.limit_in_bytes"), *self._files("", "memory.max")))

@@ -22,10 +22,6 @@ def find(sysfs: Sysfs) -> list[Gpu]:
     return _nvidia() or _amd(sysfs)
 
 
-def has_driver() -> bool:
-    return any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg"))
-
-
 def _nvidia() -> list[Gpu]:
     with contextlib.suppress(Exception):  # no library, no driver, or two that do not match
         import pynvml

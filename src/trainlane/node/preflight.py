@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from trainlane import console
+from trainlane import console, host
 from trainlane.node import gpus, libraries
 from trainlane.node.cgroup import Cgroup
 from trainlane.node.discovery import Discovery
@@ -35,7 +35,7 @@ def survey(settings: Settings, folder: Path, environment: Mapping[str, str], sys
     loopback = given.pop("GLOO_SOCKET_IFNAME") if is_local and given.get("GLOO_SOCKET_IFNAME", "")[:2] == "lo" else ""
     found = Discovery(sysfs, network, is_pod=not is_local and cluster.launcher not in ("local", "slurm"))
     devices = [] if cluster.accelerator == "cpu" else gpus.find(sysfs)
-    has_gpus = cluster.accelerator != "cpu" and (bool(devices) or gpus.has_driver())
+    has_gpus = cluster.accelerator != "cpu" and (bool(devices) or host.has_gpu_driver())
     nccl = libraries.nccl_version(environment) if has_gpus or found.ports else None
     fabric = Fabric(found, network, given, nccl, slingshot=sysfs.has_slingshot())
     variables = {name: value for name, value in given.items() if name.startswith(_SHOWN)} | fabric.variables
@@ -112,7 +112,7 @@ def _accelerators(settings: Settings, devices: list[gpus.Gpu], grave: Level) -> 
         return Finding(check="accelerators", level="ok", message="No GPU is in use.")
     if len(devices) >= needed:
         return Finding(check="accelerators", level="ok", message=f"{len(devices)} x {devices[0].name}.")
-    is_sure = wanted != "auto" and (bool(devices) or not gpus.has_driver())  # else torch has the last word
+    is_sure = wanted != "auto" and (bool(devices) or not host.has_gpu_driver())  # else torch has the last word
     return Finding(
         check="accelerators",
         level=grave if is_sure else "warning",

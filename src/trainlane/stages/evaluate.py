@@ -10,7 +10,7 @@ from trainlane.report import learning
 from trainlane.stages import results
 from trainlane.stages.pointers import Artifact, DatasetPointer, ModelPointer
 from trainlane.stages.step import step
-from trainlane.workspace.records import DatasetUse, JobSpec, Outcome
+from trainlane.workspace.records import DatasetUse, JobSpec, Outcome, scalars
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,5 @@ def evaluate(ticket: str, data: DatasetPointer, trained: ModelPointer, report: A
 
 
 def scores(evaluation: dict[str, Any]) -> Scores:
-    scalars = {name: value for name, value in evaluation.items() if isinstance(value, int | float)}
     shown = learning.confusion(evaluation)
-    return Scores(scalars, shown.classes, shown.matrix) if shown else Scores(scalars, [], [])
+    return Scores(scalars(evaluation), shown.classes if shown else [], shown.matrix if shown else [])

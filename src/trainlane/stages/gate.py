@@ -16,7 +16,7 @@ from trainlane.settings.load import suggest
 from trainlane.settings.sections.gate import Gate
 from trainlane.workspace import RunFolder
 from trainlane.workspace.models import ModelFolder, Provenance
-from trainlane.workspace.records import JobSpec, Verdict
+from trainlane.workspace.records import JobSpec, Verdict, scalars
 
 _METRICS = {IMAGE: ("accuracy", "top5_accuracy", "loss"), TEXT: ("perplexity", "loss")}
 
@@ -26,7 +26,7 @@ def settled(settings: Settings, recipe_file: Path | None) -> Settings:
     gate = settings.gate
     if not gate.metric:
         return settings
-    if settings.task in _METRICS and not _runs_a_script(settings.model_dump()):
+    if settings.task in _METRICS and not settings.train.script:
         _require(gate.metric, list(_METRICS[settings.task]))
     if gate.no_worse and gate.higher_is_better is None:
         raise InputError(f"Is a higher or a lower {gate.metric} better? Set gate.better to higher or lower.")
@@ -35,18 +35,10 @@ def settled(settings: Settings, recipe_file: Path | None) -> Settings:
     return settings.replace(gate={"name": gate.name or name or "model"})
 
 
-def _runs_a_script(settings: Mapping[str, Any]) -> bool:
-    return bool(settings["train"].get("script"))
-
-
 def _require(metric: str, known: list[str]) -> None:
     if metric not in known:
         has = f"The evaluation has {', '.join(known)}" if known else "The evaluation has no figures"
         raise InputError(f"gate.metric is '{metric}'. {has}.{suggest(metric, known)}")
-
-
-def scalars(evaluation: Mapping[str, Any]) -> dict[str, float]:
-    return {name: value for name, value in evaluation.items() if isinstance(value, int | float)}
 
 
 def by_bounds(gate: Gate, evaluation: Mapping[str, Any]) -> Verdict:
@@ -100,10 +92,10 @@ def _obstacle(new: Provenance, current: Provenance) -> str:
         return "their tasks differ"
     if new.dataset_digest == current.dataset_digest:
         return ""
-    if _runs_a_script(new.settings) or _runs_a_script(current.settings):
+    if any(made.settings["train"].get("script") for made in (new, current)):
         return "the data has changed, and only its own script can evaluate that model"
     if new.classes != current.classes:
         return "their classes differ"
-    if new.settings["task"] != IMAGE and new.base_model_digest != current.base_model_digest:
+    if Settings.model_validate(new.settings).kind == TEXT and new.base_model_digest != current.base_model_digest:
         return "their base models differ"
     return ""

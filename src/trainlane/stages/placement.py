@@ -1,8 +1,6 @@
 """Settles where a run's nodes go: the launcher, the accelerator and the number of processes."""
 
-import os
-
-from trainlane import console
+from trainlane import console, host
 from trainlane.errors import InputError
 from trainlane.launch.base import job_for
 from trainlane.launch.choose import launcher_for, launcher_name
@@ -40,8 +38,7 @@ def _fit_to_machine(settings: Settings) -> Settings:
     accelerator: str = cluster.accelerator
     processes = cluster.procs_per_node or 1
     if accelerator != "cpu":
-        has_driver = any(os.path.exists(f"/dev/{name}") for name in ("nvidiactl", "kfd", "dxg"))  # noqa: PTH110
-        kind, count = ask("gpus") if has_driver else ("", 0)
+        kind, count = ask("gpus") if host.has_gpu_driver() else ("", 0)
         processes = cluster.procs_per_node or max(count // cluster.nodes, 1)
         needed = cluster.nodes * processes
         found = f"{console.count(count, f'{kind} GPU'.strip())} for {console.count(needed, 'process', 'processes')}"

@@ -16,7 +16,7 @@ from trainlane.stages.step import Step, step
 from trainlane.workspace import RunFolder
 from trainlane.workspace.files import seal, sha256_of, staged
 from trainlane.workspace.models import PROVENANCE, ModelFolder, Provenance
-from trainlane.workspace.records import Result, Verdict
+from trainlane.workspace.records import Result, Verdict, scalars
 
 _CARD = "README.md"
 
@@ -95,6 +95,6 @@ def _provenance(current: Step, data: DatasetPointer, trained: ModelPointer) -> P
         classes=manifest.classes if manifest else [],
         base_model=trained.base_model,
         base_model_digest=basis.base_model_digest if basis else "",
-        evaluation=gate.scalars(evaluation),
+        evaluation=scalars(evaluation),
         verdict=gate.by_bounds(current.settings.gate, evaluation),
     )

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -129,6 +130,11 @@ class Failure(Record):
         """Save if the disk allows. The failure may well be that it does not."""
         with contextlib.suppress(OSError):
             self.save(path, durable=False)
+
+
+def scalars(evaluation: Mapping[str, Any]) -> dict[str, float]:
+    """An evaluation's plain numbers, without its tables and texts."""
+    return {name: value for name, value in evaluation.items() if isinstance(value, int | float)}
 
 
 class Outcome(Record):

@@ -50,7 +50,7 @@ class Train(Section):
     label_smoothing: float = setting(0.0, "Label smoothing in training.", only=IMAGE, ge=0, lt=1)
     seed: int = setting(0, "Seeds the weights, the sample order, augmentation and dropout.", ge=0, lt=2**63, old="SEED")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto", "`auto` is bf16 on a GPU that has it, else fp32.", old="TORCH_DTYPE"
+        "auto", "`auto` is bf16 on a GPU that has it, else fp32. On a GPU, fp32 multiplies as TF32.", old="TORCH_DTYPE"
     )
     parallelism: Literal["ddp", "fsdp", "hybrid"] = setting(
         "ddp",
