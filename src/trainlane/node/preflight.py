@@ -54,11 +54,11 @@ def survey(settings: Settings, folder: Path, environment: Mapping[str, str], sys
         findings.append(Finding(check="transport", level="warning", message=message, fix=fix))
 
     versions = libraries.versions() | ({"nccl": libraries.dotted(nccl)} if nccl else {})
-    host, limits = socket.gethostname(), Cgroup()
+    name, limits = socket.gethostname(), Cgroup()
     return Survey(
         node=node,
-        host=host,
-        findings=[finding.model_copy(update={"node": node, "host": host}) for finding in findings],
+        host=name,
+        findings=[finding.model_copy(update={"node": node, "host": name}) for finding in findings],
         environment=dict(sorted(variables.items())),
         interfaces=found.interfaces,
         ports=fabric.ports,
