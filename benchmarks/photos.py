@@ -23,10 +23,11 @@ BATCH = 32
 def shard_jpeg(scratch: Path) -> dict[str, Any]:
     source = class_folders(scratch / "photos", photos(SHARDED), "jpg")
 
-    def shard_writer(folder: Path, rank: int = 0, size: int = 1) -> int:
+    def shard_writer(folder: Path, rank: int = 0, size: int = 1, *, is_tuned: bool = True) -> int:
         files = sorted(source.glob("*/*.jpg"))
         mine = permutation(len(files), 0)[rank::size].tolist()
-        with webdataset.ShardWriter(f"{folder}/{rank}-%06d.tar", verbose=0, encoder=False, mtime=0) as sink:
+        options = {"encoder": False, "mtime": 0} if is_tuned else {}
+        with webdataset.ShardWriter(f"{folder}/{rank}-%06d.tar", verbose=0, **options) as sink:
             for row in mine:
                 sink.write(
                     {"__key__": str(row), "jpg": files[row].read_bytes(), "cls": files[row].parent.name.encode()}
@@ -37,17 +38,18 @@ def shard_jpeg(scratch: Path) -> dict[str, Any]:
         subprocess.run(["tar", "cf", folder / "all.tar", "-C", source, "."], check=True)
         return SHARDED
 
-    ours, one, each, plain = (
+    ours, one, each, usual, plain = (
         functools.partial(afresh, scratch / "out", write)
         for write in (
             functools.partial(sharded, load("imagenet-resnet50", [f"data.source={source}"])),
             shard_writer,
             lambda folder: sum(forked(functools.partial(shard_writer, folder))),
+            functools.partial(shard_writer, is_tuned=False),
             tar,
         )
     )
     row = compare("shard-jpeg", ours, {"ShardWriter": one})
-    others = {"a ShardWriter on each core": each, "tar cf": plain}
+    others = {"a ShardWriter on each core": each, "ShardWriter with its defaults": usual, "tar cf": plain}
     return row | {"also": [compare("shard-jpeg", ours, {name: work}) for name, work in others.items()]}
 
 

@@ -31,18 +31,31 @@ def _shard_writer(folder: Path, rank: int = 0, size: int = 1) -> int:
     return count
 
 
+def _usual_shard_writer(folder: Path) -> int:
+    """Its defaults, and the quickest of its own encoders."""
+    images, count = fashion_mnist(), 0
+    for name, split in (("train", images.train), ("eval", images.eval)):
+        with webdataset.ShardWriter(f"{folder}/{name}-%06d.tar", verbose=0) as sink:
+            for image, label in zip(split.images, split.labels.tolist(), strict=True):
+                sink.write({"__key__": f"{count:010}", "npy": image, "cls": label})
+                count += 1
+    return count
+
+
 def shard_small(scratch: Path) -> dict[str, Any]:
     fashion_mnist()
-    ours, one, each = (
+    ours, one, each, usual = (
         functools.partial(afresh, scratch / "out", write)
         for write in (
             functools.partial(sharded, SETTINGS),
             _shard_writer,
             lambda folder: sum(forked(functools.partial(_shard_writer, folder))),
+            _usual_shard_writer,
         )
     )
     row = compare("shard-small", ours, {"ShardWriter": one})
-    return row | {"also": [compare("shard-small", ours, {"a ShardWriter on each core": each})]}
+    others = {"a ShardWriter on each core": each, "ShardWriter with its defaults": usual}
+    return row | {"also": [compare("shard-small", ours, {name: work}) for name, work in others.items()]}
 
 
 def load_small(scratch: Path) -> dict[str, Any]:
