@@ -189,4 +189,4 @@ def test_what_cannot_start_is_said_once(space):
     assert not space.runs()
     assert "would never start the job (PartitionTimeLimit)" in run.run("slurm.time=4-00:00:00", code=2).stderr
     said = run.run("slurm.modules=missing", code=1).stderr
-    assert "Trainlane did not start on node 0" in said and 'unknown: "missing"' in said and causes(run) == ["fatal"]
+    assert "Trainlane did not start on node 0" in said and "module(s) are unknown" in said and causes(run) == ["fatal"]

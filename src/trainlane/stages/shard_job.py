@@ -27,25 +27,25 @@ def publish(
     settings: Settings, workspace: Workspace, downloads: Downloads, key: str, write: Callable[[Path], Manifest]
 ) -> store.Dataset:
     """Like `store.publish`, but where the settings ask for it, a job does the writing."""
-    target = workspace.datasets / key
-    is_there = (target / MANIFEST).exists() and not (target / DAMAGED).exists()
-    if is_there or settings.cluster.launcher != "slurm" or not settings.slurm.shard_partition:
+    if settings.cluster.launcher != "slurm" or not settings.slurm.shard_partition:
         return store.publish(workspace, key, write)
-    _submit_and_follow(settings, workspace, downloads, key)
-    return dataclasses.replace(store.publish(workspace, key, write), reused=False)
-
-
-def _submit_and_follow(settings: Settings, workspace: Workspace, downloads: Downloads, key: str) -> None:
-    """The job belongs to the dataset and not to a run, so whoever wants the same data attaches to it."""
-    job = BatchJob(workspace.datasets / ".jobs" / key)
+    # The job belongs to the dataset and not to a run, so whoever wants the same data attaches to it.
+    target, job = workspace.datasets / key, BatchJob(workspace.datasets / ".jobs" / key)
     with exclusive(job.folder, "sharding the same data"):
-        if job.has_succeeded():  # yet we are here, so the dataset has since been removed
-            job.forget()
-        if not job.attach():
-            job.folder.mkdir(exist_ok=True)
-            ShardSpec(settings=settings.model_dump(mode="json"), downloads=downloads).save(job.spec)
-            job.submit(script.for_sharding(job.folder, settings, host.python(__name__, job.folder)))
-        job.follow("To continue, run the same command again.", grace_seconds=0)
+        is_there = (target / MANIFEST).exists() and not (target / DAMAGED).exists()
+        if not is_there:
+            _submit_and_follow(job, settings, downloads)
+    return dataclasses.replace(store.publish(workspace, key, write), reused=is_there)
+
+
+def _submit_and_follow(job: BatchJob, settings: Settings, downloads: Downloads) -> None:
+    if job.has_succeeded():  # yet we are here, so the dataset has since been removed
+        job.forget()
+    if not job.attach():
+        job.folder.mkdir(exist_ok=True)
+        ShardSpec(settings=settings.model_dump(mode="json"), downloads=downloads).save(job.spec)
+        job.submit(script.for_sharding(job.folder, settings, host.python(__name__, job.folder)))
+    job.follow("To continue, run the same command again.", grace_seconds=0)
 
 
 def _pass_on_progress(event: console.Event) -> None:

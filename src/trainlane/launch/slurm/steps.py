@@ -101,7 +101,8 @@ class StepLauncher:
             return None
         for node, status in enumerate(nodes):
             if status == NodeStatus("failed") and job.folder.log(node) not in files:
-                said = "".join(f"\n  {line}" for line in output_of(output, node).strip().splitlines()[-5:])
+                lines = [line for line in output_of(output, node).splitlines() if line.strip()]
+                said = "".join(f"\n  {line}" for line in lines[-12:])
                 return Failure(
                     cause="fatal",
                     message=f"Trainlane did not start on node {node}:{said or ' there is no output.'}\n"
