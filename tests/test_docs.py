@@ -26,7 +26,12 @@ from trainlane.workspace.layout import VARIABLE
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 # Tests of their own run these pages' examples, which need real nodes or special files. Here they are only parsed.
-RUN_ELSEWHERE = {"data.md": "test_image_tars", "own-code.md": "test_own_code", "migrating.md": "test_drop_in"}
+RUN_ELSEWHERE = {
+    "fine-tuning.md": "test_hub",
+    "data.md": "test_image_tars",
+    "own-code.md": "test_own_code",
+    "migrating.md": "test_drop_in",
+}
 
 
 def blocks(page, language):

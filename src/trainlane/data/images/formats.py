@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainlane.data.images import cifar, folders, idx, parquet, splits, tables
+from trainlane.data.images import cifar, folders, idx, parquet, tables
 from trainlane.data.images.source import ImageSource, Labelled, is_image
 from trainlane.data.order import mix
 from trainlane.data.sources import SYNTHETIC, Source, tars

@@ -41,7 +41,9 @@ class _Scanned:
 
 
 def _image(sample: tars.Sample, data: Data) -> str:
-    found = [name for name in sample.members if (name == data.image_field if data.image_field else is_image(f".{name}"))]
+    found = [
+        name for name in sample.members if (name == data.image_field if data.image_field else is_image(f".{name}"))
+    ]
     if len(found) != 1:
         raise InputError(
             f"{sample.where} has the members {', '.join(sample.members)}, and needs one image. "

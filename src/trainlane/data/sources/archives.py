@@ -33,7 +33,16 @@ FREE_BYTES = 1 << 30
 _ENTRY_BYTES = 4096  # what even an empty file costs
 _UTF8 = 0x800
 # bzip2's errors have no number. The others come from names that clash or cannot be, and from wild offsets.
-_BAD_ENTRY = (None, errno.EEXIST, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL, errno.EPERM)
+_BAD_ENTRY = (
+    None,
+    errno.EEXIST,
+    errno.ENOENT,
+    errno.EISDIR,
+    errno.ENOTDIR,
+    errno.ENAMETOOLONG,
+    errno.EINVAL,
+    errno.EPERM,
+)
 
 _ARCHIVE_NAMES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
@@ -41,7 +50,8 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     **{b"BZh%d1A" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ\0": lzma.open,
 }
-CORRUPTION: tuple[type[Exception], ...] = (EOFError, zlib.error, _InflateError, lzma.LZMAError, gzip.BadGzipFile)
+_INFLATING = cast(type[Exception], _InflateError)  # its stub calls it an instance
+CORRUPTION = (EOFError, zlib.error, _INFLATING, lzma.LZMAError, gzip.BadGzipFile)
 
 
 def open_plain(path: Path) -> io.BufferedIOBase:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 from xxhash import xxh3_128
 
 from trainlane import console, host
@@ -71,7 +71,7 @@ def matches(path: Path) -> list[Path]:
         return []
     try:
         names = list(itertools.islice(braceexpand(str(path), escape=False), MAX_MATCHES + 1))
-    except UnbalancedBracesError:
+    except ValueError:  # the braces are unbalanced
         return []
     if len(names) > MAX_MATCHES:
         raise InputError(f"The pattern {path} stands for over {MAX_MATCHES:,} files. Check its ranges.")
