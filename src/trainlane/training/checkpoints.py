@@ -49,16 +49,26 @@ def _fingerprint(path: Path) -> tuple[int, str]:
         return file.tell(), digest.hexdigest()
 
 
+def _enum_member(kind: object, name: str) -> enum.Enum:
+    """Stands in for `getattr`, through which early releases of Python 3.11 pickle an enum's member."""
+    if not (isinstance(kind, enum.EnumType) and name in kind.__members__):
+        raise InputError(f"A checkpoint's metadata asks for the attribute {name}, which Trainlane never writes there.")
+    member: enum.Enum = kind[name]
+    return member
+
+
 class _MetadataOnly(pickle.Unpickler):
     """A checkpoint's metadata is a pickle, which could name any function to call."""
 
-    _MODULES = tuple(f"torch.distributed.checkpoint.{name}" for name in ("metadata", "filesystem"))
+    _PACKAGE = "torch.distributed.checkpoint."
     _OTHERS = ("torch.Size", "torch.serialization._get_layout", "pathlib.PosixPath", "pathlib._local.PosixPath")
 
     def find_class(self, module: str, name: str) -> Any:
-        if module in self._MODULES or module == "torch" or f"{module}.{name}" in self._OTHERS:
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
+        if module.startswith(self._PACKAGE) or module == "torch" or f"{module}.{name}" in self._OTHERS:
             found = super().find_class(module, name)
-            is_record = isinstance(found, type) and found.__module__ in self._MODULES
+            is_record = isinstance(found, type) and found.__module__.startswith(self._PACKAGE)
             is_plain = is_record and (dataclasses.is_dataclass(found) or issubclass(found, enum.Enum))
             if is_plain or isinstance(found, torch.dtype) or f"{module}.{name}" in self._OTHERS:
                 return found
