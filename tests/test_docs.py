@@ -57,11 +57,8 @@ def invoke(*arguments):
 
 def small_run(arguments, variables, log):
     is_text = yaml.safe_load(arguments["recipe"]).get("task") == "causal-lm"
-    smaller = (
-        ["model.name=tiny", "data.max_seq_length=64", "train.max_steps=1"]
-        if is_text
-        else ["data.max_samples=40", "train.eval_epochs=0"]
-    )
+    smaller = ["model.name=tiny", "data.max_seq_length=64", "train.max_steps=1"] if is_text else []
+    smaller += ["data.max_samples=20", "data.max_eval_samples=20", "train.eval_epochs=0", "train.save_epochs=0"]
     steps.run(Workspace.at(variables[VARIABLE]), arguments["name"], *smaller, recipe=arguments["recipe"])
 
 

@@ -58,6 +58,7 @@ def test_from_a_signed_url_to_a_prediction_on_two_by_two(tmp_path, web, digits):
 
 def test_a_failing_rank_fails_the_run_with_its_own_error(space, digits):
     settings = ["quickstart", f"data.source={digits}", "--workspace", space.root]
+    # `run` must reuse what `prepare` wrote.
     shard = space.root / trainlane("prepare", *settings).stdout.splitlines()[-1] / "train-000000.tar"
     content = bytearray(shard.read_bytes())
     content[600] ^= 1

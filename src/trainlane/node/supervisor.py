@@ -121,7 +121,17 @@ class Supervisor:
                 what = "is frozen (stopped by a signal)"
                 self._record("hang", what if stopped[0] is not None else f"has a torchrun that {what}", stopped[0])
             host.send(ranks.values(), signal.SIGUSR2)
-            host.send(ranks.values(), signal.SIGCONT)  # a stopped process prints its stack only when woken
+            for rank in (rank for rank in stopped if rank is not None):
+                self._wake_for_its_stack(rank, ranks[rank])
+
+    def _wake_for_its_stack(self, rank: int, process: psutil.Process) -> None:
+        """A stopped process prints only when woken. It must not train on, as it has been named and will be replaced."""
+        stack, deadline = self._attempt.stack(rank), time.monotonic() + 1
+        host.send([process], signal.SIGCONT)
+        while time.monotonic() < deadline and not (stack.exists() and stack.stat().st_size):
+            time.sleep(0.01)
+        time.sleep(0.05)
+        host.send([process], signal.SIGSTOP)
 
     def _conclude(self, torchrun: Torchrun, observer: Observer, ended: dict[int, psutil.Process]) -> int:
         if outcome := Outcome.peek(self._attempt.outcome):

@@ -13,7 +13,12 @@ TEXT = "causal-lm"
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
+        frozen=True,
+        validate_default=True,  # else a default of 0 would become 0.0 when stored, and change a dataset's key
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        protected_namespaces=(),
     )
 
 
