@@ -2,22 +2,30 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# pip compiles no editable package, and each step and rank would where Python may not write its cache.
+COMPILE := $(BIN)/python -m compileall -q src/trainlane components pipelines
+
 IMAGE ?= trainlane
 ACCELERATOR ?= cpu
 ENGINE ?= $(firstword $(shell command -v podman || command -v docker || command -v buildah) podman)
 
-.PHONY: run test test-cluster lint format pipeline docs image bench bench-gpu
+.PHONY: run test test-cluster test-slurm test-fabric lint format pipeline docs image bench bench-gpu
 
 run: $(VENV)/.installed
 	$(BIN)/trainlane run quickstart
 
+# Three workers on two cores, as many tests wait for a while.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
-# Needs root. docs/testing.md says what each bed installs and starts.
+# These three need root. docs/testing.md says what each installs and starts.
 test-cluster: $(VENV)/.installed-dev
 	VENV=$(abspath $(VENV)) tests/cluster/run.sh
+
+test-slurm: $(VENV)/.installed-dev
 	VENV=$(abspath $(VENV)) tests/slurm/run.sh
+
+test-fabric: $(VENV)/.installed-dev
 	VENV=$(abspath $(VENV)) tests/fabric/run.sh
 
 lint: $(VENV)/.installed-dev
@@ -51,11 +59,13 @@ $(BIN)/pip:
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	@echo "Installing into $(VENV). The first time, this takes a few minutes."
 	$(BIN)/pip install -qq -e .
+	@$(COMPILE)
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	@echo "Installing into $(VENV), with the development tools."
 	$(BIN)/pip install -qq -e '.[dev]'
+	@$(COMPILE)
 	@touch $@ $(VENV)/.installed
 
 $(VENV)/.installed-bench: pyproject.toml | $(BIN)/pip

@@ -17,10 +17,12 @@ def rate(work: Work) -> float:
     return done[0] / done[1] if isinstance(done, tuple) else done / (time.perf_counter() - began)
 
 
-def compare(name: str, ours: Work, peers: dict[str, Work], *, in_seconds: bool = False) -> dict[str, Any]:
+def compare(
+    name: str, ours: Work, peers: dict[str, Work], *, in_seconds: bool = False, rounds: int = ROUNDS
+) -> dict[str, Any]:
     """A row with our median rate or time, and that of the best peer setting."""
     rates: dict[str, list[float]] = {who: [] for who in ("ours", *peers)}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for who, work in {"ours": ours, **peers}.items():
             rates[who].append(1 / rate(work) if in_seconds else rate(work))
     medians = {who: statistics.median(values) for who, values in rates.items()}

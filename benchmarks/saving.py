@@ -61,6 +61,8 @@ def save_stall(scratch: Path) -> dict[str, Any]:
     try:
         train()
         peers = {"a blocking torch.distributed.checkpoint.save": lambda: stall(stock)}
-        return compare("save-stall", lambda: stall(lambda: checkpoints.save(next(numbers))), peers, in_seconds=True)
+        return compare(
+            "save-stall", lambda: stall(lambda: checkpoints.save(next(numbers))), peers, in_seconds=True, rounds=9
+        )
     finally:
         dist.destroy_process_group()
