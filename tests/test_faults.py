@@ -7,6 +7,7 @@ import pytest
 from benchmarks.faults.trial import Fault, Trial
 from tests import samples
 from tests.command import ROOT, finish, processes, result, start, trainlane, wait_for
+from trainlane import host
 
 
 @pytest.fixture
@@ -34,19 +35,21 @@ def in_ranks(folder, code):
     return f"cluster.env.PYTHONPATH={folder / 'site'}:{ROOT / 'src'}"
 
 
-def long_run(space, digits, *overrides):
+@pytest.fixture
+def long_run(space, digits):
     settings = [f"data.source={digits}", "model.name=mnist-cnn", "train.max_steps=1000000", "train.log_steps=1"]
-    rarely = ["train.save_epochs=0", "train.eval_epochs=0"]
-    return start("run", "quickstart", *settings, *rarely, *overrides, "--workspace", space.root, "--name", "run")
+    settings += ["train.save_epochs=0", "train.eval_epochs=0", "--workspace", space.root, "--name", "run"]
+    yield lambda *overrides: start("run", "quickstart", *overrides, *settings)
+    host.send(processes(space))  # it would go on for days after a failed test
 
 
-def test_a_slow_save_gets_the_whole_grace_period_and_stop_saves_too(space, digits, tmp_path):
+def test_a_slow_save_gets_the_whole_grace_period_and_stop_saves_too(space, long_run, tmp_path):
     slow = """
 def slow(event, given):
     if event == "os.rename" and str(given[0]).endswith("train-1.partial"):
         time.sleep(45)
 sys.addaudithook(slow)"""
-    run, command = space.run("run"), long_run(space, digits, in_ranks(tmp_path, slow), "cluster.max_restarts=0")
+    run, command = space.run("run"), long_run(in_ranks(tmp_path, slow), "cluster.max_restarts=0")
     wait_for(run.metric_rows)
     processes(space, "trainlane.node", PET_NODE_RANK=1)[0].send_signal(signal.SIGTERM)
     saved = wait_for(run.checkpoint_steps)[0]
@@ -59,7 +62,7 @@ sys.addaudithook(slow)"""
     assert f"step {second['last_step']:,} is saved" in stopped
 
 
-def test_a_rank_that_is_stuck_in_its_own_code_is_named_with_its_stack(space, digits, tmp_path):
+def test_a_rank_that_is_stuck_in_its_own_code_is_named_with_its_stack(space, long_run, tmp_path):
     stuck = """
 from trainlane.training.monitor import Monitor
 enter = Monitor.enter
@@ -68,7 +71,7 @@ def stuck_in_a_driver(self, phase, **options):
     while (os.environ["RANK"], phase, self.beat.step) == ("1", "loading", 3):
         time.sleep(1)
 Monitor.enter = stuck_in_a_driver"""
-    command = long_run(space, digits, in_ranks(tmp_path, stuck), "cluster.hang_seconds=6", "cluster.max_restarts=0")
+    command = long_run(in_ranks(tmp_path, stuck), "cluster.hang_seconds=6", "cluster.max_restarts=0")
     error = finish(command, 1).stderr
     assert "Rank 1 on node 1 stalled while loading in step 4" in error and not processes(space)
     assert "stuck_in_a_driver" in space.run("run").attempt("train-1").stack(1).read_text()

@@ -25,7 +25,7 @@ class Monitor:
         self._spec = JobSpec.load(attempt.spec)
         self._paces: deque[float] = deque(maxlen=100)
         self._step_patience: float | None = None
-        self._published = -1
+        self._published, self._publishing = -1, threading.Lock()
         self.stop_requested = False
         self.beat = Beat()
         self.on_enter: Callable[[str], None] = lambda phase: None
@@ -43,8 +43,11 @@ class Monitor:
         patience = self._step_patience
         if slow or patience is None:
             patience = max(_COMPILING if settings["train"]["compile"] else _SLOW_PHASE, patience or 0)
+        has_started = self.beat.phase == "starting" and phase != "starting"
         self.beat.phase, self.beat.patience = phase, patience
         self.beat.ticks += 1
+        if has_started:  # a node that is told to stop waits for a save only once it has seen this
+            self.publish()
         self.on_enter(phase)
 
     def learn(self, seconds: float) -> None:
@@ -56,7 +59,7 @@ class Monitor:
 
     def publish(self) -> None:
         if self._published != self.beat.ticks and (self._rank == 0 or self._attempt.stack_request.exists()):
-            with contextlib.suppress(OSError):  # a full disk is for the next checkpoint to report
+            with self._publishing, contextlib.suppress(OSError):  # a full disk is for the next checkpoint to report
                 ticks = self.beat.ticks
                 self.beat.save(self._attempt.beat(self._rank), durable=False)
                 self._published = ticks
