@@ -85,4 +85,5 @@ def test_restarts_of_the_step_and_of_the_api_server_change_nothing(project, oper
     run.hurry()
     assert "did not answer" in second.finish()
     assert run.causes() == ["finished"] and run.folder.state().trained_steps == STEPS
-    assert len(operator.seen_jobs) == 1 and len(operator.seen_pods) == 2 and operator.is_clear()
+    assert len(operator.seen_jobs) == 1 and len(operator.seen_pods) == 2 and not operator.jobs()
+    wait_for(operator.is_clear)  # the garbage collector, which removes the ended pods, is slow to reconnect
