@@ -2,6 +2,7 @@
 # Run the cluster tests on a real one-node Kubernetes, in a sandbox with no route out.
 #
 #   run.sh [PYTEST_ARGS]       install, start, test, and always stop
+#   run.sh install             only fetch the programs, which needs no VENV yet
 #   run.sh up | down           keep a test bed alive while you work
 #   run.sh test [PYTEST_ARGS]  test on it, after rebuilding the image if the source changed
 #   run.sh kubectl ARGS        look into it
@@ -55,6 +56,7 @@ flock -n 9 || { echo "Waiting for another run that uses $W."; flock 9; }
 
 case ${1:-} in
 up) check; trap down EXIT; up; trap - EXIT ;;
+install) "$BED/install.sh" programs 9>&- ;;
 down) down ;;
 test)
   shift

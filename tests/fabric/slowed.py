@@ -1,16 +1,30 @@
-"""The image task with a fault, named in the variable SLOW."""
+"""A task with a fault, named in the variable SLOW."""
 
 import os
 import time
 
-from trainlane.tasks.image.task import ImageClassification
+from torch import nn
+
+from trainlane.api import Task
+from trainlane.tasks.image import models
+from trainlane.tasks.image.batches import Batcher
+
+_make_batch = Batcher.__call__
 
 
-class Slowed(ImageClassification):
-    def collate(self, samples, seeds):
-        time.sleep(0.25 * (os.environ["SLOW"] == "loader"))
-        return super().collate(samples, seeds)
+def _slowly(self, samples, seeds):
+    time.sleep(0.25 * (os.environ["SLOW"] == "loader"))
+    return _make_batch(self, samples, seeds)
 
-    def loss(self, model, batch):
+
+Batcher.__call__ = _slowly
+
+
+class Slowed(Task):
+    def build(self):
+        return models.create("resnet8", self.shape[0], len(self.classes), self.shape[1:], pretrained=False)
+
+    def score(self, model, batch):
         time.sleep(0.25 * (os.environ["SLOW"] == f"rank{os.environ['RANK']}"))
-        return super().loss(model, batch)
+        loss = nn.functional.cross_entropy(model(batch["images"]), batch["labels"], reduction="sum")
+        return {"loss": loss, "count": len(batch["labels"])}

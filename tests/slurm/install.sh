@@ -26,6 +26,8 @@ if [ ! -d "$W/base" ]; then
   mv "$W/base.partial" "$W/base"
 fi
 
+[ "${1:-}" != programs ] || exit 0
+
 inputs=$(find src/trainlane components pipelines pyproject.toml images/trainlane.def -type f ! -name '*.pyc' -print0 |
   sort -z | xargs -0 cat | md5sum)
 if [ "$(cat "$W/image.inputs")" != "$inputs" ]; then

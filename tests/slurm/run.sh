@@ -2,6 +2,7 @@
 # Run the Slurm tests on a real controller and two nodes, in a sandbox with no route out.
 #
 #   run.sh [PYTEST_ARGS]       install, start, test, and always stop
+#   run.sh install             only fetch the programs, which needs no VENV yet
 #   run.sh up | down           keep a test bed alive while you work
 #   run.sh test [PYTEST_ARGS]  test on it
 #   run.sh exec COMMAND...     look into it, as with: run.sh exec squeue
@@ -42,6 +43,7 @@ flock -n 9 || { echo "Waiting for another run that uses $W."; flock 9; }
 
 case ${1:-} in
 up) trap down EXIT; up; trap - EXIT ;;
+install) "$HERE/install.sh" programs 9>&- ;;
 down) down ;;
 test) shift; "$HERE/install.sh" 9>&-; run_tests "$@" ;;
 *) trap down EXIT; up; run_tests "$@" ;;

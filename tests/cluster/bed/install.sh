@@ -38,5 +38,5 @@ start conda_packages; conda=$!
 trap 'wait $conda' EXIT
 start debian_packages; wait $!
 start root_file_system; wait $!
-unshare --mount "$BED/images.sh"
+[ "${1:-}" = programs ] || unshare --mount "$BED/images.sh"
 wait $conda
