@@ -39,7 +39,7 @@ def lora_default(scratch: Path) -> dict[str, Any]:
 
 
 def lora_tuned(scratch: Path) -> dict[str, Any]:
-    """All use bf16 where the CPU has instructions for it. Padded batches and TRL's packs were slower than these."""
+    """All use bf16 where the CPU has instructions for it."""
     exercise, has = _exercise(scratch), torch.cpu.get_capabilities()
     is_narrow = any(has.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     model = {"dtype": "bfloat16", "attn_implementation": "eager"} if is_narrow else {"dtype": "float32"}
