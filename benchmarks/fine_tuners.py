@@ -20,7 +20,7 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.compare import ROUNDS, compare
-from tests.ranks import be_rank, free_port, new_attempt
+from tests.ranks import be_rank, new_attempt
 from trainlane import console, host
 from trainlane.data.shards.format import MANIFEST, Manifest
 from trainlane.node.torchrun import environment
@@ -69,7 +69,7 @@ def _wait_after_epochs(pipe: Connection, steps: int) -> None:
 
 
 def _ours(attempt: Path, steps: int, pipe: Connection) -> None:
-    be_rank(attempt, 0, 1, free_port(), lambda *_: _wait_after_epochs(pipe, steps))
+    be_rank(attempt, 0, 1, host.free_port(), lambda *_: _wait_after_epochs(pipe, steps))
 
 
 def _peer_options(exercise: Exercise, options: dict[str, Any]) -> dict[str, Any]:

@@ -1,21 +1,19 @@
 """A whole pipeline of one step, beside a torchrun job that does nothing but join its two nodes."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 from benchmarks.compare import compare
+from trainlane import host
 
 _EMPTY = "import torch.distributed as dist\n\ndist.init_process_group('gloo')\ndist.destroy_process_group()\n"
 
 
 def _empty_job(script: Path) -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = host.free_port()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     nodes = [

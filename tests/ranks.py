@@ -3,12 +3,12 @@ so a job takes a second instead of twenty."""
 
 import multiprocessing
 import os
-import socket
 import time
 from dataclasses import dataclass
 
 from safetensors.torch import load_file
 
+from trainlane.host import free_port
 from trainlane.settings import load
 from trainlane.stages import continuation, download, shard
 from trainlane.stages.locate import locate
@@ -18,12 +18,6 @@ from trainlane.workspace.records import Failure, JobSpec, Lease, Outcome
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preload"])
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def be_rank(path, rank, size, port, hook):

@@ -18,6 +18,7 @@ from tests import samples, tiny_models
 from tests.command import finish, result
 from trainlane.compat import convert, flags, job, nodes, translate
 from trainlane.errors import InputError
+from trainlane.host import free_port
 from trainlane.workspace import Workspace
 from trainlane.workspace.records import Failure, Outcome
 
@@ -35,12 +36,6 @@ def finish_all(running, code=0):
     finally:
         for process in running:
             process.terminate()
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def cifar_batches(folder, names=(b"cat", b"dog")):

@@ -1,4 +1,6 @@
 import contextlib
+import json
+import re
 
 import pytest
 from hypothesis import given
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from tests.command import ROOT
 from trainlane.errors import InputError
 from trainlane.settings import Settings, dump, load, reference, shipped_recipes
-from trainlane.settings.text import join_overrides, parse_override, split_overrides
+from trainlane.settings.text import Plain, parse_override, split_overrides
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
@@ -127,6 +129,12 @@ def test_a_forms_text_is_cut_at_keys():
     assert list(split_overrides(text)) == ["a.b=1", "c=[x, y=2]", "d='e f=g'", "h=/my data/x", "i={j: 'k]',\n l: 2}"]
 
 
+def as_typed_in_a_form(item):
+    key, value = parse_override(item)
+    needs_quotes = isinstance(value, Plain) and re.search(r"[\s\"'\[\]{}]", value)
+    return f"{key}={json.dumps(value)}" if needs_quotes else item
+
+
 @given(st.lists(st.text("ab =[]{}'\"#\n\\é\x85😀", max_size=12), max_size=4))
 def test_any_override_survives_the_run_form(values):
     items = [f"key{number}={value}" for number, value in enumerate(values)]
@@ -134,7 +142,8 @@ def test_any_override_survives_the_run_form(values):
         expected = [parse_override(item) for item in items]
     except InputError:
         return
-    assert [parse_override(item) for item in split_overrides(join_overrides(items))] == expected
+    text = "\n".join(map(as_typed_in_a_form, items))
+    assert [parse_override(item) for item in split_overrides(text)] == expected
 
 
 def test_the_reference_page_is_current():

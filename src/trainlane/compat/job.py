@@ -22,7 +22,7 @@ from trainlane.stages.pointers import Downloads
 from trainlane.stages.step import claim
 from trainlane.tasks import ask
 from trainlane.workspace import AttemptFolder, Workspace
-from trainlane.workspace.files import key_of, write_text
+from trainlane.workspace.files import key_of, refresh, write_text
 from trainlane.workspace.records import STOPPED_EARLY, DatasetUse, Failure, JobSpec, Lease, Outcome, Plan
 
 _CLASSIC = "trainlane.tasks.classic:Classic"
@@ -161,8 +161,6 @@ def exit_code(attempt: AttemptFolder, code: int) -> int:
 
 
 def check_shared(attempt: AttemptFolder, name: str) -> None:
-    for folder in reversed([attempt.path, *attempt.path.parents[:4]]):
-        with contextlib.suppress(OSError):
-            any(folder.iterdir())  # NFS may remember that a name was missing until its folder is read
+    refresh(attempt.path, 4)
     if not attempt.spec.exists():
         raise InputError(f"This node cannot see {attempt.path}. Give {name} a folder that all nodes share.")

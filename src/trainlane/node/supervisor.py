@@ -14,6 +14,7 @@ from trainlane.node.observer import Observer
 from trainlane.node.torchrun import Torchrun, describe_exit, environment
 from trainlane.settings import Settings
 from trainlane.workspace import AttemptFolder
+from trainlane.workspace.files import refresh
 from trainlane.workspace.layout import SHARED_HOST
 from trainlane.workspace.records import STOPPED_EARLY, Beat, Cause, Failure, JobSpec, Lease, Outcome
 
@@ -31,9 +32,7 @@ class Supervisor:
     def __init__(self, attempt: AttemptFolder) -> None:
         self._attempt = attempt
         self._node = int(os.environ.get("PET_NODE_RANK", 0))
-        for folder in reversed([attempt.path, *attempt.path.parents[:3]]):
-            with contextlib.suppress(OSError):
-                any(folder.iterdir())  # NFS may remember that a name was missing until its folder is read
+        refresh(attempt.path, 3)
         spec = JobSpec.find(attempt.spec)
         if spec is None:
             where = f"node {self._node} ({socket.gethostname()})"

@@ -1,10 +1,10 @@
 """A published version's model card, with the front matter that the Hugging Face Hub reads."""
 
 import re
-import time
 
 import yaml
 
+from trainlane.report.words import moment
 from trainlane.settings import Settings, dump
 from trainlane.settings.fields import IMAGE, TEXT
 from trainlane.workspace.models import PROVENANCE, Provenance
@@ -30,7 +30,7 @@ def model_card(name: str, version: str, made: Provenance) -> str:
         "Model": _code(settings.model.name),
         "Data": f"{_code(settings.data.source)}, digest {_code(made.dataset_digest)}",
         "Run": f"{_code(made.run)}, {made.steps:,} steps",
-        "Published": f"{time.strftime('%Y-%m-%d %H:%M UTC', time.gmtime(made.time))} by Trainlane {made.trainlane}",
+        "Published": f"{moment(made.time)} by Trainlane {made.trainlane}",
         "Gate": made.verdict.reason,
         "Replaces": made.replaces or "nothing",
     }

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 
 from trainlane import console
 from trainlane.report import words
@@ -17,10 +16,6 @@ _LOG_BYTES = 12_000
 _LOG_LINES = 40
 
 
-def moment(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds))
-
-
 def attempts(facts: Facts) -> Table:
     rows = []
     for attempt in facts.attempts:
@@ -30,7 +25,7 @@ def attempts(facts: Facts) -> Table:
         rows.append(
             [
                 attempt.name + " (the published model)" * bool(spec and spec.model),
-                moment(attempt.started),
+                words.moment(attempt.started),
                 words.duration(attempt.ended - attempt.started) if attempt.ended else "",
                 str(attempt.world_size),
                 nccl_log.summarize(transports)[0] if transports else "",

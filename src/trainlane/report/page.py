@@ -38,7 +38,7 @@ def _subtitle(facts: Facts) -> list[str]:
         settings.get("train.script") or settings.get("model.name"),
         settings.get("data.source"),
         f"{console.count(nodes, 'node')} x {each}",
-        facts.attempts and history.moment(facts.attempts[0].started),
+        facts.attempts and words.moment(facts.attempts[0].started),
     ]
     return [str(part) for part in parts if part]
 

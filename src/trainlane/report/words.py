@@ -1,6 +1,7 @@
 """Figures and foreign text as the report shows them."""
 
 import re
+import time
 from dataclasses import dataclass
 
 from trainlane.workspace.observations import Level
@@ -57,6 +58,10 @@ def duration(seconds: float) -> str:
         return f"{seconds:.{1 if seconds < 10 else 0}f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds))
 
 
 def setting_text(value: object) -> str:

@@ -123,14 +123,3 @@ def parse_override(item: str) -> tuple[str, Any]:
     if _QUOTED.fullmatch(value) or (value[:1] + value[-1:] in ("[]", "{}") and not is_template):
         return key, parse_yaml(value, f"The value of {key}")
     return key, None if value in ("", "null") else Plain(value)
-
-
-def join_overrides(items: list[str]) -> str:
-    """The text that `split_overrides` cuts back into these items."""
-    lines = []
-    for item in items:
-        key, value = parse_override(item)
-        if isinstance(value, Plain) and not re.fullmatch(r"[^\s\"'\[\]{}]*", value):
-            item = f"{key}={json.dumps(value)}"
-        lines.append(item)
-    return "\n".join(lines)

@@ -41,8 +41,8 @@ def promote(ticket: str, data: DatasetPointer, trained: ModelPointer) -> None:
 
 
 def _amend(run: RunFolder, **changes: object) -> None:
-    kept = {name: getattr(Result.load(run.result), name) for name in ("dataset", "model", "evaluation")}
-    results.write(run, **kept, **changes)
+    kept = Result.load(run.result)
+    results.write(run, dataset=kept.dataset, model=kept.model, evaluation=kept.evaluation, **changes)
 
 
 def _judge_and_publish(current: Step, data: DatasetPointer, trained: ModelPointer) -> Verdict:

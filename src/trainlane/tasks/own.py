@@ -16,6 +16,7 @@ from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.tasks.base import Batch, Context, Seeds, Totals
 from trainlane.tasks.batches import batches_for
+from trainlane.tasks.norms import statistics_for
 
 _SIZE = "cpu_samples"
 
@@ -73,12 +74,9 @@ class Adapted:
         return self._batches.collate(samples, seeds) | {_SIZE: torch.tensor(len(samples))}
 
     def _score(self, model: nn.Module, batch: Batch) -> Mapping[str, Any]:
-        # One sample has no batch statistics. This also keeps the loop's stand-in batches from leaving a trace.
-        modules = model.modules() if batch[_SIZE] == 1 else ()
-        norms = [norm.eval() for norm in modules if isinstance(norm, nn.modules.batchnorm._BatchNorm) and norm.training]
-        sums = self._task.score(model, self._batches.finish({name: batch[name] for name in batch if name != _SIZE}))
-        for norm in norms:
-            norm.train()
+        with statistics_for(model, int(batch[_SIZE])):
+            given = self._batches.finish({name: batch[name] for name in batch if name != _SIZE})
+            sums = self._task.score(model, given)
         if not isinstance(sums, Mapping) or "count" not in sums or getattr(sums.get("loss"), "ndim", None) != 0:
             raise InputError(
                 f"{self._name}.score should return a dict with 'loss', a tensor that holds the batch's sum, "

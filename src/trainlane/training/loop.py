@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import psutil
 import torch
 import torch.distributed as dist
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from trainlane import console
 from trainlane.errors import TrainlaneError
 from trainlane.settings.sections.train import Train
 from trainlane.tasks.base import Task, Watching
+from trainlane.tasks.norms import batch_norms
 from trainlane.training import optim
 from trainlane.training.checkpoints import Checkpoints
 from trainlane.training.evaluation import evaluate
@@ -58,8 +58,7 @@ class Loop:
         self._stopwatch = Stopwatch(attempt, world, parallel.model, task.unit)
         self._side_stream = torch.cuda.Stream() if world.device.type == "cuda" else None
         self._tally = _Tally()
-        norms = [module for module in parallel.model.modules() if isinstance(module, _BatchNorm)]
-        self._statistics = [buffer for norm in norms for buffer in norm.buffers()]
+        self._statistics = [buffer for norm in batch_norms(parallel.model) for buffer in norm.buffers()]
         self._progress = console.Progress("training", self.total)
         self._log: MetricsLog | None = None  # only rank 0 reports
 

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from trainlane.tasks.norms import batch_norms
 from trainlane.training.parallel import Parallel
 
 # Up to this many gradients are kept whole between a step's passes. More would undo the sharding.
@@ -45,10 +46,8 @@ class Sharded(Parallel):
             mesh = init_device_mesh(world.device.type, (world.size,), mesh_dim_names=("shard",))
         self._sharers = mesh.get_group("shard")
         # Weights travel in the narrow type, unless BatchNorm needs them in that of its statistics.
-        has_statistics = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in self.model.modules())
-        precision = MixedPrecisionPolicy(
-            None if has_statistics else world.dtype, torch.float32, cast_forward_inputs=False
-        )
+        travelling = None if batch_norms(self.model) else world.dtype
+        precision = MixedPrecisionPolicy(travelling, torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if train.cpu_offload else OffloadPolicy()
         # Weights that are mapped from a file take no memory until they are cast, so only one block is ever whole.
         for module in (*_blocks(self.model), self._plain):

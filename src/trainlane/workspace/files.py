@@ -33,6 +33,13 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def refresh(folder: Path, levels: int) -> None:
+    """NFS may remember that a name was missing until its folder is read. So read this one, and some above it."""
+    for place in reversed([folder, *folder.parents[:levels]]):
+        with contextlib.suppress(OSError):
+            any(place.iterdir())
+
+
 def seal(folder: Path) -> None:
     """Flush what a library wrote, and undo the private mode that some give their files."""
     for path in folder.rglob("*"):
@@ -95,17 +102,15 @@ def lock(path: Path) -> FileLock:
 
 
 @contextlib.contextmanager
-def exclusive(target: Path, purpose: str) -> Iterator[bool]:
-    """Be the only process that works on `target`. Yields whether another had to finish first."""
+def exclusive(target: Path, purpose: str) -> Iterator[None]:
+    """Be the only process that works on `target`."""
     guard = lock(target.parent / ".locks" / target.name)
-    waited = False
     try:
         guard.acquire(timeout=0)
     except Timeout:
         console.note(f"waiting for another run that is {purpose}")
         guard.acquire()
-        waited = True
     try:
-        yield waited
+        yield
     finally:
         guard.release()

@@ -1,7 +1,5 @@
 """Image classification as a `Task`."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +18,7 @@ from trainlane.tasks.base import Batch, Context, Seeds, Totals
 from trainlane.tasks.image import models
 from trainlane.tasks.image.batches import Batcher
 from trainlane.tasks.image.transforms import Normalise, Preprocessing
+from trainlane.tasks.norms import statistics_for
 from trainlane.workspace.records import Record
 
 _MAX_MATRIX_CLASSES = 1000
@@ -37,17 +36,6 @@ class Config(Record):
     def create(self) -> nn.Module:
         shape = self.preprocessing
         return models.create(self.model, shape.channels, len(self.classes), shape.size, pretrained=self.pretrained)
-
-
-@contextlib.contextmanager
-def _stored_statistics(model: nn.Module) -> Iterator[None]:
-    """Have BatchNorm use its running statistics, and leave them alone."""
-    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d) and module.training]
-    for norm in norms:
-        norm.eval()
-    yield
-    for norm in norms:
-        norm.train()
 
 
 def _load(folder: Path) -> tuple[Config, nn.Module]:
@@ -95,8 +83,7 @@ class ImageClassification:
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
         labels = batch["labels"]
-        # One image has no batch statistics. This also keeps the loop's stand-in batches from leaving a trace.
-        with _stored_statistics(model) if len(labels) == 1 else contextlib.nullcontext():
+        with statistics_for(model, len(labels)):
             logits = model(self.normalise(batch["pixels"]))
         smoothing = self._context.settings.train.label_smoothing
         return functional.cross_entropy(logits.float(), labels, reduction="sum", label_smoothing=smoothing), len(labels)
