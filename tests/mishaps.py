@@ -7,6 +7,7 @@ import sys
 import time
 from functools import partial
 
+from trainlane import host
 from trainlane.training.monitor import Monitor
 from trainlane.workspace.records import Failure
 
@@ -63,6 +64,37 @@ def crash(*_):
     raise ZeroDivisionError("division by zero")
 
 
+def time_out(monitor, attempt):
+    import torch
+
+    raise torch.distributed.DistBackendError("Watchdog caught collective operation timeout")
+
+
+def run_out_of_memory(monitor, attempt):
+    """Only once three others have failed, so that the first error is not the cause."""
+    import torch
+
+    while len(attempt.failures()) < 3:
+        time.sleep(0.02)
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+def under_a_quota(root, attempt, rank):
+    """Have 64 cores and the cgroup under `root`, and note there the threads for arithmetic and for loading."""
+    import torch
+
+    from trainlane.training.loader import Loader
+
+    os.sched_getaffinity, os.cpu_count = lambda _: range(64), lambda: 64
+    host.cpu_count, serve = partial(host.cpu_count, root), Loader.steps
+
+    def noting(self, steps):
+        (root / "threads").write_text(f"{torch.get_num_threads()} {self._world.loader_threads}")
+        return serve(self, steps)
+
+    Loader.steps = noting
+
+
 def _at_file(text, count, which, attempt, rank):
     left = [count]
 
@@ -94,11 +126,12 @@ def note_samples(attempt, rank):
         enter(self, phase, **options)
 
     def collating(self, samples, seeds):
-        return collate(self, samples, seeds) | {"cpu_ids": torch.tensor([] if seeds is None else samples.ids.tolist())}
+        ids = [-1] * len(samples) if seeds is None else samples.ids.tolist()  # without seeds, nothing is learnt
+        return collate(self, samples, seeds) | {"cpu_ids": torch.tensor(ids)}
 
     def noting(self, model, batch):
         with (attempt.path / f"samples-{rank}.jsonl").open("a") as file:
-            print(json.dumps([now["step"], batch["cpu_ids"].tolist()]), file=file)
+            print(json.dumps([now["step"], [n for n in batch["cpu_ids"].tolist() if n >= 0]]), file=file)
         return loss(self, model, batch)
 
     Monitor.enter, Task.collate, Task.loss = entering, collating, noting

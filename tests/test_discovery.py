@@ -1,5 +1,8 @@
 """From a node's sysfs to its variables, in each mode of attachment and each band of NCCL versions."""
 
+import errno
+from pathlib import Path
+
 import pytest
 
 from tests.sysfs_trees import Tree
@@ -62,6 +65,21 @@ def test_infiniband_needs_neither_a_gid_nor_an_interface_on_each_port(tree, nccl
 def test_each_pod_works_out_its_own_index(tmp_path):
     pods = [Tree(tmp_path / str(n)).roce("net1", "mlx5_0", f"10.1.0.{n}", mode="macvlan", first=n) for n in (2, 4)]
     assert [fabric(pod, MIDDLE).variables[GID] for pod in pods] == ["5", "7"]
+
+
+def test_slots_whose_reads_raise_einval_are_passed_over(tree, monkeypatch):
+    tree.roce("net1", "mlx5_0", "10.1.0.2", mode="macvlan", first=4)
+    read_text = Path.read_text
+
+    def read(path, **options):
+        if path.match("gid_attrs/*/[0-3]") or path.match("gids/[0-3]"):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return read_text(path, **options)
+
+    monkeypatch.setattr(Path, "read_text", read)
+    old, new = fabric(tree, MIDDLE), fabric(tree, NEW)
+    assert [port.gid_index for port in (*old.ports, *new.ports)] == [7, 7]
+    assert old.variables[GID] == "7" and GID not in new.variables
 
 
 def test_nics_that_disagree_on_the_index_are_left_out_only_where_nccl_needs_one(tree):

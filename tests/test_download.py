@@ -1,5 +1,6 @@
 import hashlib
 import io
+import json
 import os
 import tarfile
 import zipfile
@@ -50,11 +51,26 @@ def test_concurrent_commands_share_one_transfer(space, web, digits):
     assert len(folders) == len(web.transfers) == 1
 
 
-def test_a_bad_mirror_is_passed_over(space, web):
+def test_concurrent_commands_fetch_each_listed_file_once(space, web, digits):
+    web.delay, files = 0.4, samples.files_of(digits)
+    for name, content in files.items():
+        web.put(f"/set/{name}", content)
+    digests = json.dumps({name: hashlib.sha256(content).hexdigest() for name, content in files.items()})
+    given = [f"data.source={web.url}/set", f"data.sha256={digests}", "--workspace", space.root]
+    running = [command.start("prepare", "quickstart", *given) for _ in range(4)]
+    assert len({command.finish(process).stdout.splitlines()[-1] for process in running}) == 1
+    assert sorted(path for _, path, _ in web.requests) == [f"/set/{name}" for name in files]
+    assert [samples.files_of(folder) for folder in published(space)] == [files]
+
+
+def test_a_bad_mirror_is_passed_over(space, web, capsys):
     mirrors = [web.put("/wrong.tgz", ARCHIVE[:-1] + b"x"), web.put("/good.tgz", ARCHIVE)]
     source = fetch(web.put("/page.tgz", PAGE), space, DIGEST, mirrors)
     assert samples.files_of(source.path) == FILES
     assert published(space) == [source.path]
+    said = "".join(capsys.readouterr())
+    assert "page.tgz: it sent an HTML page" in said and "wrong.tgz: wrong checksum" in said
+    assert not {PAGE, web.files["/wrong.tgz"]} & set(samples.files_of(space.root).values())
 
 
 def test_one_error_lists_every_mirror_after_bounded_tries(space, web):

@@ -49,10 +49,12 @@ def slow(event, given):
     if event == "os.rename" and str(given[0]).endswith("train-1.partial"):
         time.sleep(45)
 sys.addaudithook(slow)"""
-    run, command = space.run("run"), long_run(in_ranks(tmp_path, slow), "cluster.max_restarts=0")
+    run = space.run("run")
+    command = long_run(in_ranks(tmp_path, slow), "cluster.grace_seconds=120", "cluster.max_restarts=0")
     wait_for(run.metric_rows)
     processes(space, "trainlane.node", PET_NODE_RANK=1)[0].send_signal(signal.SIGTERM)
     saved = wait_for(run.checkpoint_steps)[0]
+    assert {path.name for path in run.checkpoint(saved).glob("*.distcp")} == {"__0_0.distcp", "__1_0.distcp"}
     wait_for(lambda: run.metric_rows()[-1]["step"] > saved)
     stopped = trainlane("stop", "run", "--workspace", space.root).stdout
     assert "Stopped by `trainlane stop`" in finish(command, 1).stderr and not processes(space)

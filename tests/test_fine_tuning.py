@@ -7,6 +7,8 @@ import math
 import os
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests import tiny_models
 from tests.ranks import job, largest_difference, without_dropout
 from trainlane.errors import InputError
+from trainlane.tasks.causal_lm.network import Network
 from trainlane.tasks.causal_lm.task import CausalLanguageModelling
 
 FSDP = "train.parallelism=fsdp"
@@ -94,14 +97,31 @@ def test_one_process_ddp_and_fsdp_agree(tune, model, method):
     assert "unpacked" not in one.log and "computed whole" not in one.log
 
 
+def noting_targets(attempt, rank):
+    loss = CausalLanguageModelling.loss
+
+    def noting(self, model, batch):
+        (attempt.path / f"targets-{rank}.json").write_text(json.dumps(batch["targets"].tolist()))
+        return loss(self, model, batch)
+
+    CausalLanguageModelling.loss = noting
+
+
+def last_targets(ran, rank=0):
+    return json.loads((ran.attempt.path / f"targets-{rank}.json").read_text())
+
+
 def test_a_rank_counts_by_its_target_tokens(tune, tmp_path):
     rows = [{"input_ids": [5, 6], "labels": [-100, 6]}, {"input_ids": list(range(10, 111))}]
     for split in ("train", "test"):
         tiny_models.write_rows(tmp_path / f"uneven/{split}.jsonl", rows)
     common = [*PLAIN, f"data.source={tmp_path / 'uneven'}", "data.max_seq_length=101", "train.global_batch_size=2"]
-    one = tune("one", *common).weights
+    one = tune("one", *common)
     for name in ("ddp", "fsdp"):
-        assert largest_difference(one, tune(name, *common, f"train.parallelism={name}", ranks=2).weights) < 1e-5
+        two = tune(name, *common, f"train.parallelism={name}", ranks=2, hook=noting_targets)
+        assert [len(last_targets(two, rank)) for rank in range(2)] == [1, 100]
+        assert largest_difference(one.weights, two.weights) < 1e-5
+        assert two.attempt.run.metric_rows()[-1]["loss"] == pytest.approx(one.attempt.run.metric_rows()[-1]["loss"])
 
 
 def test_added_tokens_need_embeddings_and_stay_out_of_the_adapter(tune, tmp_path):
@@ -135,6 +155,46 @@ def test_an_image_model_can_be_sharded_too(space, digits):
     common = [f"data.source={digits}", "train.optimizer=sgd", "train.max_steps=2"]
     whole = job(space, "ddp", *common, ranks=2, hook=without_dropout).weights
     assert largest_difference(whole, job(space, "fsdp", *common, FSDP, ranks=2, hook=without_dropout).weights) < 1e-5
+
+
+PROBE = list(range(10, 30))
+STOCK_LOAD = f"""
+import sys, torch
+from peft import AutoPeftModelForCausalLM
+model = AutoPeftModelForCausalLM.from_pretrained(sys.argv[1])
+torch.save(model(input_ids=torch.tensor([{PROBE}])).logits.detach(), sys.argv[2])
+assert "trainlane" not in sys.modules
+"""
+
+
+def noting_logits(attempt, rank):
+    """Of the model that was trained, while it is still sharded."""
+    from trainlane.training.parallel import Parallel
+
+    whole_state = Parallel.whole_state
+
+    @torch.no_grad()
+    def noting(self):
+        state = whole_state(self)
+        self.model._set_packs(False)
+        logits = self(lambda network, batch: network.model(**batch).logits, {"input_ids": torch.tensor([PROBE])})
+        torch.save(logits, attempt.path / f"logits-{rank}.pt")
+        return state
+
+    Parallel.whole_state = noting
+
+
+def test_stock_peft_in_a_new_process_gives_the_logits_of_the_sharded_model(tune, models, tmp_path):
+    trained = tune("run", FSDP, "train.max_steps=3", "train.learning_rate=2e-2", ranks=2, hook=noting_logits)
+    base = AutoModelForCausalLM.from_pretrained(models["llama"])
+    for name, weight in trained.weights.items():
+        layer, _, matrix = name.removeprefix("base_model.model.").partition(".lora_")
+        outputs, inputs = base.get_submodule(layer).weight.shape
+        assert weight.shape == {"A.weight": (8, inputs), "B.weight": (outputs, 8)}[matrix] and weight.any()
+    subprocess.run([sys.executable, "-c", STOCK_LOAD, trained.attempt.run.model, tmp_path / "stock.pt"], check=True)
+    logits = torch.load(trained.attempt.path / "logits-0.pt")
+    torch.testing.assert_close(torch.load(tmp_path / "stock.pt"), logits)
+    assert (base(input_ids=torch.tensor([PROBE])).logits - logits).abs().max() > 0.01
 
 
 def test_stock_libraries_load_what_fsdp_exports_and_measure_the_same(tune, models, rows):
@@ -180,7 +240,7 @@ def test_the_loss_falls_with(tune, model, options, ranks):
 
 
 @pytest.mark.parametrize(("model", "template"), [("llama", tiny_models.CHAT_TEMPLATE), ("gpt2", "")])
-def test_four_overfitted_rows_generate_and_stop(tune, tmp_path, model, template):
+def test_four_overfitted_rows_generate_and_stop(tune, tmp_path, monkeypatch, models, model, template):
     answers = {
         "fox?": "The quick brown fox",
         "dog?": "lazy",
@@ -194,10 +254,18 @@ def test_four_overfitted_rows_generate_and_stop(tune, tmp_path, model, template)
     (tmp_path / "chat.jinja").write_text(template)
     common = [f"data.source={tmp_path / 'four'}", "data.max_seq_length=200", "model.method=full", "train.max_steps=80"]
     common += ["train.learning_rate=1e-2", "train.eval_epochs=0", "train.save_epochs=0"]
-    trained = tune("run", *common, *[f"data.chat_template={tmp_path / 'chat.jinja'}"] * bool(template), model=model)
+    common += [f"data.chat_template={tmp_path / 'chat.jinja'}"] * bool(template)
+    trained = tune("run", *common, model=model, hook=noting_targets)
     assert trained.outcome.finished
+    tokenizer = AutoTokenizer.from_pretrained(models[model])
+    assert tokenizer.pad_token == tokenizer.eos_token == tiny_models.END
+    learnt = tokenizer.decode(last_targets(trained)).split(tiny_models.END)
+    assert sorted(learnt) == sorted([*answers.values(), ""])  # one end token a row, and no padding
+    made, generate = [], Network.generate
+    monkeypatch.setattr(Network, "generate", lambda *given: made.extend(generate(*given)) or made[-1:])
     predicted = CausalLanguageModelling.predict(trained.attempt.run.model, list(answers))
     assert {answer["input"]: answer["output"] for answer in predicted} == answers
+    assert tokenizer.batch_decode(made) == list(answers.values())  # with special tokens, which a prediction hides
 
 
 def test_an_adapter_finds_its_base_in_a_moved_workspace(tune, space, models, tmp_path):

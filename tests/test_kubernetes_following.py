@@ -1,6 +1,7 @@
 """Following a job through a mock API server, on a clock that the test turns."""
 
 import base64
+import itertools
 import re
 import time
 
@@ -109,6 +110,23 @@ def test_passing_faults_and_a_rotated_token_are_ridden_out(server, space, clock,
     assert [query for method, _, query in server.requests if method == "POST"] == [{"fieldValidation": "Strict"}] * 3
 
 
+def test_a_failing_server_is_asked_less_and_less_often(server, space, clock, monkeypatch):
+    run, times, request = Run(server, space), [], api.Api.request
+
+    def timed(*arguments, **query):
+        if server.faults:
+            times.append(clock.now)
+        return request(*arguments, **query)
+
+    monkeypatch.setattr(api.Api, "request", timed)
+    clock.at(2, run.pods, RUNNING)
+    clock.at(5, server.faults.extend, [429, 503, "reset", 429, 503])
+    clock.at(60, run.succeed)
+    run.follow()
+    pauses = [later - earlier for earlier, later in itertools.pairwise(times)]
+    assert len(pauses) == 4 and all(0 < 1.5 * earlier < later for earlier, later in itertools.pairwise(pauses))
+
+
 def test_a_restarted_step_attaches_and_starts_no_second_job(server, space, clock, monkeypatch, capsys):
     run = Run(server, space)
 
@@ -201,6 +219,20 @@ def test_an_hour_in_a_queue_and_a_pull_of_twelve_minutes_are_no_failures(server,
     ]
 
 
+def test_a_queue_is_shown_at_once_and_the_deadline_runs_from_admission(server, space, clock, capsys):
+    run, shown = Run(server, space, "queue=research", "start_seconds=20"), []
+
+    def suspend(value):
+        server.jobs[run.job.name]["spec"]["runPolicy"]["suspend"] = value
+
+    clock.at(0.5, suspend, True)
+    clock.at(2, lambda: shown.append(capsys.readouterr().out))
+    clock.at(40, suspend, False)
+    clock.at(40, run.pods, CREATING)
+    assert "cluster.start_seconds=20" in run.error() and 58 < clock.now < 65
+    assert "waiting: queued in research" in shown[0]
+
+
 def test_only_events_of_this_job_explain_why_it_has_no_pods(server, space, clock, capsys):
     run = Run(server, space)
     server.warn(run.job.name, "FailedCreatePod", "forbidden: an earlier namesake", created="2030-01-01T00:00:00Z")
@@ -238,8 +270,13 @@ def test_a_container_that_was_restarted_is_judged_by_its_first_end_and_log(serve
     first = {"restartCount": 1, "lastState": {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}}
     server.logs["worker-2", True] = "the first container's log"
     clock.at(0.5, run.pods, RUNNING)
+    for rank in range(3):
+        timeout = Failure(cause="peer", message="timed out", node=rank, rank=rank, time=1)
+        clock.at(2, timeout.leave, run.attempt.rank_failure(rank))
     clock.at(3, server.set_pod, 3, {"containerStatuses": [status | first]})
-    assert "Node 3 (worker-2 on machine-3) ran out of memory on the host" in run.error() and clock.now < 15
+    error = run.error()
+    assert "Node 3 (worker-2 on machine-3) ran out of memory on the host" in error and clock.now < 15
+    assert "timed out" not in error
     assert run.attempt.log(3).read_text() == "the first container's log"
 
 

@@ -2,17 +2,21 @@
 
 import json
 import re
+import shutil
 import signal
 
 import pytest
 import yaml
 from PIL import Image
 
-from tests import samples
+from tests import samples, steps
 from tests.command import finish, processes, result, start, trainlane, wait_for
+from trainlane.client.cleaning import clean
 from trainlane.pipelines import COMPILED, train
 from trainlane.stages.evaluate import scores
 from trainlane.workspace import Workspace
+
+SMALL = ["model.name=mnist-cnn", "train.max_steps=1"]
 
 
 def test_the_committed_pipeline_is_current(tmp_path):
@@ -26,6 +30,32 @@ def test_no_step_is_cached_or_installs_anything_and_every_parameter_is_described
     assert not any(task["cachingOptions"] for task in root["dag"]["tasks"].values())
     assert all(parameter["description"] for parameter in root["inputDefinitions"]["parameters"].values())
     assert "pip install" not in COMPILED.read_text()
+
+
+def test_data_is_rebuilt_on_an_emptied_volume_and_when_one_file_changes(space, tmp_path):
+    source = samples.idx_folder(tmp_path / "in", zipped=False)
+
+    def data_of(name):
+        return steps.run(space, name, f"data.source={source}", *SMALL).result.dataset
+
+    first = data_of("first")
+    shutil.rmtree(space.root)
+    rebuilt, unchanged = data_of("first"), data_of("unchanged")
+    (source / "train-labels-idx1-ubyte").write_bytes(samples.idx_bytes((samples.pictures(103)[1] + 1) % 4))
+    changed = data_of("changed")
+    assert [data.reused for data in (first, rebuilt, unchanged, changed)] == [False, False, True, False]
+    assert first.path == rebuilt.path == unchanged.path != changed.path
+
+
+def test_a_run_follows_a_clean_up_and_ranks_ask_the_server_nothing(space, web, digits):
+    tasks = next(yaml.safe_load_all(COMPILED.read_text()))["root"]["dag"]["tasks"]
+    assert tasks.keys() == {"plan", "download", "shard", "train", "evaluate", "promote"}  # none makes a claim
+    given = [f"data.source={web.put('/digits.tgz', samples.tar_bytes(samples.files_of(digits)))}", *SMALL]
+    first = steps.run(space, "first", *given)
+    assert [method for method, _, _ in web.requests] == ["GET"]
+    assert first.run.path in clean(lambda offered: True, days=0, workspace=space.root)
+    second = steps.run(space, "second", *given).result
+    assert second.status == "succeeded" and not second.dataset.reused
 
 
 def test_from_a_signed_url_to_a_prediction_on_two_by_two(tmp_path, web, digits):

@@ -1,14 +1,17 @@
 """Pre-flight on a node and among the ranks, and `trainlane doctor`. tests/fabric has it on separate hosts."""
 
+import ipaddress
 import json
 import os
 import re
 import resource
 import shutil
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import yaml
 
@@ -17,11 +20,12 @@ from tests.nccl_logs import TIMED_OUT, log
 from tests.ranks import job
 from tests.sysfs_trees import Tree
 from trainlane import client
-from trainlane.node import caches, gpus, libraries, preflight
+from trainlane.node import caches, gpus, libraries, preflight, supervisor, sysfs
 from trainlane.node.observer import Observer
 from trainlane.node.sysfs import Sysfs
 from trainlane.settings import load
 from trainlane.training import bandwidth
+from trainlane.workspace.layout import SHARED_HOST
 from trainlane.workspace.observations import Observations, Probe
 
 
@@ -90,6 +94,40 @@ def test_a_node_without_libibverbs_or_enough_gpus_fails_a_job_that_needs_them(ro
     assert "libibverbs" in found["rdma"] and "1 GPU for 2 processes" in found["accelerators"]
     assert "NCCL_DEBUG is WARN" in found["transport"]
     assert survey.environment["NCCL_IB_GID_INDEX"] == "3" and survey.expects_rdma
+
+
+def as_a_gpu_node(root, lack, attempt, rank):
+    """Become the node command, on a machine whose own /sys is this tree."""
+    del os.environ[SHARED_HOST], os.environ["GLOO_SOCKET_IFNAME"]
+    attempt.log(rank).unlink()  # or the node would take itself for a replacement
+    sysfs.SYS, Sysfs.__init__.__defaults__ = root.resolve(), (root,)
+    sysfs.live_addresses = lambda: {"net1": [ipaddress.ip_address("10.1.0.2")]}
+    psutil.net_if_stats = lambda: {"net1": SimpleNamespace(isup=True)}
+    gpus.find = lambda _: [gpus.Gpu("nvidia", "H100", "570", {})]
+    libraries.nccl_version, libraries.has_verbs = lambda _: (2, 26, 2), lambda: lack != "libibverbs"
+    preflight._raise_memlock = lambda: 8 << 20 if lack == "memlock" else resource.RLIM_INFINITY
+    preflight.text = lambda _: "Uid:\t1000\nCapEff:\t0000000000000000\nCapBnd:\t0000000000004000"
+    supervisor.Torchrun = lambda *_: os._exit(0)
+    os._exit(supervisor.Supervisor(attempt).run())
+
+
+@pytest.mark.parametrize(
+    ("lack", "words"),
+    [
+        ("nothing", []),
+        ("uverbs", ["/dev/infiniband/uverbs0"]),
+        ("libibverbs", ["libibverbs is missing"]),
+        ("link", ["is DOWN"]),
+        ("memlock", ["limited to 8 MiB", "IPC_LOCK is not effective", "LimitMEMLOCK=infinity"]),
+    ],
+)
+def test_a_node_that_lacks_a_piece_of_required_rdma_starts_no_rank(space, digits, tmp_path, lack, words):
+    port = {"granted": lack != "uverbs", "state": "1: DOWN" if lack == "link" else "4: ACTIVE"}
+    hook = partial(as_a_gpu_node, Tree(tmp_path).roce("net1", "mlx5_2", "10.1.0.2", **port).root, lack)
+    given = ["network.rdma=require", "network.interfaces=net1", "cluster.accelerator=nvidia", "monitor.interval=0"]
+    ran = job(space, "run", f"data.source={digits}", *given, hook=hook)
+    assert ran.codes == [1 if words else 0]
+    assert all(ran.failure.cause == "fatal" and word in ran.failure.message for word in words)
 
 
 def test_nccl_conf_counts_as_given(roce, tmp_path):

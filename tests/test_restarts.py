@@ -25,6 +25,7 @@ def test_the_group_restarts_together_whether_a_worker_or_the_master_is_lost(spac
     assert (first.cause, second.first_step, second.last_step, second.steps_lost) == ("lost", 5, 8, 3)
     assert third.cause == "finished" and ran.result.resumed_from_step == 5 and 0 < ran.result.useful_time_share < 1
     assert pauses == [1, 3]
+    assert "Node 0 was killed. Restart 2 of 3" in ran.said("warning")
     weights = [run.model / "model.safetensors" for run in (ran.run, steps.run(space, "straight", *settings).run)]
     assert weights[0].read_bytes() == weights[1].read_bytes()
 
@@ -38,6 +39,13 @@ def test_the_same_exception_at_the_same_step_is_not_tried_a_third_time(space, gi
     ran = steps.run(space, "run", *given[0], "cluster.nodes=2", hook=at_step(2, mishaps.crash, ranks=[1]), code=1)
     assert "Rank 1 on node 1" in ran.result.error and "in step 3: ZeroDivisionError" in ran.result.error
     assert [attempt.cause for attempt in ran.result.attempts] == ["error", "error"]
+
+
+def test_the_rank_that_ran_out_of_memory_is_named_and_the_timeouts_are_not(space, given):
+    hook = together(at_step(1, mishaps.time_out, ranks=[0, 1, 2]), at_step(1, mishaps.run_out_of_memory, ranks=[3]))
+    result = steps.run(space, "run", *given[0], "cluster.nodes=4", hook=hook, code=1).result
+    assert result.error.startswith("Rank 3 on node 3") and "ran out of GPU memory" in result.error
+    assert "Watchdog" not in result.error and len(result.attempts) == 1
 
 
 def test_preemption_loses_no_step_and_spends_no_restart(space, given):

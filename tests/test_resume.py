@@ -48,7 +48,8 @@ def test_saved_on_two_ranks_and_continued_on_three_and_on_one(space, digits):
     given = [f"data.source={digits}", *SMALL, "train.optimizer=sgd", "train.max_steps=14", "data.augment=crop-flip"]
     plain = together(without_dropout, mishaps.note_samples)
     straight = job(space, "straight", *given, ranks=2, hook=plain)
-    assert job(space, "moved", *given, ranks=2, hook=together(plain, at_step(4, mishaps.stop))).outcome.step == 5
+    first = job(space, "moved", *given, "train.workers=2", ranks=2, hook=together(plain, at_step(4, mishaps.stop)))
+    assert first.outcome.step == 5
     stopped = job(space, "moved", *given, "train.workers=3", ranks=3, hook=together(plain, at_step(9, mishaps.stop)))
     assert stopped.outcome.step == 10 and not stopped.outcome.finished
     last = job(space, "moved", *given, "train.workers=0", hook=plain)
@@ -61,7 +62,8 @@ def test_saved_on_two_ranks_and_continued_on_three_and_on_one(space, digits):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_moments_rate_and_scaler_come_back_bit_for_bit(space, digits, tmp_path, precision):
     given = [f"data.source={digits}", *SMALL, "train.log_steps=1", f"train.precision={precision}"]
-    job(space, "halves", *given, hook=at_step(4, mishaps.stop))
+    given += ["train.optimizer=adamw", "train.schedule=cosine"]
+    assert job(space, "halves", *given, hook=at_step(4, mishaps.stop)).outcome.step == 5
     states, rows, scalers = [], [], []
     for name in ("straight", "halves"):
         run = job(space, name, *given).attempt.run
@@ -120,6 +122,7 @@ def test_the_only_good_checkpoint_outlives_a_save_that_dies(space, given):
     assert space.run("run").checkpoint_steps() == [4]
     ran = job(space, "run", *given)
     assert "skipping the unfinished checkpoint" in ran.log and ran.attempt.run.checkpoint_steps() == [10]
+    assert "continuing from step 4" in ran.log
 
 
 def test_retention_keeps_the_last_few_and_the_best(space, tmp_path):

@@ -1,11 +1,13 @@
+import json
 import math
 
 import numpy as np
 import pytest
 import torch
 
-from tests import samples
+from tests import mishaps, samples
 from tests.ranks import job, largest_difference, without_dropout
+from trainlane.data.shards.format import MANIFEST, Manifest
 from trainlane.settings.sections.train import Train
 from trainlane.tasks.image.task import ImageClassification
 from trainlane.training import optim
@@ -32,6 +34,38 @@ def test_one_shard_serves_five_ranks_and_each_sample_is_evaluated_once(space, di
     assert five["samples"] == 31 and np.sum(five["confusion_matrix"], axis=1).tolist() == [8, 8, 8, 7]
     assert five["confusion_matrix"] == one["confusion_matrix"] and five["loss"] == pytest.approx(one["loss"], 1e-5)
     assert five["accuracy"] == np.trace(five["confusion_matrix"]) / 31
+
+
+def shards_of(samples):
+    """Each of these images takes four tar blocks, and two end a shard."""
+    return f"data.shard_size={samples * 2048 + 1024}"
+
+
+def shard_sizes(space):
+    (path,) = space.datasets.glob(f"*/{MANIFEST}")
+    return [shard.samples for shard in Manifest.load(path).splits["train"].shards]
+
+
+@pytest.mark.parametrize("shards", [[23], [10, 10, 3]])
+def test_with_fewer_shards_than_loader_workers_every_rank_takes_every_step(space, tmp_path, shards):
+    given = [f"data.source={samples.idx_folder(tmp_path / 'in', train=23)}", shards_of(shards[0]), *PLAIN]
+    ran = job(space, "run", *given, "train.batch_size=2", "train.workers=4", ranks=2, hook=mishaps.note_samples)
+    assert ran.outcome.finished and shard_sizes(space) == shards
+    for rank in range(2):
+        noted = map(json.loads, (ran.attempt.path / f"samples-{rank}.jsonl").read_text().splitlines())
+        assert [step for step, ids in noted if ids] == list(range(12))
+
+
+def test_four_ranks_split_seventeen_shards_anew_each_epoch_and_alike_for_one_seed(space, tmp_path):
+    given = [f"data.source={samples.idx_folder(tmp_path / 'in', train=83)}", shards_of(5), *PLAIN]
+    given += ["train.batch_size=7", "train.eval_epochs=0", "train.save_epochs=0"]
+    seen, again = (
+        mishaps.samples_by_step(job(space, name, *given, ranks=4, hook=mishaps.note_samples).attempt.run)
+        for name in ("first", "again")
+    )
+    assert len(shard_sizes(space)) == 17 and sorted(seen) == list(range(6)) and seen == again
+    first, second = ([sample for step in steps for sample in seen[step]] for steps in (range(3), range(3, 6)))
+    assert sorted(first) == sorted(second) == list(range(83)) and first != second
 
 
 @pytest.mark.parametrize("option", ["train.precision=bf16", "train.precision=fp16", "train.channels_last=false"])

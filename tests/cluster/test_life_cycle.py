@@ -34,6 +34,7 @@ def test_after_sigkill_the_nodes_stop_when_the_lease_ends(project, operator, wit
     assert run.folder.checkpoint_steps() and not project.processes("trainlane.training") and operator.jobs()
     project.api.delete(project.path("Pod", step.pod))  # which owns the job
     wait_for(operator.is_clear)
+    assert run.folder.checkpoint_steps()
 
 
 def test_a_run_outlives_the_deletion_of_a_worker_and_of_the_master(project, operator):
