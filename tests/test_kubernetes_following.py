@@ -381,3 +381,42 @@ def test_without_a_usable_kubeconfig_nothing_is_contacted(tmp_path, monkeypatch,
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
     with pytest.raises(InputError, match=r"No Kubernetes cluster is configured|config cannot be read"):
         api.Api()
+
+
+_TRACE = "rank 3: Traceback (most recent call last):\n  ...\ntorch.OutOfMemoryError: CUDA out of memory.\n"
+
+
+@pytest.mark.parametrize("message", ["", _TRACE], ids=["in the log", "in the termination message too"])
+def test_a_full_gpu_that_only_the_previous_log_tells_of_is_named_with_its_rank(server, space, clock, message):
+    run = Run(server, space, "nodes=2", "procs_per_node=2")
+    (status,) = RUNNING["containerStatuses"]
+    first = {"restartCount": 1, "lastState": {"terminated": {"exitCode": 1, "reason": "Error", "message": message}}}
+    server.logs["worker-0", True] = _TRACE
+    clock.at(0.5, run.pods, RUNNING)
+    for rank in range(2):
+        timeout = Failure(cause="peer", message="timed out", node=0, rank=rank, time=1)
+        clock.at(2, timeout.leave, run.attempt.rank_failure(rank))
+    clock.at(3, server.set_pod, 1, {"containerStatuses": [status | first]})
+    error = run.error()
+    assert re.match(r"Rank 3 on node 1 \(.*\) ran out of GPU memory", error)
+    assert "train.batch_size" in error and "timed out" not in error
+
+
+def test_a_job_that_jobset_may_not_create_is_a_refusal(server, space, clock):
+    run = Run(server, space)
+    clock.at(1, server.warn, run.job.name, "JobCreationFailed", 'Job.batch "node" is invalid')
+    assert "refuses its pods" in run.error() and clock.now < 30
+
+
+@pytest.mark.parametrize(
+    ("reason", "message", "is_deadline"),
+    [
+        ("PyTorchJobFailed", "Job a has failed because it was active longer than specified deadline", True),
+        ("DeadlineExceeded", "", True),
+        ("PyTorchJobFailed", "PyTorchJob before-the-deadline is failed because 1 Worker replica(s) failed.", False),
+    ],
+)
+def test_a_deadline_is_told_from_a_run_that_is_named_after_one(server, space, clock, reason, message, is_deadline):
+    run, failed = Run(server, space), {"type": "Failed", "status": "True", "reason": reason, "message": message}
+    clock.at(1, lambda: server.jobs[run.job.name].update(status={"conditions": [failed]}))
+    assert ("cluster.deadline_seconds" in run.error()) == is_deadline

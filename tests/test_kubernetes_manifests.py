@@ -105,6 +105,15 @@ def test_a_patch_merges_by_name_and_removes_with_null():
     assert side == {"name": "side", "image": "side"} and "securityContext" not in spec
 
 
+def test_only_our_containers_must_not_be_root_as_the_operators_init_container_is():
+    patch = "cluster.pod_patch={spec: {containers: [{name: side, image: side}]}}"
+    for template in templates(patch):
+        assert "runAsNonRoot" not in template["spec"]["securityContext"]
+        assert [item["securityContext"]["runAsNonRoot"] for item in template["spec"]["containers"]] == [True, True]
+    with_uid = templates("cluster.pod_patch={spec: {securityContext: {runAsUser: 1000}}}")[1]["spec"]
+    assert with_uid["securityContext"]["runAsNonRoot"]
+
+
 def test_a_patch_can_mount_a_volume_a_second_time():
     patch = "{spec: {containers: [{name: pytorch, volumeMounts: [{name: workspace, mountPath: /data}]}]}}"
     mounts = templates(f"cluster.pod_patch={patch}")[0]["spec"]["containers"][0]["volumeMounts"]

@@ -134,3 +134,7 @@ def test_a_large_confusion_matrix_is_cut_down_without_losing_a_sample():
 
 def test_a_recipe_without_a_source_asks_for_one(space):
     assert "data.source is not set" in trainlane("run", "imagenet-resnet50", "--workspace", space.root, code=2).stderr
+
+
+def test_kfp_is_given_no_score_that_json_cannot_hold():
+    assert scores({"loss": 1.0, "f1": float("nan"), "perplexity": float("inf")}).scalars == {"loss": 1.0}

@@ -98,6 +98,7 @@ def test_waiting_ends_when_a_run_is_cancelled(kfp_server):
     [
         (["train.epoch=2"], IMAGE, "Did you mean"),
         ([], {}, "No image is named"),
+        ([], IMAGE | {"volume": "team.data"}, "KFP cannot mount"),
         ([], IMAGE | {"name": "../up"}, "cannot name a run"),
         (["data.source=http://127.0.0.1/a.tgz?Signature=s3cret"], IMAGE, "with a signature"),
         (["cluster.env.HF_TOKEN=s3cret"], IMAGE, "looks like a credential"),
@@ -181,6 +182,13 @@ def test_a_workbench_needs_no_arguments_and_keeps_its_token_from_other_servers(k
     with KfpServer() as other:
         Server(other.url).schedules()
         assert other.tokens_seen == [None]
+
+
+def test_a_refusal_is_one_message_in_kubeflows_own_namespace_too(kfp_server):
+    kfp_server.token = "right"
+    with pytest.raises(InputError, match=r"403.*now kubeflow"):
+        Server(kfp_server.url, namespace="kubeflow").schedules()
+    assert len(kfp_server.tokens_seen) == 1
 
 
 def test_no_server_is_one_message():

@@ -210,6 +210,18 @@ def test_a_job_that_would_wait_for_ever_is_cancelled(job, tools, tmp_path):
     assert (tmp_path / "cancelled").read_text() == "7\n"
 
 
+def test_a_job_that_may_fit_another_of_its_partitions_is_left_to_wait(job, tools, tmp_path, monkeypatch):
+    monkeypatch.setattr("trainlane.launch.slurm.batch._LATE_FILE_SECONDS", 0)
+    tools(scancel=f"touch {tmp_path}/cancelled")
+    seen = tmp_path / "seen"
+    tools(
+        squeue=f"[ -e {seen} ] && echo '7|FAILED|None' || echo '7|PENDING|PartitionTimeLimit|a,b normal'; touch {seen}"
+    )
+    with pytest.raises(TrainlaneError) as caught:
+        job.follow("", 0)
+    assert "never start" not in str(caught.value) and not (tmp_path / "cancelled").exists()
+
+
 def test_other_settings_wait_for_the_job_and_then_hear_of_its_failure(job, space, tools, capsys):
     run = space.run("run")
     run.plan.parent.mkdir()

@@ -124,4 +124,6 @@ class PyTorchJobs(Controller):
             "resources": {"limits": {"cpu": "100m", "memory": "20Mi"}, "requests": {"cpu": "50m", "memory": "10Mi"}},
             "command": ["sh", "-c", f"for i in $(seq 100); do {lookup} && exit; sleep 2; done; exit 1"],
         }
-        return restricted({"containers": [container]})["containers"][0]
+        container = restricted({"containers": [container]})["containers"][0]
+        container["securityContext"]["runAsNonRoot"] = True  # as OpenShift adds it
+        return container

@@ -38,7 +38,11 @@ def setup(
     size: Annotated[str, typer.Option(help="The claim's size.")] = "200Gi",
     storage_class: Annotated[str, typer.Option(help="A class that offers ReadWriteMany.")] = "",
     service_account: Annotated[
-        list[str] | None, typer.Option(help="An account that runs steps. Repeatable. Unset: a new one, trainlane.")
+        list[str] | None,
+        typer.Option(
+            help="The account that runs steps, such as pipeline-runner-dspa. Repeatable. "
+            "Unset: a new one, trainlane, which suits only `trainlane run` in a pod."
+        ),
     ] = None,
     secret: Annotated[list[str] | None, typer.Option(help="A secret that steps may read. Repeatable.")] = None,
     trainjob: Annotated[bool, typer.Option("--trainjob", help="Add a TrainingRuntime, for Kubeflow Trainer.")] = False,

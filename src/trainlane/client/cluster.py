@@ -43,6 +43,8 @@ def for_pipeline(recipe: Recipe, overrides: Overrides, image: str, volume: str) 
     cluster, source = settings.cluster, settings.data.source
     if not cluster.image:
         raise InputError("No image is named. Build one with `make image`, push it, and give it as --image.")
+    if "." in cluster.volume or len(cluster.volume) > 63:  # KFP names the pod's volume after it
+        raise InputError(f"KFP cannot mount the claim {cluster.volume}. Use a name of up to 63 characters and no dot.")
     if cluster.volume_path:
         raise InputError("cluster.volume_path does not apply to a pipeline, whose workspace is the whole claim.")
     if not source and not settings.train.script:

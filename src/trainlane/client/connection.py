@@ -57,6 +57,7 @@ class Connection:
         is_ours = self.endpoint == found
         is_workbench = self.endpoint == _with_scheme(workbench.get("api_endpoint", ""))
         self._dashboard = workbench.get("public_api_endpoint", "").rstrip("/") * is_workbench
+        self._pages = self._dashboard.replace("/external/elyra/", "/external/pipelinesSdk/") or self.endpoint
         # This pod's own token goes only to the server that this pod was given.
         file = Path(variables.get("KF_PIPELINES_SA_TOKEN_PATH", _ACCOUNT / "token")) if is_ours else None
         bearer = _Bearer(token or variables.get(TOKEN_VARIABLE, ""), file)
@@ -65,11 +66,12 @@ class Connection:
         )
         if ca_bundle and not Path(ca_bundle).is_file():
             raise InputError(f"The CA bundle {ca_bundle} is not a file.")
-        # Without a namespace the client asks the server for one, and retries a refusal for half a minute.
         self.namespace = namespace or _read(_ACCOUNT / "namespace") or "default"
         self._options = {
             "host": self.endpoint,
-            "namespace": self.namespace,
+            "ui_host": self._pages,  # for the links that it shows in a notebook
+            # With no namespace, or `kubeflow`, it asks the server for one, and retries a refusal for half a minute.
+            "namespace": "default",
             "ssl_ca_cert": str(ca_bundle) or None,
             "credentials": bearer if bearer.token or (file and _read(file)) else None,
         }
@@ -80,8 +82,7 @@ class Connection:
         return f"{self.endpoint}/#/runs/details/{run_id}"
 
     def experiment_url(self, experiment_id: str) -> str:
-        pages = self._dashboard.replace("/external/elyra/", "/external/pipelinesSdk/") or self.endpoint
-        return f"{pages}/#/experiments/details/{experiment_id}"
+        return f"{self._pages}/#/experiments/details/{experiment_id}"
 
     @contextlib.contextmanager
     def client(self) -> Iterator[Any]:
@@ -93,6 +94,7 @@ class Connection:
         try:
             with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
                 client = kfp.Client(**self._options)
+                client._context_setting["namespace"] = self.namespace  # its setter would write to the user's home
                 api = client._run_api.api_client
                 send = api.request  # the client offers no time-out, and would wait for ever
                 api.request = lambda *given, **named: send(*given, **named | {"_request_timeout": _TIMEOUT})

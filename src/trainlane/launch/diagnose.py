@@ -1,5 +1,6 @@
 """From all that a failed job left behind to its one cause, in words, with what to do."""
 
+import re
 import time
 
 from trainlane.errors import InputError, Interrupted, TrainlaneError, explain
@@ -42,6 +43,9 @@ def from_log(node: int, log: str) -> Failure:
     lines = [line for line in log.splitlines() if line.strip()]
     if known := explain(RuntimeError(log[-20_000:])):
         return Failure(cause="fatal", message=str(known), node=node)
+    if full := re.search(r"OutOfMemoryError: .*", log):
+        ranks = re.findall(r"(?m)^rank (\d+): Traceback", log[: full.start()])
+        return Failure(cause="gpu-memory", message=full[0][:2000], node=node, rank=int(ranks[-1]) if ranks else None)
     if lines and any(text in lines[-1] for text in ("Permission denied", "Read-only file system", "share one")):
         return Failure(cause="fatal", message=f"A node cannot use the workspace: {lines[-1]}", node=node)
     return Failure(cause="error", message=lines[-1] if lines else "no output", node=node)

@@ -138,10 +138,21 @@ class Follower:
         if is_running and may_be_saving and waited < self._job.settings.cluster.grace_seconds:
             return None
         if found and (found[0].cause != "peer" or waited > _SETTLE_SECONDS):
-            return found[0]
+            return self._with_its_rank(found[0])
         if waited <= _SETTLE_SECONDS:
             return None
         node = next((index for index, node in enumerate(self._status.nodes) if node.state == "failed"), 0)
+        return self._from_logs(node)
+
+    def _with_its_rank(self, failure: Failure) -> Failure:
+        """A rank that could leave no record has still written to its node's log."""
+        if failure.cause in ("error", "gpu-memory") and failure.rank is None and failure.node is not None:
+            logged = self._from_logs(failure.node)
+            if logged.cause == "gpu-memory":
+                return logged.model_copy(update={"host": failure.host})
+        return failure
+
+    def _from_logs(self, node: int) -> Failure:
         log = self._folder.log(node)
         written = log.read_text(errors="replace") if log.exists() else ""
         return diagnose.from_log(node, written + self._scheduler_log(node))

@@ -1,5 +1,6 @@
 """Has the nodes evaluate the exported model, and writes the run's result."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,4 +53,6 @@ def evaluate(ticket: str, data: DatasetPointer, trained: ModelPointer, report: A
 
 def scores(evaluation: dict[str, Any]) -> Scores:
     shown = learning.confusion(evaluation)
-    return Scores(scalars(evaluation), shown.classes if shown else [], shown.matrix if shown else [])
+    # KFP would write NaN into JSON, and its launcher would then fail the step.
+    finite = {name: value for name, value in scalars(evaluation).items() if math.isfinite(value)}
+    return Scores(finite, shown.classes if shown else [], shown.matrix if shown else [])

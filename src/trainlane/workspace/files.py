@@ -33,7 +33,7 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def refresh(folder: Path, levels: int) -> None:
+def refresh(folder: Path, levels: int = 0) -> None:
     """NFS may remember that a name was missing until its folder is read. So read this one, and some above it."""
     for place in reversed([folder, *folder.parents[:levels]]):
         with contextlib.suppress(OSError):

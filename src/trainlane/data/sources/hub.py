@@ -33,6 +33,7 @@ ORIGIN = ".origin.json"
 
 _ADDRESS = re.compile(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?(?:/(.*))?")
 _PAUSES = (0.25, 1, 3)
+_SILENT_SECONDS = 60
 _TRANSFERS = 4
 _WORTH_SHOWING = 1 << 20
 
@@ -126,7 +127,11 @@ class Repository:
 
     def files(self, commit: str, path: str = "") -> list["RepoFile"]:
         """The file at a path, or all those below it."""
+        from huggingface_hub import get_session
         from huggingface_hub.hf_api import RepoFile
+
+        if get_session().timeout.read is None:  # a listing takes no time-out of its own, and would wait for ever
+            get_session().timeout = _SILENT_SECONDS
 
         def listed(folder: str, *, recursive: bool) -> list[RepoFile]:
             options = {"recursive": recursive, "revision": commit, "repo_type": self.kind}

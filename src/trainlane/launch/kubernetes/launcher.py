@@ -217,7 +217,7 @@ def _job_failure(job: Job, resource: Object | None, failed: Object | None, nodes
         return Failure(cause="fatal", message=f"Somebody deleted the job {job.name}.")
     if failed is None:
         return None
-    if "deadline" in f"{failed.get('reason')} {failed.get('message')}".lower():
+    if failed.get("reason") == "DeadlineExceeded" or "specified deadline" in failed.get("message", ""):
         limit = job.settings.cluster.deadline_seconds
         return Failure(cause="fatal", message=f"The job ran into cluster.deadline_seconds={limit}. Run it again.")
     if any(node.state == "failed" for node in nodes):

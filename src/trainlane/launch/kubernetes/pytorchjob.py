@@ -17,11 +17,22 @@ class PyTorchJob:
     def adapt(self, api: Api, job: Job) -> None:
         """There is only one form of it."""
 
+    def _template(self, job: Job) -> Object:
+        """The operator gives workers an init container that runs as root, unless the pod is given a UID."""
+        template = pod.template(job, self.container)
+        spec = template["spec"]
+        shared = dict(spec.get("securityContext", {}))
+        if "runAsUser" not in shared and shared.pop("runAsNonRoot", False):
+            spec["securityContext"] = shared
+            for kind in spec.keys() & {"containers", "initContainers"}:
+                spec[kind] = [pod.merge({"securityContext": {"runAsNonRoot": True}}, item) for item in spec[kind]]
+        return template
+
     def spec(self, job: Job) -> Object:
         cluster = job.settings.cluster
         # Containers that restart one by one miss each other at the rendezvous, so we replace whole jobs.
         replicas = {
-            role: {"replicas": count, "restartPolicy": "Never", "template": pod.template(job, self.container)}
+            role: {"replicas": count, "restartPolicy": "Never", "template": self._template(job)}
             for role, count in (("Master", 1), ("Worker", cluster.nodes - 1))
             if count
         }

@@ -94,7 +94,7 @@ def warning(event: Object) -> Waiting | None:
     reason, message = event.get("reason", ""), event.get("message", "")
     if reason in ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"):
         return Waiting(f"a pod cannot be set up ({reason})", detail=message)
-    if not reason.startswith("FailedCreate") and reason != "TrainJobResourcesCreationFailed":
+    if not reason.startswith("FailedCreate") and not reason.endswith("CreationFailed"):
         return None
     if "exceeded quota" in message:
         return Waiting("for room in the namespace's quota", detail=message)

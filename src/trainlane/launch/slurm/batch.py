@@ -14,12 +14,14 @@ from trainlane.launch.follow import patiently, relay
 from trainlane.launch.slurm import commands
 from trainlane.launch.slurm.commands import Entry, Refused
 from trainlane.launch.slurm.script import Script
-from trainlane.workspace.files import write_text
+from trainlane.workspace.files import refresh, write_text
 from trainlane.workspace.records import Record
 
 _TICK_SECONDS = 0.2
 _LATE_FILE_SECONDS = 10  # a network file system may show a file well after the job that wrote it has ended
-_NEVER_STARTS = re.compile(r"PartitionTimeLimit|BadConstraints|DependencyNeverSatisfied|(QOS|Assoc)Max\w*PerJob\w*")
+_NEVER_STARTS = re.compile(
+    r"PartitionTimeLimit|BadConstraints|DependencyNeverSatisfied|(QOS|Assoc)Max\w*Per(Job|Node)\w*|QOSMin\w+"
+)
 _ENDS = {
     "TIMEOUT": "reached its time limit. Raise slurm.time, or cluster.grace_seconds if saving took too long",
     "OUT_OF_MEMORY": "ran out of memory. Raise cluster.memory, or slurm.shard_cpus for sharding",
@@ -76,8 +78,7 @@ class BatchJob:
         return self.folder / f"{self.id}.log"
 
     def ending(self) -> Ending | None:
-        with contextlib.suppress(OSError):
-            any(self.folder.iterdir())  # NFS may remember that a name was missing until its folder is read
+        refresh(self.folder)
         return Ending.peek(self._ending)
 
     def has_succeeded(self) -> bool:
@@ -165,7 +166,12 @@ class BatchJob:
                     raise Interrupted(f"Stopped by {reason}. {again}")
                 if signals:
                     raise Detached(f"No longer following Slurm job {self.id}, which goes on. {again}")
-                if entry and entry.state == "PENDING" and _NEVER_STARTS.fullmatch(entry.reason):
+                if (
+                    entry
+                    and entry.state == "PENDING"
+                    and not entry.has_choices
+                    and _NEVER_STARTS.fullmatch(entry.reason)
+                ):
                     self.stop(0)
                     raise InputError(
                         f"Slurm would never start the job ({entry.reason}), so it was cancelled. "

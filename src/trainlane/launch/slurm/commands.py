@@ -28,6 +28,7 @@ class Entry:
     id: str
     state: str
     reason: str
+    has_choices: bool = False  # of partition or QOS, of which the reason tells of only one
 
     @property
     def is_live(self) -> bool:
@@ -66,5 +67,7 @@ def call(*command: str, text: str = "") -> str:
 
 def jobs_named(name: str, uid: int) -> list[Entry]:
     """Slurm forgets a job some minutes after its end."""
-    listing = call("squeue", "--noheader", "--all", "--states=all", f"--user={uid}", f"--name={name}", "-o%i|%T|%r")
-    return [Entry(*match) for match in re.findall(r"^(\d+)\|(\w+)\|(.*)$", listing, re.MULTILINE)]
+    form = "-o%i|%T|%r|%P %q"
+    listing = call("squeue", "--noheader", "--all", "--states=all", f"--user={uid}", f"--name={name}", form)
+    rows = re.findall(r"^(\d+)\|(\w+)\|([^|\n]*)(.*)$", listing, re.MULTILINE)
+    return [Entry(number, state, reason, "," in places) for number, state, reason, places in rows]
