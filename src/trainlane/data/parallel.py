@@ -1,18 +1,23 @@
 """Parallel work that keeps its order and a bounded amount in memory."""
 
+import functools
 import itertools
+import mmap
 import multiprocessing
 import os
+import pickle
 import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from trainlane import host
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
+
+_lent: dict[int, mmap.mmap] = {}  # by its id, for forked workers to find
 
 
 def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -54,3 +59,32 @@ def ordered_map(
         pool.shutdown(wait=processes, cancel_futures=True)
         for descriptor in pipe:
             os.close(descriptor)
+
+
+def _into_slot(memory: int, size: int, function: Callable[[Any], Any], job: tuple[int, Any]) -> tuple[bytes, list[slice]]:
+    start, item = job
+    places: list[slice] = []
+
+    def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+        begin, content = places[-1].stop if places else start, buffer.raw()
+        if begin + len(content) > start + size:
+            return True
+        places.append(slice(begin, begin + len(content)))
+        _lent[memory][places[-1]] = content
+        return False
+
+    return pickle.dumps(function(item), 5, buffer_callback=stays_in_pickle), places
+
+
+def borrowed_map(function: Callable[[Item], Made], items: Iterable[Item], workers: int, size: int) -> Iterator[Made]:
+    """`ordered_map` in processes, for large results. Up to `size` bytes of each one's NumPy arrays come through shared
+    memory, which is far quicker than a pipe. So they hold only until the next result is asked for."""
+    memory = mmap.mmap(-1, (workers + 1) * size)
+    _lent[id(memory)] = memory
+    jobs = zip(itertools.cycle(range(0, len(memory), size)), items)
+    try:
+        work = functools.partial(_into_slot, id(memory), size, function)
+        for pickled, places in ordered_map(work, jobs, workers, processes=True):
+            yield pickle.loads(pickled, buffers=[memoryview(memory)[place] for place in places])
+    finally:
+        del _lent[id(memory)]

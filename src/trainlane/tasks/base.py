@@ -81,6 +81,13 @@ class Compared(Protocol):
 
 
 @runtime_checkable
+class RowWise(Protocol):
+    """What a task may add if each tensor of its batches has a row for each sample, whatever the others are."""
+
+    collates_at_once: int  # samples. Tiny ones cost less than the calls for a batch, so several batches share those
+
+
+@runtime_checkable
 class Watching(Protocol):
     """What a task may add, to hear on rank 0 of each row of metrics.jsonl. An epoch's last step always has one."""
 

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from trainlane.data.order import Order, Window, mix
-from trainlane.data.parallel import ordered_map
+from trainlane.data.order import Ids, Order, Window, mix
+from trainlane.data.parallel import chunks, ordered_map
 from trainlane.data.shards.reader import Samples, SplitReader
-from trainlane.tasks.base import Batch, Seeds, Task
+from trainlane.tasks.base import Batch, RowWise, Seeds, Task
 from trainlane.training.world import World
+
+_Piece = tuple[Samples, Seeds | None, list[int]]  # of one or several parts, with the size of each
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Loader:
         self._copies = torch.cuda.Stream(world.device) if world.device.type == "cuda" else None
         # The same on every rank, because sharded models communicate in each pass.
         self._parts = -(-order.global_batch // (world.size * batch_size))
+        self._together = max(task.collates_at_once // batch_size, 1) if isinstance(task, RowWise) and not repeat else 1
 
     def first(self, count: int) -> Part:
         """The split's first samples, the same on every rank."""
@@ -54,25 +57,40 @@ class Loader:
         return self._stand_in
 
     def steps(self, steps: range) -> Iterator[list[Part]]:
-        parts = ordered_map(self._collate, self._pieces(steps), self._world.loader_threads)
+        made = ordered_map(self._collate_several, self._pieces(steps), self._world.loader_threads)
+        parts = itertools.chain.from_iterable(made)
         while step := list(itertools.islice(parts, self._parts)):
             yield step
 
     def _read(self, window: Window) -> tuple[Window, Samples]:
         return window, self._reader.read(window.ids)
 
-    def _pieces(self, steps: range) -> Iterator[tuple[Samples, Seeds | None]]:
+    def _pieces(self, steps: range) -> Iterator[_Piece]:
         windows = self.order.windows(steps, self._world.rank, self._world.size)
         for window, samples in ordered_map(self._read, windows, workers=1):  # the next is read during this one
             seeds = None if self.order.seed is None else mix(self.order.seed, window.epoch, window.ids, 1)
-            for step in range(max(steps.start, window.steps.start), min(steps.stop, window.steps.stop)):
-                mine = window.at(step)
-                for part in range(self._parts):
-                    rows = mine[part * len(mine) // self._parts : (part + 1) * len(mine) // self._parts]
-                    yield samples.take(rows), None if seeds is None else seeds[rows]
+            for group in chunks(self._rows_of_parts(window, steps), self._together):
+                rows = np.concatenate(group)
+                yield samples.take(rows), None if seeds is None else seeds[rows], list(map(len, group))
 
-    def _collate(self, piece: tuple[Samples, Seeds | None]) -> Part:
-        samples, seeds = piece
+    def _rows_of_parts(self, window: Window, steps: range) -> Iterator[Ids]:
+        for step in range(max(steps.start, window.steps.start), min(steps.stop, window.steps.stop)):
+            mine = window.at(step)
+            for part in range(self._parts):
+                yield mine[part * len(mine) // self._parts : (part + 1) * len(mine) // self._parts]
+
+    def _collate_several(self, piece: _Piece) -> list[Part]:
+        samples, seeds, sizes = piece
+        whole = self._collate(samples, seeds)
+        if len(sizes) == 1 or not whole.is_real:
+            return [whole] * len(sizes)
+        batches = zip(*(tensor.split_with_sizes(sizes) for tensor in whole.batch.values()), strict=True)
+        return [
+            Part(dict(zip(whole.batch, tensors, strict=True)), True, whole.arrival) if size else self.stand_in()
+            for size, tensors in zip(sizes, batches, strict=True)
+        ]
+
+    def _collate(self, samples: Samples, seeds: Seeds | None) -> Part:
         if not len(samples):
             return self.stand_in()
         if self._repeated is not None and len(samples) in self._repeated:

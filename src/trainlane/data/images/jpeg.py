@@ -13,6 +13,7 @@ from trainlane.data.images.source import Pixels
 
 ORIENTATION = 0x0112  # EXIF's tag
 _BASELINE, _PROGRESSIVE, _APP1, _SCAN = 0xFFC0, 0xFFC2, 0xFFE1, 0xFFDA
+_END = 0xD9
 _NO_MARKERS = b"\xff" + bytes(range(0xD0, 0xD8))  # besides 0, what may follow 0xFF inside a scan
 _TURNED_IN_XMP = re.compile(rb'tiff:Orientation(="|>)[2-8]')
 
@@ -72,12 +73,14 @@ def header(content: bytes | memoryview) -> Header | None:
 def is_whole(content: bytes, head: Header) -> bool:
     """Whether it is sure to decode. Only bad tables, a stray marker or a missing end stop a decoder,
     and finding those is far quicker than decoding."""
-    if not head.is_sequential or head.scan_at >= len(content):
+    if not head.is_sequential or head.scan_at + 2 > len(content):
         return False
     scan = np.frombuffer(content, np.uint8, offset=head.scan_at)
     markers = scan[1:] != 0
     markers &= scan[:-1] == 0xFF
-    if scan[1:][markers].tobytes().translate(None, _NO_MARKERS)[:1] != b"\xd9":
+    first = int(markers.argmax())  # in most files the only one
+    is_end = markers[first] and scan[first + 1] == _END
+    if not is_end and scan[1:][markers].tobytes().translate(None, _NO_MARKERS)[:1] != bytes([_END]):
         return False
     return _has_good_tables(content[: head.size_at] + b"\0\1\0\1" + content[head.size_at + 4 : head.scan_at])
 

@@ -15,12 +15,13 @@ from trainlane.data.images.classes import Naming, review
 from trainlane.data.images.source import File, ImageSource, Labelled, Pixels, Unreadable, read_file
 from trainlane.data.images.survey import Survey, Written
 from trainlane.data.order import Ids
-from trainlane.data.parallel import ordered_map
+from trainlane.data.parallel import borrowed_map, ordered_map
 from trainlane.data.shards.writer import Members, Packed, pack, pack_rows, write_split
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 
 _CHUNK_BYTES = 4 << 20
+_FEW_CHUNKS = 16
 _PROBED = 8
 
 
@@ -73,8 +74,11 @@ def _packed(split: Labelled, rows: Ids) -> Iterator[tuple[Packed | None, Survey]
         chosen = images.take(part, axis=0) if isinstance(images, np.ndarray) else [images[row] for row in part.tolist()]
         return _Chunk(first, Labelled(chosen, split.labels[part]))
 
-    # Pillow's parsing holds the interpreter lock, so it needs processes. Mere copying would only pay for them.
-    return ordered_map(_pack, map(chunk, range(0, len(rows), step)), host.cpu_count(), processes=not passes_through)
+    firsts, workers = range(0, len(rows), step), host.cpu_count()
+    # Threads would spend their time on passing the interpreter lock. Arrays, and a few photos, are not worth a process.
+    if isinstance(images, np.ndarray) or (passes_through and len(firsts) <= _FEW_CHUNKS):
+        return ordered_map(_pack, map(chunk, firsts), workers)
+    return borrowed_map(_pack, map(chunk, firsts), workers, 2 * _CHUNK_BYTES)
 
 
 def write(images: ImageSource, naming: Naming, data: Data, origin: Path, into: Path) -> Written:

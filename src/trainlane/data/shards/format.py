@@ -1,7 +1,8 @@
 """The stored form of a dataset: its manifest, and the index beside each shard."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,8 +36,13 @@ def row_keys(rows: NDArray[np.void]) -> NDArray[np.uint64]:
 
 def record_checksums(records: memoryview, rows: NDArray[np.void]) -> NDArray[np.uint64]:
     """For records that lie end to end."""
-    ends = np.cumsum(rows["size"]).tolist()
-    pieces = map(records.__getitem__, map(slice, [0, *ends], ends))
+    sizes = rows["size"]
+    pieces: Iterable[memoryview]
+    if (sizes == sizes[0]).all():
+        pieces = cast(Any, np.frombuffer(records, np.uint8).reshape(len(rows), -1))  # rows come quicker than slices
+    else:
+        ends = np.cumsum(sizes).tolist()
+        pieces = map(records.__getitem__, map(slice, [0, *ends], ends))
     return np.fromiter(map(xxh3_64_intdigest, pieces), np.uint64, len(rows)) ^ row_keys(rows)
 
 

@@ -15,6 +15,7 @@ from trainlane.data.shards.format import DAMAGED, INDEX, MANIFEST, Manifest, Sha
 from trainlane.errors import TrainlaneError
 
 _MAX_START = 1 << 43  # a file system may refuse to seek further
+_PIECE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -89,13 +90,33 @@ class SplitReader:
         groups = [(self.split.shards[numbers[a]], slice(a, b)) for a, b in _runs(np.diff(numbers) == 0)]
         places -= self._firsts[numbers]
         rows = np.concatenate([self._rows(shard, places[group]) for shard, group in groups])
+        files = [(shard.file(self._folder), group) for shard, group in groups]
+        are_alike = all((rows[name] == rows[name][0]).all() for name in ("size", "offset", "length"))
+        is_mostly_tar = are_alike and rows["length"][0] < rows["size"][0] // 2
+        buffer, offsets = (self._main_members if is_mostly_tar else self._records)(files, rows)
+        columns = np.empty((3, len(ids)), np.int64)
+        columns[:, stored_order] = offsets, rows["length"], rows["label"]
+        return Samples(buffer, ids, *columns)
+
+    def _records(self, files: list[tuple[Path, slice]], rows: NDArray[np.void]) -> tuple[NDArray[np.uint8], Ids]:
         bounds = np.concatenate([[0], np.cumsum(rows["size"], dtype=np.int64)])
         buffer = np.empty(bounds[-1], np.uint8)
-        for shard, group in groups:
-            self._fill(shard.file(self._folder), rows[group], buffer[bounds[group.start] : bounds[group.stop]])
-        columns = np.empty((3, len(ids)), np.int64)
-        columns[:, stored_order] = bounds[:-1] + rows["offset"], rows["length"], rows["label"]
-        return Samples(buffer, ids, *columns)
+        for path, group in files:
+            self._fill(path, rows[group], buffer[bounds[group.start] : bounds[group.stop]])
+        return buffer, bounds[:-1] + rows["offset"]
+
+    def _main_members(self, files: list[tuple[Path, slice]], rows: NDArray[np.void]) -> tuple[NDArray[np.uint8], Ids]:
+        """Small records are mostly headers and padding. Those pass through the processor's cache, and are not kept."""
+        size, offset, length = (int(rows[name][0]) for name in ("size", "offset", "length"))
+        kept = np.empty((len(rows), length), np.uint8)
+        piece = np.empty((min(_PIECE_BYTES // size + 1, len(rows)), size), np.uint8)
+        for path, group in files:
+            for first in range(group.start, group.stop, len(piece)):
+                part = slice(first, min(first + len(piece), group.stop))
+                records = piece[: part.stop - first]
+                self._fill(path, rows[part], records.ravel())
+                kept[part] = records[:, offset : offset + length]
+        return kept.ravel(), np.arange(len(rows)) * length
 
     def _read(self, path: Path, pieces: Iterable[tuple[int, memoryview]]) -> None:
         try:
@@ -117,9 +138,9 @@ class SplitReader:
 
     def _fill(self, path: Path, rows: NDArray[np.void], into: NDArray[np.uint8]) -> None:
         starts, sizes, view = rows["start"], rows["size"], into.data
-        bounds = [0, *np.cumsum(sizes).tolist()]
+        ends = np.cumsum(sizes, dtype=np.int64)
         runs = _runs(starts[1:] == starts[:-1] + sizes[:-1])
-        self._read(path, ((int(starts[a]), view[bounds[a] : bounds[b]]) for a, b in runs))
+        self._read(path, ((int(starts[a]), view[ends[a] - sizes[a] : ends[b - 1]]) for a, b in runs))
         wrong = np.flatnonzero(record_checksums(view, rows) != rows["checksum"])
         if len(wrong):
             _damaged(self._folder, path, f"is corrupt: the sample at byte {starts[wrong[0]]:,} fails its checksum")

@@ -6,7 +6,8 @@ a chunk at a time. `pack` is the part that runs in parallel; `write_split` only 
 
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,7 +50,7 @@ class Members:
 class Packed:
     """A chunk of samples as tar records, with index rows that count from the chunk's start."""
 
-    records: bytes | memoryview
+    records: Bytes
     rows: NDArray[np.void]
 
 
@@ -77,10 +78,10 @@ def _headers(extensions: Sequence[str], sizes: NDArray[np.int64]) -> tuple[Bytes
     return headers, int(_TEMPLATE.sum()) + letters.sum(axis=1, dtype=np.int64) + size.sum(axis=1, dtype=np.int64)
 
 
-def _indexed(records: bytes | memoryview, rows: NDArray[np.void], labels: Sequence[int] | Ids) -> Packed:
+def _indexed(records: Bytes, rows: NDArray[np.void], labels: Sequence[int] | Ids) -> Packed:
     rows["offset"], rows["label"] = BLOCK, labels
     rows["start"] = np.cumsum(rows["size"]) - rows["size"]
-    rows["checksum"] = record_checksums(memoryview(records), rows)
+    rows["checksum"] = record_checksums(records.data, rows)
     return Packed(records, rows)
 
 
@@ -97,7 +98,8 @@ def pack(first: int, members: Sequence[Members], labels: Sequence[int]) -> Packe
         _number([headers], [sums], first)
         padding = [_PADDING[remainder] for remainder in (sizes % BLOCK).tolist()]
         columns += [headers.view(f"V{BLOCK}").ravel().tolist(), member.contents, padding]
-    return _indexed(b"".join(itertools.chain.from_iterable(zip(*columns, strict=True))), rows, labels)
+    records = b"".join(itertools.chain.from_iterable(zip(*columns, strict=True)))
+    return _indexed(np.frombuffer(records, np.uint8), rows, labels)
 
 
 def pack_rows(first: int, extension: str, prefix: bytes, contents: Bytes, labels: Ids) -> Packed:
@@ -117,12 +119,13 @@ def pack_rows(first: int, extension: str, prefix: bytes, contents: Bytes, labels
     _number([records, records[:, second:]], [image_sum, label_sums[which]], first)
     rows = np.zeros(count, INDEX)
     rows["length"], rows["size"] = length, records.shape[1]
-    return _indexed(records.ravel().data, rows, labels)
+    return _indexed(records.ravel(), rows, labels)
 
 
 class _OpenShard:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, flusher: Executor) -> None:
+        self._path, self._flusher = path, flusher
+        self._flushing: Future[None] | None = None
         self._tar = path.open("wb")
         self._index = index_path(path.parent, path.name).open("wb")
         self._digest = xxh3_128()  # SHA-256 cannot be shared between cores, and would take longer than the writing
@@ -134,13 +137,24 @@ class _OpenShard:
         self._index.write(rows.tobytes())
         self._digest.update(records)
         self._tar.write(records)
-        if hasattr(os, "posix_fadvise"):  # the disk starts at once, and the source keeps its place in the page cache
-            os.posix_fadvise(self._tar.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if self._flushing is None or self._flushing.done():  # the disk works while we do, and not all at the end
+            self._wait()
+            self._flushing = self._flusher.submit(self._flush)
         self.bytes += len(records)
         self.samples += len(rows)
 
+    def _flush(self) -> None:
+        os.fsync(self._tar.fileno())
+        if hasattr(os, "posix_fadvise"):  # the source keeps its place in the page cache
+            os.posix_fadvise(self._tar.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def _wait(self) -> None:
+        if self._flushing:
+            self._flushing.result()  # the kernel reports a failed write only once
+
     def close(self) -> Shard:
         self.append(_END, np.zeros(0, INDEX))
+        self._wait()
         for file in (self._tar, self._index):
             file.flush()
             os.fsync(file.fileno())
@@ -150,21 +164,27 @@ class _OpenShard:
 
 def write_split(folder: Path, split: str, chunks: Iterable[Packed], shard_size: int) -> Split:
     """Append chunks to `SPLIT-000000.tar` and its successors, each as full as `shard_size` allows."""
+    with ThreadPoolExecutor(1, "flush") as flusher:
+        shards = _write(chunks, lambda number: _OpenShard(folder / f"{split}-{number:06}.tar", flusher), shard_size)
+    return Split(samples=sum(shard.samples for shard in shards), shards=shards)
+
+
+def _write(chunks: Iterable[Packed], start_shard: Callable[[int], _OpenShard], shard_size: int) -> list[Shard]:
     shards: list[Shard] = []
     current: _OpenShard | None = None
     for chunk in chunks:
         rows = chunk.rows
         while len(rows):
-            current = current or _OpenShard(folder / f"{split}-{len(shards):06}.tar")
+            current = current or start_shard(len(shards))
             start = int(rows["start"][0])
             ends = (rows["start"] + rows["size"]).astype(np.int64)
             fitting = int(np.searchsorted(ends - start, shard_size - len(_END) - current.bytes, side="right"))
             if taken := fitting or int(current.samples == 0):  # a sample larger than a shard gets its own
-                current.append(memoryview(chunk.records)[start : ends[taken - 1]], rows[:taken])
+                current.append(chunk.records.data[start : ends[taken - 1]], rows[:taken])
                 rows = rows[taken:]
             if len(rows):
                 shards.append(current.close())
                 current = None
     if current:
         shards.append(current.close())
-    return Split(samples=sum(shard.samples for shard in shards), shards=shards)
+    return shards

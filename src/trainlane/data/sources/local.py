@@ -22,6 +22,7 @@ MAX_MATCHES = 1_000_000
 # What is wrong with a file itself. Any other error is the storage's, and no reason to go on without the file.
 UNREADABLE = (errno.ENOENT, errno.EACCES, errno.ELOOP, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG)
 
+_FEW_FILES = 2000  # beyond them, threads lose more on the interpreter lock than processes take to start
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "lost+found", "@eadir"}
 
 
@@ -141,7 +142,8 @@ def files_digest(origin: Path, files: list[str], workspace: Workspace, purpose: 
     def compute() -> str:
         digest, progress = hashlib.sha256(), console.Progress("reading", len(files))
         workers = host.cpu_count()
-        found = ordered_map(_digests, chunks(files, min(len(files) // (8 * workers) + 1, 256)), workers)
+        parts = chunks(files, min(len(files) // (8 * workers) + 1, 256))
+        found = ordered_map(_digests, parts, workers, processes=len(files) > _FEW_FILES)
         for done, (file, content) in enumerate(zip(files, itertools.chain.from_iterable(found), strict=True), 1):
             digest.update(os.fsencode(f"{file.removeprefix(folder)}\0{content}\n"))
             if len(files) > 16:

@@ -16,6 +16,8 @@ from trainlane.tasks.base import Seeds
 from trainlane.tasks.image import on_device, transforms
 from trainlane.tasks.image.transforms import Draws, Preprocessing
 
+_CACHED_BYTES = 1 << 20
+
 
 class Batcher:
     """On a GPU, what works on whole batches is done there. The pixels are the same either way."""
@@ -25,6 +27,7 @@ class Batcher:
         self._is_small = wanted.resize_shorter is None
         is_ready = details.raw and self._is_small and details.channels <= wanted.channels
         self._raw_shape = details.shape if is_ready else None
+        self.at_once = _CACHED_BYTES // (math.prod(wanted.size) * details.channels) if self._raw_shape else 1
         # Small grey images are mostly digits and letters, which a flip would turn into others.
         auto = "none" if self._is_small and details.channels == 1 else "crop-flip"
         self._crops, self._flips = (

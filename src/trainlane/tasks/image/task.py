@@ -65,6 +65,7 @@ class ImageClassification:
         settings = self._context.settings
         self._config = config
         self._batcher = Batcher(config.preprocessing, self._details, settings.data, self._context.device)
+        self.collates_at_once = self._batcher.at_once
         self.normalise = Normalise(config.preprocessing, channels_last=settings.train.channels_last)
 
     def _arrange(self, model: nn.Module) -> nn.Module:

@@ -69,8 +69,10 @@ class Normalise:
     """From uint8 (image, height, width, channel) to the model's floats, on whichever device they are."""
 
     def __init__(self, preprocessing: Preprocessing, *, channels_last: bool = True) -> None:
-        # Repeated along a row, because a loop over three values at a time cannot use vector instructions.
-        mean, std = (torch.tensor(v).repeat(preprocessing.size[1]) for v in (preprocessing.mean, preprocessing.std))
+        # Repeated along a row, or a small image, because a loop over a few values cannot use vector instructions.
+        height, width = preprocessing.size
+        run = width if width > 64 else height * width
+        mean, std = (torch.tensor(values).repeat(run) for values in (preprocessing.mean, preprocessing.std))
         self._scale, self._shift = 1 / (255 * std), -mean / std
         self._channels, self._channels_last = preprocessing.channels, channels_last
 
