@@ -56,8 +56,11 @@ def invoke(*arguments):
 
 
 def small_run(arguments, variables, log):
-    is_text = yaml.safe_load(arguments["recipe"]).get("task") == "causal-lm"
+    recipe = yaml.safe_load(arguments["recipe"])
+    is_text = recipe.get("task") == "causal-lm"
     smaller = ["model.name=tiny", "data.max_seq_length=64", "train.max_steps=1"] if is_text else []
+    if str(recipe.get("model", {}).get("weights")).startswith("hf://"):
+        smaller.append("model.weights=")  # test_hub fetches such weights
     smaller += ["data.max_samples=20", "data.max_eval_samples=20", "train.eval_epochs=0", "train.save_epochs=0"]
     steps.run(Workspace.at(variables[VARIABLE]), arguments["name"], *smaller, recipe=arguments["recipe"])
 

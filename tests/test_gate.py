@@ -68,6 +68,16 @@ def test_a_version_holds_the_model_its_card_and_its_provenance(moved):
     assert yaml.safe_load(card.split("---")[1])["pipeline_tag"] == "image-classification" and "`accuracy`" in card
 
 
+def test_a_published_model_predicts_without_its_run_and_refuses_a_cut_photo(moved, tmp_path):
+    shutil.rmtree(moved.run("good").path)
+    (photo,) = samples.class_folders(tmp_path / "in", {"cat": 1}, (200, 200), "jpg").glob("*/*")
+    (answer,) = client.predict("quickstart", [photo], workspace=moved.root)
+    assert answer["output"] in answer["probabilities"]
+    photo.write_bytes(photo.read_bytes()[:-40])
+    with pytest.raises(InputError, match="truncated"):
+        client.predict("quickstart/v0001", [photo], workspace=moved.root)
+
+
 def test_on_new_data_the_current_model_is_evaluated_again(moved, tmp_path):
     source = samples.idx_folder(tmp_path / "new", test=40, seed=5)
     ran = steps.run(
@@ -84,6 +94,7 @@ def test_a_model_that_cannot_be_compared_is_refused_until_the_user_says_otherwis
     given = [f"data.source={source}", *SMALL, "gate.metric=loss"]
     assert "their classes differ" in steps.run(moved, "pets", *given, code=3).result.error
     assert steps.run(moved, "pets", *given, "gate.no_worse=false").result.error is None
+    assert "was not compared with v0001" in result(moved.run("pets"))["gate"]["reason"]
     assert current(moved) == "v0002" and "`dog <b>`" in (moved.models / "quickstart/v0002/README.md").read_text()
 
 
@@ -93,6 +104,7 @@ def test_running_again_neither_publishes_twice_nor_undoes_a_rollback(moved, digi
     assert client.rollback("quickstart", workspace=moved.root).version == "v0001"
     assert steps.run(moved, "second", *given).result.gate.published == "models/quickstart/v0002"
     assert [(m.version, m.current) for m in client.models(workspace=moved.root)] == [("v0001", True), ("v0002", False)]
+    assert client.rollback("quickstart", "1", workspace=moved.root).version == "v0001"
     with pytest.raises(InputError, match="no earlier version"):
         client.rollback("quickstart", workspace=moved.root)
     (moved.models / "quickstart/v0002/model.safetensors").write_bytes(b"")

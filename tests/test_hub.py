@@ -14,7 +14,7 @@ from trainlane.data.sources import fetch
 from trainlane.data.sources import hub as client
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.settings import load
-from trainlane.stages import language_model
+from trainlane.stages import base_model, language_model
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
 NEEDED = {
@@ -109,6 +109,19 @@ def test_a_datasets_folder_or_file_is_fetched_again_only_when_it_changes(hub, sp
     assert fetch(f"{address}@{commit}/main/train.jsonl", space).path.read_bytes() == b"a"
     with pytest.raises(InputError, match="has no file or folder 'absent'"):
         fetch(f"{address}/absent", space)
+
+
+def test_an_image_models_weights_come_by_its_name_on_the_hub(hub, space):
+    def weights(address):
+        return base_model.download(load("photos", [f"model.weights={address}"]), space).path.read_bytes()
+
+    first = hub.push("some/resnet", {"model.safetensors": b"first", "pytorch_model.bin": b"spare", "README.md": b""})
+    assert weights("hf://some/resnet") == b"first" and hub.sent == ["model.safetensors"]
+    hub.push("some/resnet", {"pytorch_model.bin": b"second"})
+    assert weights("hf://some/resnet") == weights(f"hf://some/resnet@{first}") == b"first"
+    assert weights("hf://some/resnet@main") == b"second"
+    with pytest.raises(InputError, match="The model nobody/nothing is not found"):
+        weights("hf://nobody/nothing")
 
 
 def test_the_manuals_first_commands(hub, tmp_path, space):

@@ -15,7 +15,7 @@ from tests.nccl_logs import log
 from tests.ranks import job
 from trainlane import client
 from trainlane.data.shards.format import Manifest, Split
-from trainlane.report import charts, page, speed, verdict
+from trainlane.report import charts, learning, page, speed, verdict
 from trainlane.report.facts import Facts
 from trainlane.settings import dump, load
 from trainlane.stages import results
@@ -203,6 +203,14 @@ def test_a_rejected_run_gives_the_gates_reason(space):
     results.write(run, status="rejected", gate=gate, evaluation={"perplexity": 6.5, "base_perplexity": 40.0})
     assert "Rejected: perplexity 6.5" in shown(run)
     assert "the base model has 40. The gate refused the model: perplexity 6.5 is above gate.max=5." in shown(run)
+
+
+def test_a_model_that_has_learnt_nothing_is_doubted():
+    classes = [{"class": name, "samples": count, "accuracy": 0.5} for name, count in (("a", 21), ("b", 8))]
+    assert "commonest class" in learning.doubt({"accuracy": 21 / 29, "per_class": classes})
+    assert not learning.doubt({"accuracy": 22 / 29, "per_class": classes})
+    assert "base model" in learning.doubt({"perplexity": 9.0, "base_perplexity": 8.0})
+    assert not learning.doubt({"perplexity": 7.0, "base_perplexity": 8.0}) and not learning.doubt({"f1": 0.0})
 
 
 def test_a_large_run_gives_a_small_page(space):

@@ -112,6 +112,7 @@ def headline(evaluation: Mapping[str, Any]) -> str:
         "loss": "loss {:.4f}",
     }
     known = [form.format(evaluation[name]) for name, form in forms.items() if name in evaluation]
+    known = [text for text in known if text != "top-5 1.0000"]  # as it always is with up to five classes
     others = (f"{name} {value:.4g}" for name, value in evaluation.items() if isinstance(value, float))
     return ", ".join(known or list(others)[:3])
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from trainlane import client, console
-from trainlane.cli.options import WORKSPACE, Json, Name, Overrides, Recipe, Run, Workspace
+from trainlane.cli.options import WORKSPACE, Json, Name, Overrides, Recipe, Workspace
 from trainlane.client.here import find_run
 from trainlane.settings import shipped_recipes
 
@@ -16,7 +16,15 @@ app = typer.Typer()
 
 @app.command()
 def run(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = WORKSPACE, name: Name = "") -> None:
-    """Run the whole pipeline here: plan, download, shard, train, evaluate, promote."""
+    """Run the whole pipeline here.
+
+    Its steps are plan, download, shard, train, evaluate and promote. Settings are not flags, but follow the recipe:
+
+    \b
+      trainlane run photos data.source=my-photos train.epochs=3
+
+    docs/settings.md lists the keys.
+    """
     began = time.monotonic()
     result = client.run(recipe, overrides or (), workspace=workspace, name=name)
     folder = find_run(result.name, workspace)
@@ -46,12 +54,12 @@ def prepare(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = 
 
 @app.command()
 def predict(
-    run: Run,
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run, or a published model as NAME or NAME/VERSION.")],
     inputs: Annotated[list[str], typer.Argument(help="Image files, or prompts.")],
     workspace: Workspace = WORKSPACE,
     as_json: Json = False,
 ) -> None:
-    """Apply a run's model."""
+    """Apply a run's model, or a published one."""
     answers = client.predict(run, inputs, workspace=workspace)
     if as_json:
         print(json.dumps(answers, indent=2))

@@ -41,7 +41,7 @@ def doctor(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Check the nodes, their fabric and the workspace, without training."""
+    """Check the nodes, fabric and workspace, without training."""
     diagnosis = inspect.doctor(recipe, overrides or (), workspace=workspace, here=here, sysfs=sysfs)
     if as_json:
         print(diagnosis.model_dump_json(indent=2))

@@ -1,8 +1,9 @@
 """The Python API. Each function does what the command of the same name does, and raises `TrainlaneError`."""
 
 from trainlane.client.cluster import compile, render, setup
-from trainlane.client.here import predict, prepare, run
+from trainlane.client.here import prepare, run
 from trainlane.client.inspect import Diagnosis, Page, compare, doctor, report
+from trainlane.client.predicting import predict
 from trainlane.client.published import ModelVersion, models, rollback
 from trainlane.client.running import RunSummary, logs, runs, stop
 from trainlane.client.server import PipelineRun, Schedule, Server

@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from filelock import Timeout
 
@@ -19,11 +18,10 @@ from trainlane.settings.load import find_recipe, suggest
 from trainlane.stages import base_model, download, gate, shard
 from trainlane.stages.locate import locate
 from trainlane.stages.step import already_running
-from trainlane.tasks.ask import ask
 from trainlane.workspace import RunFolder, Workspace
 from trainlane.workspace.files import lock, remove
 from trainlane.workspace.layout import VARIABLE
-from trainlane.workspace.records import Plan, Result
+from trainlane.workspace.records import Result
 
 
 def _resolve(recipe: Recipe, overrides: Overrides, space: Workspace) -> tuple[Settings, Path | None, dict[str, str]]:
@@ -84,17 +82,3 @@ def find_run(run: str | Path, workspace: str | Path) -> RunFolder:
             return folder
     hint = suggest(str(run), (folder.name for folder in space.runs()))
     raise InputError(f"There is no run '{run}' in {space.root}.{hint}")
-
-
-@explained()
-def predict(run: str | Path, inputs: list[str], *, workspace: str | Path = "workspace") -> list[dict[str, Any]]:
-    """Apply a run's model. Each answer has `input` and `output`, and for an image `probabilities`."""
-    folder = find_run(run, workspace)
-    if not folder.model.exists():
-        raise InputError(f"The run {folder.name} has no model yet. Run it to its end first.")
-    settings = Plan.load(folder.plan).settings
-    if settings["train"].get("script"):
-        raise InputError(f"A script wrote the model in {folder.model}, so only your own code knows how to apply it.")
-    task = settings["task"]
-    answers: list[dict[str, Any]] = ask("predict", task, str(folder.model), [str(item) for item in inputs])
-    return answers

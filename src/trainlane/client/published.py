@@ -49,6 +49,7 @@ def rollback(name: str, version: str = "", *, workspace: str | Path = "workspace
         versions, current = folder.versions(), folder.current_version()
         leaving = folder.provenance(current) if current in versions and current else None
         version = version or (leaving and leaving.replaces) or ""
+        version = f"v{version:0>4}" if version.isdigit() else version
         if version not in versions:
             what = f"version '{version}'" if version else "earlier version"
             raise InputError(f"{name} has no {what}. It has {', '.join(versions)}.")

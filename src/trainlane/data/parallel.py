@@ -61,7 +61,9 @@ def ordered_map(
             os.close(descriptor)
 
 
-def _into_slot(memory: int, size: int, function: Callable[[Any], Any], job: tuple[int, Any]) -> tuple[bytes, list[slice]]:
+def _into_slot(
+    memory: int, size: int, function: Callable[[Any], Any], job: tuple[int, Any]
+) -> tuple[bytes, list[slice]]:
     start, item = job
     places: list[slice] = []
 

@@ -183,7 +183,7 @@ class Follower:
         saved = f" Step {steps[-1]:,} is saved." if steps else ""
         return Failure(
             cause="stopped",
-            message=f"Stopped by {reason}.{saved} To continue, run again with the name {self._folder.run.name}",
+            message=f"Stopped by {reason}.{saved} To continue, repeat the run with the name {self._folder.run.name}",
         )
 
     def _relay_log(self) -> None:

@@ -41,7 +41,7 @@ def _leftovers(job: Job) -> list[psutil.Process]:
 
 class LocalLauncher:
     name = "local"
-    poll_seconds = 0.05
+    poll_seconds = 0.15  # more often would cost the ranks, whose cores we share, a hundredth of their speed
 
     def __init__(self) -> None:
         self._nodes: dict[str, list[tuple[subprocess.Popen[bytes], IO[bytes]]]] = {}

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import threading
+import time
 from collections import deque
 from pathlib import Path
 
@@ -60,9 +61,13 @@ class Torchrun:
         return self._ranks
 
     def wait(self, seconds: float) -> int | None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            return self._process.wait(seconds)
-        return None
+        deadline = time.monotonic() + seconds
+        while (code := self._process.poll()) is None and (left := deadline - time.monotonic()) > 0:
+            # Its output ends when it does. `Popen.wait` would wake eight times as often, on a core that a rank needs.
+            self._copier.join(min(left, 0.1))
+            if not self._copier.is_alive():
+                time.sleep(0.01)
+        return code
 
     def kill(self) -> None:
         host.send(

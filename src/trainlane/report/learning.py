@@ -69,6 +69,20 @@ def _per_class(evaluation: dict[str, Any]) -> list[dict[str, Any]]:
     return [row for row in _rows(evaluation, "per_class") if {"class", "samples", "accuracy"} <= row.keys()]
 
 
+def doubt(evaluation: dict[str, Any]) -> str:
+    """Why a run that ended well has not given a useful model, if that is plain to see."""
+    counts = [row["samples"] for row in _per_class(evaluation)]
+    accuracy, perplexity, before = map(evaluation.get, ("accuracy", "perplexity", "base_perplexity"))
+    if counts and is_number(accuracy) and round(accuracy * sum(counts)) <= max(counts):
+        return (
+            "The model is no better than always answering the commonest class. "
+            "Raise train.epochs, lower train.learning_rate, or start from model.weights."
+        )
+    if is_number(perplexity) and is_number(before) and perplexity >= before:
+        return "The model is no better than the base model. Lower train.learning_rate, or add data."
+    return ""
+
+
 def weakest_classes(evaluation: dict[str, Any]) -> Table:
     rows = sorted((row for row in _per_class(evaluation) if is_number(row["accuracy"])), key=lambda r: r["accuracy"])
     shown = [[str(row["class"]), f"{row['accuracy']:.1%}", f"{row['samples']:,}"] for row in rows[:10]]

@@ -1,7 +1,7 @@
 """A run in three statements: how it ended, what carried its traffic, and what limited its speed."""
 
 from trainlane import console
-from trainlane.report import speed, words
+from trainlane.report import learning, speed, words
 from trainlane.report.facts import Facts
 from trainlane.report.words import Statement
 from trainlane.workspace import nccl_log
@@ -48,9 +48,9 @@ def _result(facts: Facts) -> Statement:
     if result.gate:
         gate = f"The gate {'passed' if result.gate.passed else 'refused'} the model: {result.gate.reason.rstrip('.')}."
         gate += f" It is published as {result.gate.published}." * bool(result.gate.published)
-    return Statement(
-        "Result", headline, f"{text}. {gate}".strip(), level="ok" if result.status == "succeeded" else "error"
-    )
+    doubt = learning.doubt(facts.evaluation)
+    level: Level = "error" if result.status != "succeeded" else "warning" if doubt else "ok"
+    return Statement("Result", headline, f"{text}. {gate}".strip(), doubt, level)
 
 
 def _transport(facts: Facts) -> Statement:

@@ -22,6 +22,7 @@ RECIPES = Path(__file__).parent.parent / "recipes"
 _DEFAULTS = {entry.key: entry.value for entry in Settings().entries()}
 _SECTIONS = {key.partition(".")[0] for key in _DEFAULTS if "." in key}
 _NOT_TEXT = re.compile(r"(?<!\\)(\\\\)*\\u0000|[\ud800-\udfff]")  # in JSON
+_NAMES_ELSEWHERE = {"pretrained": "weights", "lr": "learning_rate"}
 # These describe one source, and would be wrong for another.
 _BOUND_TO_SOURCE = {
     f"data.{name}" for name in ("sha256", "mirrors", "classes", "format", "class_map", "image_field", "label_field")
@@ -69,7 +70,8 @@ def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _nearest(key: str) -> str:
-    same_name = [known for known in _DEFAULTS if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    name = key.rpartition(".")[2]
+    same_name = [known for known in _DEFAULTS if known.rpartition(".")[2] == _NAMES_ELSEWHERE.get(name, name)]
     candidates = same_name or [*_DEFAULTS, *(() if "." in key else _SECTIONS)]
     return difflib.get_close_matches(key, candidates, n=1, cutoff=0)[0]
 

@@ -1,9 +1,11 @@
 """The model that training starts from: checked in planning, and fetched in the download step."""
 
+import contextlib
 import os
 import re
+from typing import Any
 
-from trainlane.data.sources import Source, fetch, tell
+from trainlane.data.sources import Source, fetch, hub, tell
 from trainlane.data.sources.local import entries
 from trainlane.errors import InputError
 from trainlane.launch.kubernetes import here
@@ -44,10 +46,35 @@ def download(settings: Settings, workspace: Workspace) -> Source | None:
     return _weights(settings.model.weights, workspace) if settings.model.weights else None
 
 
-def _weights(address: str, workspace: Workspace) -> Source:
+def _from_hub(name: str, revision: str, workspace: Workspace) -> Source:
+    repository = hub.Repository("model", name, workspace)
+    commit = repository.commit(revision, keep=not revision)
+
+    def choose() -> list[Any]:
+        files = {file.path: file for file in repository.files(commit)}
+        if not (found := [files[path] for path in ("model.safetensors", "pytorch_model.bin") if path in files]):
+            raise InputError(f"model.weights: {name} has no model.safetensors or pytorch_model.bin. Give a file's URL.")
+        return found[:1]
+
+    folder, transferred = repository.download(commit, "weights", choose)
+    return Source(folder, commit, transferred)
+
+
+def _fetched(address: str, workspace: Workspace) -> Source:
+    if model := re.fullmatch(r"hf://(?!datasets/)([\w.-]+/[\w.-]+)(?:@([^/]+))?", address):
+        try:
+            return _from_hub(model[1], model[2] or "", workspace)
+        except InputError:
+            with contextlib.suppress(InputError):  # the same form also names a dataset
+                return fetch(address, workspace, unpack=False)
+            raise
     # torchvision ends a file's name with the start of its SHA-256.
     named = re.fullmatch(r"https://download\.pytorch\.org/models/.*-([0-9a-f]{8})\.pth", address)
-    source = fetch(address, workspace, named[1] if named else "", unpack=False)
+    return fetch(address, workspace, named[1] if named else "", unpack=False)
+
+
+def _weights(address: str, workspace: Workspace) -> Source:
+    source = _fetched(address, workspace)
     tell(address, source)
     files = entries(source.path) if source.path.is_dir() else [source.path]
     files = [file for file in files if file.name == "model.safetensors"] or files

@@ -19,7 +19,7 @@ def _refuse(run: RunFolder, differences: list[str]) -> None:
         listed = "".join(f"\n  {difference}" for difference in differences)
         raise RunConflict(
             f"The run {run.name} cannot continue, because these changes would alter its result:{listed}\n"
-            "Restore them, or choose another name."
+            f"Restore them, or choose another name. The run's own are in {run.settings}, which serves as a recipe."
         )
 
 

@@ -48,6 +48,8 @@ def evaluate(ticket: str, data: DatasetPointer, trained: ModelPointer, report: A
         if report is not None:
             results.attach_report(run, report)
         console.note(console.headline(outcome.evaluation))
+        if doubt := learning.doubt(outcome.evaluation):
+            console.warn(doubt)
         return scores(outcome.evaluation)
 
 

@@ -18,6 +18,7 @@ from trainlane.workspace import RunFolder
 from trainlane.workspace.models import ModelFolder, Provenance
 from trainlane.workspace.records import JobSpec, Verdict, scalars
 
+_UNOPPOSED = "has nothing to beat"
 _METRICS = {IMAGE: ("accuracy", "top5_accuracy", "loss"), TEXT: ("perplexity", "loss")}
 
 
@@ -46,7 +47,7 @@ def by_bounds(gate: Gate, evaluation: Mapping[str, Any]) -> Verdict:
     value = evaluation[gate.metric]
     if not math.isfinite(value):
         return Verdict(passed=False, reason=f"{gate.metric} is {value}", metric=gate.metric, value=None)
-    passed, reason = True, "is within the bounds" if (gate.min, gate.max) != (None, None) else "has nothing to beat"
+    passed, reason = True, "is within the bounds" if (gate.min, gate.max) != (None, None) else _UNOPPOSED
     if gate.min is not None and value < gate.min:
         passed, reason = False, f"is below gate.min={gate.min:g}"
     if gate.max is not None and value > gate.max:
@@ -58,8 +59,11 @@ def by_current(run: RunFolder, new: Provenance, models: ModelFolder) -> Verdict:
     """Judge a model that is within the bounds. One that cannot be compared is not let through."""
     settings, verdict, version = Settings.model_validate(new.settings), new.verdict, models.current_version()
     gate = settings.gate
-    if version is None or not gate.no_worse or verdict.value is None:
+    if version is None or verdict.value is None:
         return verdict
+    if not gate.no_worse:
+        reason = verdict.reason.replace(_UNOPPOSED, f"was not compared with {version}, as gate.no_worse is false")
+        return verdict.model_copy(update={"reason": reason})
     current = models.provenance(version)
     if obstacle := _obstacle(new, current):
         reason = (

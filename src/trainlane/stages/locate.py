@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainlane.data.sources import SYNTHETIC, is_remote, local_path
+from trainlane.data.sources import SYNTHETIC, hub, is_remote, local_path
 from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.settings.fields import TEXT
@@ -21,7 +21,8 @@ def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) ->
         try:
             path = local_path(address, folders)
         except InputError as error:
-            raise InputError(f"{key}: {error}") from None
+            may_be_hub = key == "model.weights" and "/" in address and hub.NAME.fullmatch(address)
+            raise InputError(f"{key}: {error}" + f" For the hub, write hf://{address}" * bool(may_be_hub)) from None
         return address if address.startswith("sample://") else workspace.portable(path)
 
     settings = own_code.locate(settings, workspace, folders)

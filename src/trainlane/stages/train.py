@@ -12,6 +12,8 @@ from trainlane.workspace import RunFolder, activity
 from trainlane.workspace.files import write_text
 from trainlane.workspace.records import Basis, JobSpec
 
+_FEW_STEPS = 10
+
 
 def train(ticket: str, downloads: str, data: DatasetPointer) -> ModelPointer:
     with step("train", ticket) as current:
@@ -83,6 +85,8 @@ def _by_loop(run: RunFolder, settings: Settings, spec: JobSpec, basis: Basis, to
     if run.state().trained_steps == total and run.model.exists():
         console.note(f"already trained for {console.count(total, 'step')}")
         return
+    if total < _FEW_STEPS and not settings.train.max_steps:
+        console.warn(f"this makes only {console.count(total, 'step')}, which is seldom enough; raise train.epochs")
     reopen(run, basis)
     run_job(launcher_for(settings), run, spec)
     _note(run, trained_steps=total)

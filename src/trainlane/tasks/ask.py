@@ -5,11 +5,10 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from trainlane import host
 from trainlane.errors import TrainlaneError, explain, from_exit_code
-from trainlane.workspace import RunFolder
 
 
 def ask(question: str, *arguments: Any) -> Any:
@@ -51,10 +50,10 @@ def check_language_model(folder: str, targets: list[str]) -> None:
 def predict(task: str, folder: str, inputs: list[str]) -> list[dict[str, Any]]:
     import torch
 
-    from trainlane.tasks.base import task_class
+    from trainlane.tasks.base import Predicting, task_class
 
     with torch.no_grad():
-        return task_class(task, RunFolder(Path(folder).parent)).predict(Path(folder), inputs)
+        return cast(Predicting, task_class(task)).predict(Path(folder), inputs)
 
 
 def _main() -> None:

@@ -65,6 +65,10 @@ class Task(Protocol):
     def load(self, folder: Path) -> nn.Module:
         """Read what `export` wrote."""
 
+
+class Predicting(Protocol):
+    """What our own tasks add."""
+
     @staticmethod
     def predict(folder: Path, inputs: list[str]) -> list[dict[str, Any]]:
         """Apply an exported model to inputs from the command line."""

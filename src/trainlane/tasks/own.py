@@ -105,10 +105,6 @@ class Adapted:
     def load(self, folder: Path) -> nn.Module:
         return self._task.load(folder)
 
-    @staticmethod
-    def predict(folder: Path, inputs: list[str]) -> list[dict[str, Any]]:
-        raise InputError(f"Only your own code knows how to apply this task's model. It is in {folder}.")
-
 
 def adapt(name: str, found: object) -> type[Adapted]:
     if not (isinstance(found, type) and issubclass(found, Task)):

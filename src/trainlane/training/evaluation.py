@@ -14,11 +14,12 @@ from trainlane.training.parallel import Parallel
 
 
 @torch.no_grad()
-def evaluate(task: Task, parallel: Parallel, loader: Loader, monitor: Monitor, *, show: bool) -> dict[str, Any]:
+def evaluate(task: Task, parallel: Parallel, loader: Loader, monitor: Monitor, *, label: str = "") -> dict[str, Any]:
+    """Progress is shown if it has a label."""
     was_training = parallel.model.training
     parallel.model.eval()
     steps = loader.order.steps_per_epoch
-    progress = console.Progress("evaluating", steps)
+    progress = console.Progress(label, steps)
     totals: Totals = {}
     monitor.enter("evaluating", slow=True)
     began = time.monotonic()
@@ -28,7 +29,7 @@ def evaluate(task: Task, parallel: Parallel, loader: Loader, monitor: Monitor, *
         monitor.learn(time.monotonic() - began)
         began = time.monotonic()
         monitor.enter("evaluating", slow=done == steps)  # ranks drift apart here, and meet only at the end
-        if show:
+        if label:
             progress.update(done)
     for name in sorted(totals):
         dist.all_reduce(totals[name])

@@ -164,7 +164,7 @@ class Loop:
             self._checkpoints.save(step)
             self._saved_at = time.monotonic()
         if evaluation_is_due:
-            metrics = evaluate(self._task, self._parallel, self._eval_loader, self._monitor, show=False)
+            metrics = evaluate(self._task, self._parallel, self._eval_loader, self._monitor)
             if self._log:
                 scalars = {f"eval_{name}": value for name, value in metrics.items() if isinstance(value, float)}
                 self._log.add(step=step, epoch=step / self._per_epoch, **scalars)

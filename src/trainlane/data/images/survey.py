@@ -110,7 +110,9 @@ def conclude(survey: Survey, shared: Iterable[tuple[str, str]]) -> tuple[ImageDe
     )
     warnings = []
     if skipped:
-        warnings.append(f"skipped {console.count(len(skipped), 'unreadable image')}, such as: {skipped[0]}")
+        warnings.append(
+            f"skipped {console.count(len(skipped), 'unreadable image')}: {'for one, ' * (len(skipped) > 1)}{skipped[0]}"
+        )
     if pairs:
         warnings.append(
             f"the training split also holds {console.count(len(pairs), 'evaluation image')}, which flatters the "

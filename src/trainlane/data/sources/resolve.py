@@ -1,6 +1,7 @@
 """From an address to local files with a digest."""
 
 import importlib
+import itertools
 import re
 import shutil
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from trainlane import console
 from trainlane.data.sources import archives, http, tars
 from trainlane.data.sources.local import content_digest, matches
 from trainlane.errors import InputError
-from trainlane.settings.load import RECIPES
+from trainlane.settings.load import RECIPES, suggest
 from trainlane.workspace import Workspace
 from trainlane.workspace.files import exclusive, flush, key_of, staged
 from trainlane.workspace.records import Record
@@ -63,7 +64,10 @@ def local_path(address: str, folders: Sequence[Path]) -> Path:
             if missing := next((file for file in files if not file.exists()), None):
                 raise InputError(f"{missing} does not exist, but is part of the pattern {path.name}. Check its range.")
             return path
-    raise InputError(f"{' or '.join(map(str, candidates))} does not exist. Check the path.")
+    first = next(iter(candidates))
+    beside = [path.name for path in itertools.islice(first.parent.glob("[!.]*"), 1000)]
+    places = " or ".join(str(path) for path in candidates if path == first or not path.is_relative_to(RECIPES))
+    raise InputError(f"{places} does not exist.{suggest(first.name, beside) or ' Check the path.'}")
 
 
 def fetch(

@@ -52,7 +52,7 @@ class SlurmLauncher:
             spec.save(job.spec)
             job.submit(_script(run, spec.stage, settings))
             console.note(f"it outlasts this terminal; to attach again, run with --name {run.name}")
-        again = f"To continue, run again with the name {run.name}"
+        again = f"To continue, repeat the run with the name {run.name}"
         try:
             job.follow(again, settings.cluster.grace_seconds, run.stop_request)
         except TrainlaneError as error:

@@ -24,7 +24,7 @@ class Model(Section):
     trust_remote_code: bool = setting(False, "Run the Python files that come with the model.", only=TEXT)
     weights: str = setting(
         "",
-        "Starting weights: a file, a URL, or torchvision's name for them (`DEFAULT`).",
+        "Starting weights: a file, a URL, `hf://OWNER/NAME`, or torchvision's name for them (`DEFAULT`).",
         only=IMAGE,
         free=True,
         old="--pretrained_weights",

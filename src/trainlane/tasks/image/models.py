@@ -73,6 +73,8 @@ def _torchvision_weights(name: str) -> Any:
         raise InputError(
             f"Unknown model.name '{name}'.{suggest(name, [*known, *BUILT_IN_MODELS])} "
             f"Choose one of torchvision's classifiers, or {', '.join(BUILT_IN_MODELS)}."
+            + " A hub model's weights go in model.weights, as hf://OWNER/NAME."
+            * ("/" in name)
         )
     return torchvision.models.get_model_weights(name)
 
@@ -125,8 +127,8 @@ def _read_weights(path: Path) -> dict[str, Tensor]:
         ) from None
 
 
-def load_starting_weights(model: nn.Module, path: Path) -> None:
-    """Take every tensor from the file. Only a head made for other classes keeps its fresh values."""
+def load_starting_weights(model: nn.Module, path: Path) -> bool:
+    """Take every tensor from the file. Only a head made for other classes stays fresh; the result tells if it did."""
     state = _read_weights(path)
     for old in ("norm.1", "conv.1", "norm.2", "conv.2"):  # torchvision's DenseNet files predate a renaming
         state = {key.replace(old, old.replace(".", "")) if "denselayer" in key else key: state[key] for key in state}
@@ -141,3 +143,4 @@ def load_starting_weights(model: nn.Module, path: Path) -> None:
             f"such as {wrong[0]}. Check model.name."
         )
     model.load_state_dict({key: own[key] if key in unfit else state[key] for key in own})
+    return any(key.startswith(f"{head}.") for key in unfit)

@@ -1,5 +1,6 @@
 """Image classification as a `Task`."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainlane import console
 from trainlane.data.images import codec
+from trainlane.data.images.source import read_file
 from trainlane.data.images.survey import ImageDetails
 from trainlane.data.shards.reader import Samples
 from trainlane.data.sources import local_path
@@ -76,7 +79,9 @@ class ImageClassification:
     def build(self) -> nn.Module:
         model = self._config.create()
         if self._context.base_model:
-            models.load_starting_weights(model, self._context.base_model)
+            has_new_head = models.load_starting_weights(model, self._context.base_model)
+            if os.environ.get("RANK") == "0":
+                console.note("starting from model.weights" + ", with a new last layer for these classes" * has_new_head)
         return self._arrange(model)
 
     def collate(self, samples: Samples, seeds: Seeds | None) -> Batch:
@@ -136,7 +141,9 @@ class ImageClassification:
             path = local_path(name, [Path()])
             if path.is_dir():
                 raise InputError(f"{name} is a folder. Name image files, as in {name}/*.jpg.")
-            pixels = config.preprocessing.fit(codec.decode(path.read_bytes(), name, config.preprocessing.channels))
+            content = read_file(str(path))
+            codec.encode(content, name, in_place=True)  # sharding's check, as decoding would fill in a cut JPEG
+            pixels = config.preprocessing.fit(codec.decode(content, name, config.preprocessing.channels))
             chances, labels = (
                 model(normalise(torch.from_numpy(pixels.copy())[None]))[0].softmax(0).sort(descending=True)
             )

@@ -1,0 +1,40 @@
+"""Applies a trained model to a few inputs."""
+
+from pathlib import Path
+from typing import Any
+
+from trainlane.client.here import find_run
+from trainlane.client.request import explained
+from trainlane.errors import InputError
+from trainlane.tasks.ask import ask
+from trainlane.workspace import Workspace
+from trainlane.workspace.models import PROVENANCE, Provenance
+from trainlane.workspace.records import Plan
+
+
+def _find_model(name: str | Path, workspace: str | Path) -> tuple[Path, dict[str, Any]]:
+    """Its folder, and the settings that made it. A run outranks a published model of the same name."""
+    try:
+        run = find_run(name, workspace)
+    except InputError:
+        published = Workspace.at(workspace).models / name
+        for folder in (published / "current", published, Path(name)):
+            if (folder / PROVENANCE).is_file():
+                return folder.resolve(), Provenance.load(folder / PROVENANCE).settings
+        raise
+    if not run.model.exists():
+        raise InputError(f"The run {run.name} has no model yet. Run it to its end first.")
+    return run.model, Plan.load(run.plan).settings
+
+
+@explained()
+def predict(run: str | Path, inputs: list[str], *, workspace: str | Path = "workspace") -> list[dict[str, Any]]:
+    """Apply a run's model, or a published one. Each answer has `input` and `output`, and for an image
+    `probabilities`."""
+    folder, settings = _find_model(run, workspace)
+    if settings["train"].get("script"):
+        raise InputError(f"A script wrote the model in {folder}, so only your own code knows how to apply it.")
+    if ":" in settings["task"] and not settings["task"].startswith("trainlane."):
+        raise InputError(f"Only your own code knows how to apply this task's model. It is in {folder}.")
+    answers: list[dict[str, Any]] = ask("predict", settings["task"], str(folder), [str(item) for item in inputs])
+    return answers
