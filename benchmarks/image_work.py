@@ -65,7 +65,7 @@ def _run_share(rank: int, size: int) -> Any:
     # A rank gets these through its environment. Here every contender gets them.
     variables, libc = environment(Cluster()), ctypes.CDLL(None)
     for option, name in ((-1, "MALLOC_TRIM_THRESHOLD_"), (-3, "MALLOC_MMAP_THRESHOLD_")):
-        libc.mallopt(option, int(variables[name]))
+        libc.mallopt(option, min(int(variables[name]), 2**31 - 1))
     return _share(rank, size)
 
 

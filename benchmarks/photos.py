@@ -15,6 +15,7 @@ from benchmarks.image_work import afresh, class_folders, forked, loaded, prepare
 from benchmarks.photo_set import photos
 from trainlane.data.order import permutation
 from trainlane.settings import load
+from trainlane.workspace.files import flush
 
 SHARDED, LOADED = 5000, 2048
 BATCH = 32
@@ -38,7 +39,12 @@ def shard_jpeg(scratch: Path) -> dict[str, Any]:
         subprocess.run(["tar", "cf", folder / "all.tar", "-C", source, "."], check=True)
         return SHARDED
 
-    ours, one, each, usual, plain = (
+    def flushed_tar(folder: Path) -> int:
+        count = tar(folder)
+        flush(folder / "all.tar")
+        return count
+
+    ours, one, each, usual, plain, flushed = (
         functools.partial(afresh, scratch / "out", write)
         for write in (
             functools.partial(sharded, load("imagenet-resnet50", [f"data.source={source}"])),
@@ -46,10 +52,12 @@ def shard_jpeg(scratch: Path) -> dict[str, Any]:
             lambda folder: sum(forked(functools.partial(shard_writer, folder))),
             functools.partial(shard_writer, is_tuned=False),
             tar,
+            flushed_tar,
         )
     )
     row = compare("shard-jpeg", ours, {"ShardWriter": one})
-    others = {"a ShardWriter on each core": each, "ShardWriter with its defaults": usual, "tar cf": plain}
+    others = {"a ShardWriter on each core": each, "ShardWriter with its defaults": usual}
+    others |= {"tar cf": plain, "tar cf and fsync": flushed}
     return row | {"also": [compare("shard-jpeg", ours, {name: work}) for name, work in others.items()]}
 
 

@@ -90,6 +90,24 @@ def test_augmentation_is_the_same_on_the_device(device, crop, flip, shape):
     assert np.array_equal(there.cpu(), transforms.flip(here, seeds) if flip else here)
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_batches_that_are_made_together_equal_those_made_one_by_one(space, digits, rank):
+    dataset = samples.prepared(digits, space)
+    reader = SplitReader(dataset, "train")
+
+    def parts(at_once):
+        task = task_on("cpu", dataset, "data.augment=crop-flip")
+        task.collates_at_once = at_once
+        order = Order(reader.split.samples, reader.sample_bytes, 10, 0)  # 103 samples leave some parts empty
+        loader = Loader(reader, order, task, World(rank, 3, torch.device("cpu"), torch.float32, 2), 2)
+        steps = loader.steps(range(3, 25))
+        return [[(part.is_real, *(t.tolist() for t in part.batch.values())) for part in step] for step in steps]
+
+    alone = parts(1)
+    assert parts(7) == parts(1000) == alone and len(alone) == 22
+    assert not all(part[0] for step in alone for part in step)
+
+
 @needs_gpu
 @pytest.mark.parametrize("threads", [0, 3])
 @pytest.mark.parametrize("small", [True, False])

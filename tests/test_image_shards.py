@@ -1,8 +1,10 @@
+import errno
 import json
 import os
 import pickle
 import resource
 import shutil
+import threading
 from collections import Counter
 
 import numpy as np
@@ -17,8 +19,11 @@ from tests import command, samples
 from tests.samples import prepared as prepare
 from tests.samples import saved
 from trainlane import client, host
-from trainlane.data.images import codec
+from trainlane.data.images import codec, sharding
+from trainlane.data.shards import reader
+from trainlane.data.sources import local
 from trainlane.errors import InputError, TrainlaneError
+from trainlane.workspace import Workspace
 
 
 def manifest(dataset):
@@ -111,6 +116,42 @@ def test_the_same_input_gives_the_same_bytes_anywhere_on_any_cores(tmp_path, mon
         overrides = {"data.source": source, "data.shard_size": "1MB"}
         written.append(samples.files_of(client.prepare("quickstart", overrides, workspace=tmp_path / f"w{cores}")))
     assert written[0] == written[1]
+
+
+@pytest.mark.parametrize("chunk_bytes", [1, 20_000], ids=["too large for shared memory", "in shared memory"])
+def test_photos_give_the_same_shards_from_processes_as_from_threads(tmp_path, monkeypatch, chunk_bytes):
+    source = samples.class_folders(tmp_path / "in", {"a": 120, "b": 80}, (20, 20), "jpg")
+    few = manifest(prepare(source, Workspace.at(tmp_path / "threads")))
+    monkeypatch.setattr(sharding, "_CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(local, "_FEW_FILES", 0)
+    dataset = prepare(source, Workspace.at(tmp_path / "processes"))
+    assert manifest(dataset) == few and (tmp_path / "threads/datasets" / dataset.name).exists()
+    assert len(set(samples.stored(dataset))) == few["splits"]["train"]["samples"]
+
+
+def test_a_write_that_fails_behind_our_back_fails_the_dataset(space, digits, monkeypatch):
+    def fsync(_):
+        if threading.current_thread().name.startswith("flush"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(TrainlaneError, match="disk is full"):
+        prepare(digits, space)
+    assert not list(space.datasets.glob("[!.]*"))
+
+
+def test_small_records_are_read_and_checked_piece_by_piece(space, digits, monkeypatch):
+    dataset = prepare(digits, space, "data.shard_size=100kB")
+    monkeypatch.setattr(reader, "_PIECE_BYTES", 10_000)
+    split, ids = reader.SplitReader(dataset, "train"), np.random.default_rng(0).permutation(103)[:90]
+    read, alone = split.read(ids), [split.read(ids[row : row + 1]) for row in range(90)]
+    assert [bytes(read.content(row)) for row in range(90)] == [bytes(one.content(0)) for one in alone]
+    assert read.labels.tolist() == [one.labels[0] for one in alone] and read.buffer.size == read.lengths.sum()
+    with (dataset / "train-000001.tar").open("r+b") as file:
+        file.seek(90_000)
+        file.write(b"?")
+    with pytest.raises(TrainlaneError, match="fails its checksum"):
+        split.read(np.arange(103))
 
 
 def test_a_dataset_is_reused_until_it_is_wiped_or_its_source_changes(space, tmp_path):

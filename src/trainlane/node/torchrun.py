@@ -96,7 +96,7 @@ def environment(cluster: Cluster) -> dict[str, str]:
         "OMP_NUM_THREADS": "1",  # each rank raises this to its share of the CPU quota
         # glibc would return each step's activations to the kernel and fault them in again: a fifth of a CPU step.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-        "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(8 << 30),
         "TORCH_CPP_LOG_LEVEL": "ERROR",
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(cluster.grace_seconds),  # where SIGTERM reaches torchrun too
         "PET_RDZV_CONF": f"timeout={cluster.start_seconds}",  # another node may still be pulling its image

@@ -4,10 +4,6 @@ Training waits only while the state is copied. A thread then writes the copy und
 rank 0 gives it its final name once every file is on the disk and listed with its checksum.
 """
 
-import dataclasses
-import enum
-import io
-import pickle
 import shutil
 import time
 import warnings
@@ -23,7 +19,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from trainlane import console
-from trainlane.errors import InputError
+from trainlane.training import metadata
 from trainlane.training.parallel import Parallel, local
 from trainlane.training.world import World
 from trainlane.workspace import AttemptFolder
@@ -47,32 +43,6 @@ def _fingerprint(path: Path) -> tuple[int, str]:
         while block := file.read(4 << 20):
             digest.update(block)
         return file.tell(), digest.hexdigest()
-
-
-def _enum_member(kind: object, name: str) -> enum.Enum:
-    """Stands in for `getattr`, through which early releases of Python 3.11 pickle an enum's member."""
-    if not (isinstance(kind, enum.EnumType) and name in kind.__members__):
-        raise InputError(f"A checkpoint's metadata asks for the attribute {name}, which Trainlane never writes there.")
-    member: enum.Enum = kind[name]
-    return member
-
-
-class _MetadataOnly(pickle.Unpickler):
-    """A checkpoint's metadata is a pickle, which could name any function to call."""
-
-    _PACKAGE = "torch.distributed.checkpoint."
-    _OTHERS = ("torch.Size", "torch.serialization._get_layout", "pathlib.PosixPath", "pathlib._local.PosixPath")
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("builtins", "getattr"):
-            return _enum_member
-        if module.startswith(self._PACKAGE) or module == "torch" or f"{module}.{name}" in self._OTHERS:
-            found = super().find_class(module, name)
-            is_record = isinstance(found, type) and found.__module__.startswith(self._PACKAGE)
-            is_plain = is_record and (dataclasses.is_dataclass(found) or issubclass(found, enum.Enum))
-            if is_plain or isinstance(found, torch.dtype) or f"{module}.{name}" in self._OTHERS:
-                return found
-        raise InputError(f"A checkpoint's metadata asks for {module}.{name}, which Trainlane never writes there.")
 
 
 class Checkpoints:
@@ -192,7 +162,7 @@ class Checkpoints:
         return None
 
     def _load(self, folder: Path) -> None:
-        _MetadataOnly(io.BytesIO((folder / ".metadata").read_bytes())).load()
+        metadata.check(folder / ".metadata")
         reader = dcp.FileSystemReader(folder)
         parameters = dict(self._parallel.model.named_parameters())
         state = self._model_state()

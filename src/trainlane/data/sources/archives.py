@@ -1,31 +1,20 @@
 """Unpacks tar and zip archives, which may be hostile or cut short."""
 
-import bz2
 import contextlib
 import errno
-import gzip
-import io
-import lzma
 import os
 import shutil
 import stat
 import subprocess
 import tarfile
 import zipfile
-import zlib
-from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, cast
+from typing import IO, cast
 
 from trainlane import console
 from trainlane.data.sources import tars
+from trainlane.data.sources.compression import CORRUPTION, open_plain
 from trainlane.errors import InputError
-
-try:  # it inflates over twice as fast, but is not built for every machine
-    from isal.igzip import open as _open_gzip
-    from isal.isal_zlib import error as _InflateError
-except ImportError:
-    _open_gzip, _InflateError = gzip.open, zlib.error  # type: ignore[assignment]
 
 MAX_ENTRIES = 50_000_000
 MAX_EXPANSION = 200  # times the archive's size, beyond `FREE_BYTES`
@@ -45,22 +34,6 @@ _BAD_ENTRY = (
 )
 
 _ARCHIVE_NAMES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
-_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
-    b"\x1f\x8b": _open_gzip,
-    **{b"BZh%d1A" % level: bz2.open for level in range(1, 10)},
-    b"\xfd7zXZ\0": lzma.open,
-}
-_INFLATING = cast(type[Exception], _InflateError)  # its stub calls it an instance
-CORRUPTION = (EOFError, zlib.error, _INFLATING, lzma.LZMAError, gzip.BadGzipFile)
-
-
-def open_plain(path: Path) -> io.BufferedIOBase:
-    """Open a file whether it is compressed or not, whatever its name says."""
-    with path.open("rb") as file:
-        start = file.read(6)
-    opener = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), open)
-    stream: io.BufferedIOBase = opener(path, "rb")
-    return stream
 
 
 def is_web_page(path: Path) -> bool:
