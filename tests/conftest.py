@@ -11,6 +11,8 @@ from trainlane.workspace import Workspace
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # idle threads would spin on cores that other tests need
+
 # No client may go looking for a real endpoint.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", KUBECONFIG=os.devnull, NO_PROXY="*")
 for variable in ("KUBERNETES_SERVICE_HOST", "KFP_POD_NAME", "KF_PIPELINES_ENDPOINT", "TRAINLANE_TOKEN", "HF_TOKEN"):

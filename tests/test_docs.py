@@ -60,7 +60,7 @@ def small_run(arguments, variables, log):
     is_text = recipe.get("task") == "causal-lm"
     smaller = ["model.name=tiny", "data.max_seq_length=64", "train.max_steps=1"] if is_text else []
     if str(recipe.get("model", {}).get("weights")).startswith("hf://"):
-        smaller.append("model.weights=")  # test_hub fetches such weights
+        smaller += ["model.weights=", "data.image_size=32"]  # test_hub fetches such weights
     smaller += ["data.max_samples=20", "data.max_eval_samples=20", "train.eval_epochs=0", "train.save_epochs=0"]
     steps.run(Workspace.at(variables[VARIABLE]), arguments["name"], *smaller, recipe=arguments["recipe"])
 

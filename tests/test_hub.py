@@ -129,7 +129,7 @@ def test_the_manuals_first_commands(hub, tmp_path, space):
     commit = hub.push(NAME, {path.name: path.read_bytes() for path in model.iterdir()})
     (tmp_path / "faq.csv").write_text("Question;Answer\n" + "".join(f"Who is {n}?;Agent {n:03}\n" for n in range(20)))
     run, predict = (shlex.split(line)[1:] for line in re.findall("^trainlane .*", PAGE, re.MULTILINE)[:2])
-    shown = trainlane(*run, cwd=tmp_path, env={"OMP_WAIT_POLICY": "passive"})
+    shown = trainlane(*run, cwd=tmp_path)
     assert re.search(r"Who is \d+\?\\n\[\[Agent 0\d\d<\|end\|>\]\]", shown.stdout + shown.stderr)
     folder = space.run("faq")
     evaluation = result(folder)["evaluation"]

@@ -64,7 +64,7 @@ def python(module: str, *arguments: object) -> list[str]:
 
 
 def quick_python(module: str, *arguments: object) -> list[str]:
-    """The same, for a process that holds no tensors. Collecting garbage seldom saves a third of its imports' time."""
+    """The same, for a process that does not train. Collecting garbage seldom saves a third of its imports' time."""
     start = (
         "import atexit, gc, runpy, sys; gc.set_threshold(200_000); atexit.register(gc.freeze); del sys.argv[:2]; "
         "runpy.run_module(sys.argv[0], run_name='__main__', alter_sys=True)"

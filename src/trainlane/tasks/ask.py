@@ -14,7 +14,7 @@ from trainlane.errors import TrainlaneError, explain, from_exit_code
 def ask(question: str, *arguments: Any) -> Any:
     """Call one of the functions below, with JSON values."""
     done = subprocess.run(
-        host.python(__name__),
+        host.quick_python(__name__),
         input=json.dumps([question, arguments]),
         capture_output=True,
         text=True,
