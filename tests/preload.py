@@ -4,7 +4,6 @@ import importlib
 import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # a real rank sets it before these imports
-os.environ["OMP_WAIT_POLICY"] = "passive"  # tests share the cores, on which spinning threads starve each other
 
 for module in (
     "torch._dynamo",

@@ -35,7 +35,7 @@ class _Applied(nn.Module):
 
 
 class Parallel(abc.ABC):
-    needs_all_ranks = False  # for a pass without gradients
+    needs_all_ranks = False  # even for a pass that exchanges no gradients
 
     def __init__(self, model: nn.Module, world: World, settings: Settings, *, training: bool) -> None:
         self.model, self._world, self._settings = model.train(training), world, settings
