@@ -25,6 +25,25 @@ def test_any_split_of_the_global_batch_gives_the_same_weights(space, digits):
     assert largest_difference(one, job(space, "short", *common, "train.max_steps=13").weights) > 1e-4
 
 
+def _count_passes(attempt, rank):
+    loss = ImageClassification.loss
+
+    def counted(self, model, batch):
+        with (attempt.path / f"passes-{rank}").open("a") as file:
+            file.write("x")
+        return loss(self, model, batch)
+
+    ImageClassification.loss = counted
+
+
+def test_a_short_last_step_makes_only_the_passes_that_it_needs(space, digits):
+    common = [f"data.source={digits}", "model.name=mnist-cnn", "data.max_samples=9", "train.epochs=1"]
+    common += ["train.batch_size=1", "train.global_batch_size=8"]
+    trained = job(space, "run", *common, ranks=2, hook=_count_passes)
+    # One to warm up and four for the whole step. For the ninth sample, one rank has it and the other a stand-in.
+    assert [len((trained.attempt.path / f"passes-{rank}").read_text()) for rank in range(2)] == [6, 6]
+
+
 def test_one_shard_serves_five_ranks_and_each_sample_is_evaluated_once(space, digits):
     common = [f"data.source={digits}", "train.batch_size=4", "train.epochs=3", "train.eval_epochs=0"]
     trained = job(space, "run", *common, ranks=5)
