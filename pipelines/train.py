@@ -74,6 +74,8 @@ def build(
         for task in (planned, downloaded, sharded, trained, evaluated, promoted):
             task.set_caching_options(False)  # KFP's cache cannot see what the volume holds; ours can
             task.set_container_image(image)
+            # A pod that requests nothing stands still on a busy machine, and a step that does so loses its lease.
+            task.set_cpu_request("250m").set_memory_request("250M")
             kubernetes.mount_pvc(task, volume, MOUNT)
 
     signature = inspect.signature(pipeline)
@@ -91,12 +93,21 @@ def build(
 pipeline = build()
 
 
-def write(path: Path, definition: Any = pipeline) -> None:
+def _drop_repeated_fields(definition: Any) -> None:
+    """The SDK gives some values in an old field and a new one. All servers read the old; old ones refuse the new."""
+    for executor in definition.pipeline_spec.deployment_spec["executors"].values():
+        resources = executor["container"]["resources"]
+        for key in {"resourceCpuRequest", "resourceMemoryRequest"}.intersection(resources):
+            del resources[key]
     for platform in definition.platform_spec.platforms.values():
         for executor in platform.deployment_spec.executors.values():
             for mount in executor["pvcMount"]:
                 if "constant" in mount and "pvcNameParameter" in mount:
-                    del mount["pvcNameParameter"]  # it repeats the constant, and old servers refuse it
+                    del mount["pvcNameParameter"]
+
+
+def write(path: Path, definition: Any = pipeline) -> None:
+    _drop_repeated_fields(definition)
     compiler.Compiler().compile(definition, str(path))
     # The compiler repeats each default in a comment, and breaks the file with one of several lines.
     header, start, rest = path.read_text(encoding="utf-8").partition("\ncomponents:\n")

@@ -159,6 +159,9 @@ deploymentSpec:
           \ starting weights, unless the workspace has them.\"\"\"\n    from trainlane.stages\
           \ import download\n\n    return download.download(ticket)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 0.25
     exec-evaluate:
       container:
         args:
@@ -189,6 +192,9 @@ deploymentSpec:
           \    if scores.classes:\n        confusion_matrix.log_confusion_matrix(scores.classes,\
           \ scores.matrix)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 0.25
     exec-plan:
       container:
         args:
@@ -217,6 +223,9 @@ deploymentSpec:
           \ trainlane.stages import plan\n\n    return plan.plan(form.pop(\"recipe\"\
           ), form.pop(\"overrides\"), form.pop(\"name\"), form)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 0.25
     exec-promote:
       container:
         args:
@@ -243,6 +252,9 @@ deploymentSpec:
           \ pointers.DatasetPointer.read(dataset), pointers.ModelPointer.read(model))\n\
           \n"
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 0.25
     exec-shard:
       container:
         args:
@@ -268,6 +280,9 @@ deploymentSpec:
           \ has them.\"\"\"\n    from trainlane.stages import shard\n\n    shard.shard(ticket,\
           \ downloads).publish(dataset)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 0.25
     exec-train:
       container:
         args:
@@ -294,6 +309,9 @@ deploymentSpec:
           \ train.train(ticket, downloads, pointers.DatasetPointer.read(dataset)).publish(model)\n\
           \n"
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 0.25
 pipelineInfo:
   description: Download data, shard it once, train on several nodes, evaluate, and
     publish what passes the gate.

@@ -62,6 +62,8 @@ def test_a_compiled_file_needs_no_arguments_and_has_nothing_that_old_servers_ref
     assert planned(sent, space, monkeypatch)[1]["train"]["seed"] == 5
     pipeline, platform = yaml.safe_load_all(file.read_text())
     assert {e["container"]["image"] for e in pipeline["deploymentSpec"]["executors"].values()} == {IMAGE["image"]}
+    for executor in pipeline["deploymentSpec"]["executors"].values():
+        assert executor["container"]["resources"] == {"cpuRequest": 0.25, "memoryRequest": 0.25}
     for executor in platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"].values():
         assert executor["pvcMount"] == [{"constant": "shared", "mountPath": "/workspace"}]
 

@@ -107,6 +107,7 @@ class PipelineRun:
             "image": fill(given["image"]),
             "command": [fill(part) for part in (*given["command"], *given["args"])],
             "env": [*given.get("env", []), *(_from_field(key, path) for key, path in fields.items())],
+            "resources": _resources(given.get("resources", {})),
             "volumeMounts": [{"name": "kfp-scratch", "mountPath": "/tmp"}],  # KFP itself cannot run without it
         }
         spec = {
@@ -159,3 +160,8 @@ class PipelineRun:
 
 def _from_field(name, path):
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+
+
+def _resources(given):
+    fields = {"cpuRequest": ("cpu", ""), "memoryRequest": ("memory", "G")}
+    return {"requests": {fields[key][0]: f"{amount}{fields[key][1]}" for key, amount in given.items()}}

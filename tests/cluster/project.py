@@ -86,6 +86,7 @@ class Project:
             "image": IMAGE,
             "command": [str(part).replace("$", "$$") for part in command],
             "workingDir": home,
+            "resources": {"requests": {"cpu": "1"}},
             "env": [{"name": "HOME", "value": home}],
             "volumeMounts": [{"name": "home", "mountPath": home}, {"name": "tmp", "mountPath": "/tmp"}],
         }

@@ -29,6 +29,7 @@ def test_the_committed_pipeline_is_as_accurate_as_a_local_run(project, operator,
     assert ends == [f"{stage}-1-{node}-0" for stage in ("train", "evaluate") for node in ("master", "worker")]
     assert all(run.attempt("train-1").log(node).exists() for node in (0, 1)) and operator.is_clear()
     assert "[trainlane progress] training" in pipeline.steps["train"].log()
+    assert {pod["status"]["qosClass"] for pod in project.pods("pipeline/runid")} == {"Burstable"}
     (metrics,) = pipeline.outputs("evaluate")["artifacts"]["metrics"]["artifacts"]
     assert metrics["metadata"]["accuracy"] == there["evaluation"]["accuracy"]
 

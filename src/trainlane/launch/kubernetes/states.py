@@ -42,8 +42,9 @@ def has_restarted(pod: Object) -> bool:
 
 def _unschedulable(message: str, cluster: Cluster) -> Waiting:
     why = re.sub(r" (no new claims to deallocate, )?preemption:.*", "", message).rstrip(".,")
-    if re.search(r'persistentvolumeclaim ".*" not found', message):
-        return Waiting(f"{why}. Create the claim (`trainlane setup` prints one), or correct its name", certain_after=10)
+    if missing := re.search(r'persistentvolumeclaim ".*?" not found', message):
+        advice = "Create the claim (`trainlane setup` prints one), or correct its name"
+        return Waiting(f"{missing[0]}. {advice}", certain_after=10)
     if "unbound" in message:
         return Waiting(f"a claim is unbound, so check that its storage class offers ReadWriteMany: {why}")
     # The scheduler says this of a machine that would be too small even when empty.
