@@ -40,6 +40,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self._send(404, X_Error_Code="RevisionNotFound")
         files = hub.commits[commit]
         if asked["verb"] == "tree":
+            hub.may_list.wait()
             below = {file: file.removeprefix(path and f"{path}/") for file in files if file.startswith(path)}
             listed = [file for file, rest in below.items() if "recursive=true" in self.path.lower() or "/" not in rest]
             if not below:
@@ -65,6 +66,8 @@ class Hub(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.heads, self.commits, self.gated, self.sent, self.garbled, self.status = {}, {}, {}, [], set(), 0
+        self.may_list = threading.Event()
+        self.may_list.set()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def push(self, name, files):
@@ -74,5 +77,6 @@ class Hub(http.server.ThreadingHTTPServer):
         return commit
 
     def __exit__(self, *_):
+        self.may_list.set()
         self.shutdown()
         self.server_close()

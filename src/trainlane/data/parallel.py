@@ -7,9 +7,10 @@ import multiprocessing
 import os
 import pickle
 import signal
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 from trainlane import host
@@ -24,6 +25,29 @@ def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     iterator = iter(items)
     while chunk := list(itertools.islice(iterator, size)):
         yield chunk
+
+
+def drain(items: Iterable[Item], patience: float) -> list[Item]:
+    """All items of a source that may block for ever. `TimeoutError` if none comes for `patience` seconds."""
+    found: list[Item] = []
+    ended: Future[None] = Future()
+
+    def pull() -> None:
+        try:
+            for item in items:
+                found.append(item)
+            ended.set_result(None)
+        except Exception as error:
+            ended.set_exception(error)
+
+    threading.Thread(target=pull, daemon=True).start()  # a pool's thread would hold up the process's exit
+    seen = 0
+    while not wait([ended], patience).done:
+        if seen == len(found):
+            raise TimeoutError
+        seen = len(found)
+    ended.result()
+    return found
 
 
 def _start_worker(read: int, write: int) -> None:

@@ -48,7 +48,7 @@ def download(settings: Settings, workspace: Workspace) -> Source | None:
 
 def _from_hub(name: str, revision: str, workspace: Workspace) -> Source:
     repository = hub.Repository("model", name, workspace)
-    commit = repository.commit(revision, keep=not revision)
+    commit = repository.commit(revision)
 
     def choose() -> list[Any]:
         files = {file.path: file for file in repository.files(commit)}

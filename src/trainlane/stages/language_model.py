@@ -66,9 +66,8 @@ def check(settings: Settings, workspace: Workspace) -> Settings:
 
 
 def _pinned(settings: Settings, workspace: Workspace) -> tuple[hub.Repository, str]:
-    # Were an unset revision to follow the hub, a change there would keep an interrupted run from continuing.
-    repository, revision = hub.Repository("model", settings.model.name, workspace), settings.model.revision
-    return repository, repository.commit(revision, keep=not revision)
+    repository = hub.Repository("model", settings.model.name, workspace)
+    return repository, repository.commit(settings.model.revision)
 
 
 def _configuration(repository: hub.Repository, commit: str) -> list[Any]:

@@ -8,14 +8,14 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeVar
 from urllib.parse import unquote
 
 from trainlane import console
-from trainlane.data.parallel import ordered_map
+from trainlane.data.parallel import drain, ordered_map
 from trainlane.data.sources.local import is_clutter
 from trainlane.errors import InputError, TrainlaneError, explain
 from trainlane.workspace import Workspace
@@ -33,7 +33,7 @@ ORIGIN = ".origin.json"
 
 _ADDRESS = re.compile(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?(?:/(.*))?")
 _PAUSES = (0.25, 1, 3)
-_SILENT_SECONDS = 60
+_SILENT_SECONDS = 90  # the tries together outlast the five minutes for which the hub may throttle us
 _TRANSFERS = 4
 _WORTH_SHOWING = 1 << 20
 
@@ -103,14 +103,15 @@ class Repository:
         with self._explained(asked):
             return question()
 
-    def commit(self, revision: str, *, keep: bool = False) -> str:
-        """What a revision stands for. The workspace's last answer serves with `keep`, or without the hub."""
+    def commit(self, revision: str) -> str:
+        """What a revision stands for. Without the hub, the workspace's last answer serves."""
         if re.fullmatch("[0-9a-f]{40}", revision):
             return revision
         note = self.workspace.downloads / ".seen" / f"{key_of('hub', self.kind, self.name, revision)}.json"
         with exclusive(note, "asking the hub the same"):
             known = Origin.peek(note)
-            if known and keep:
+            # Were a model with no revision to follow the hub, a change there would keep a run from continuing.
+            if known and self.kind == "model" and not revision:
                 return known.commit
             try:
                 info = self._ask(
@@ -127,18 +128,16 @@ class Repository:
 
     def files(self, commit: str, path: str = "") -> list["RepoFile"]:
         """The file at a path, or all those below it."""
-        from huggingface_hub import get_session
         from huggingface_hub.hf_api import RepoFile
 
-        if get_session().timeout.read is None:  # a listing takes no time-out of its own, and would wait for ever
-            get_session().timeout = _SILENT_SECONDS
-
         def listed(folder: str, *, recursive: bool) -> list[RepoFile]:
-            options = {"recursive": recursive, "revision": commit, "repo_type": self.kind}
-            entries = self._ask(
-                lambda: list(self._api.list_repo_tree(self.name, folder or None, **options)),  # type: ignore[arg-type]
-                f"file or folder '{path}'" if path else f"revision '{commit}'",
-            )
+            def pages() -> Iterable[object]:
+                return self._api.list_repo_tree(
+                    self.name, folder or None, recursive=recursive, revision=commit, repo_type=self.kind
+                )
+
+            asked = f"file or folder '{path}'" if path else f"revision '{commit}'"
+            entries = self._ask(lambda: drain(pages(), _SILENT_SECONDS), asked)  # a listing takes no time-out
             return [entry for entry in entries if isinstance(entry, RepoFile)]
 
         beside = listed(path.rpartition("/")[0], recursive=False) if path else []
