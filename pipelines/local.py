@@ -3,6 +3,7 @@
 This is a process of its own, because kfp.local replaces `print` and the logging handlers as it goes.
 """
 
+import functools
 import json
 import os
 import shlex
@@ -18,10 +19,11 @@ from trainlane import host
 from trainlane.pipelines import COMPILED
 
 
-def _use_interpreter(command: list[str], _: str) -> list[str]:
-    """KFP's own version rewrites `python3` in every argument, users' paths too, and does not quote."""
+def _adapt(scratch: str, command: list[str], _: str) -> list[str]:
+    """Run a step with our interpreter. KFP's own way rewrites `python3` in users' paths too, and does not quote."""
     shell, flags, script, *rest = command
     executor = "kfp.dsl.executor_main"
+    script = script.replace("mktemp -d", f"mktemp -d {shlex.quote(scratch)}/XXXXXX", 1)  # KFP never removes it
     return [shell, flags, script.replace(f"python3 -m {executor}", shlex.join(host.quick_python(executor)), 1), *rest]
 
 
@@ -31,9 +33,9 @@ def main() -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     host.when_closed(0, lambda: os.killpg(0, signal.SIGTERM))
-    subprocess_task_handler.replace_python_executable = _use_interpreter
     warnings.simplefilter("ignore")  # about images and volumes, which mean nothing here
     with tempfile.TemporaryDirectory(prefix="trainlane-") as scratch:
+        subprocess_task_handler.replace_python_executable = functools.partial(_adapt, scratch)
         # KFP deletes its "workspace" afterwards, so that must never be ours.
         local.init(local.SubprocessRunner(use_venv=False), f"{scratch}/artifacts", f"{scratch}/workspace")
         try:

@@ -63,7 +63,9 @@ def test_from_a_signed_url_to_a_prediction_on_two_by_two(tmp_path, web, digits):
     url = web.put("/digits.tgz", samples.tar_bytes(samples.files_of(digits)))
     settings = ["cluster.procs_per_node=2", "model.name=mnist-cnn", "train.batch_size=4", "train.epochs=3"]
     arguments = ["quickstart", f"data.source={url}?Signature=s3cret", *settings, "--workspace", space.root]
-    output = trainlane("run", *arguments, "--name", "a b").stdout
+    (scratch := tmp_path / "my tmp").mkdir()
+    output = trainlane("run", *arguments, "--name", "a b", env={"TMPDIR": str(scratch)}).stdout
+    assert [path.name for path in scratch.iterdir() if "inductor" not in path.name] == []  # torch's cache stays
     run = space.run("a b")
     first = result(run)
     assert (first["status"], first["world_size"], first["steps"]) == ("succeeded", 4, 21)

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 from collections import deque
@@ -26,12 +27,14 @@ class Torchrun:
         self._tail: deque[str] = deque(maxlen=300)
         self._ranks: dict[int, psutil.Process] = {}
         self._expected = int(environment.get("PET_NPROC_PER_NODE", 1))
+        # Left to itself, torchrun makes a folder for each job and never removes it.
+        self._scratch = tempfile.TemporaryDirectory(prefix="trainlane-", ignore_cleanup_errors=True)
         rank = host.python("trainlane.training", attempt.path)
         # In a session of its own, so that a signal to our group is ours to act on: torchrun would give the
         # ranks 30 seconds whatever the grace period. It reads the rendezvous from the PET_* variables.
         self._process = subprocess.Popen(
             [*_IGNORING_USR1, *host.quick_python("torch.distributed.run", "--no-python", *rank)],
-            env=environment,
+            env={"PET_LOG_DIR": self._scratch.name, **environment},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -75,6 +78,7 @@ class Torchrun:
         )
         self._process.wait()
         self._copier.join(2)
+        self._scratch.cleanup()
 
     def end_of(self, pid: int) -> str:
         """How torchrun says that a rank ended."""
