@@ -266,6 +266,8 @@ def test_four_overfitted_rows_generate_and_stop(tune, tmp_path, monkeypatch, mod
     predicted = CausalLanguageModelling.predict(trained.attempt.run.model, list(answers))
     assert {answer["input"]: answer["output"] for answer in predicted} == answers
     assert tokenizer.batch_decode(made) == list(answers.values())  # with special tokens, which a prediction hides
+    (short,) = CausalLanguageModelling.predict(trained.attempt.run.model, list(answers)[:1], max_tokens=1)
+    assert short["cut"] and len(made[-1]) == 1 and not any(answer["cut"] for answer in predicted)
 
 
 def test_an_adapter_finds_its_base_in_a_moved_workspace(tune, space, models, tmp_path):

@@ -98,6 +98,13 @@ def test_an_outage_or_damaged_weights_leave_nothing_in_the_way(hub, get):
     assert (get()[1].path / "model.safetensors").read_bytes() == b"weights"
 
 
+def test_a_listing_that_never_comes_is_not_waited_for(hub, get, monkeypatch):
+    monkeypatch.setattr(client, "_SILENT_SECONDS", 0.2)
+    hub.may_list.clear()
+    with pytest.raises(TrainlaneError, match=r"cannot be reached .*Timeout"):
+        get()
+
+
 def test_a_datasets_folder_or_file_is_fetched_again_only_when_it_changes(hub, space):
     files = {"main/train.jsonl": b"a", "main/test.jsonl": b"b", "other/train.jsonl": b"c"}
     commit, address = hub.push("some/data", files), "hf://datasets/some/data"
@@ -137,7 +144,8 @@ def test_the_manuals_first_commands(hub, tmp_path, space):
     adapter = json.loads((folder.model / "adapter_config.json").read_text())
     assert (adapter["base_model_name_or_path"], adapter["revision"]) == (NAME, commit)
     hub.status = 503
-    assert trainlane(*predict, cwd=tmp_path).stdout.strip()
+    answer = trainlane(*predict, "--max-tokens=2", cwd=tmp_path)
+    assert answer.stdout.strip() and "cut, at --max-tokens=2" in answer.stderr
 
 
 def test_the_manuals_other_commands_and_recipes_are_valid():

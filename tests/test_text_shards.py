@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import tracemalloc
 
 import numpy as np
@@ -128,7 +129,7 @@ def test_long_text_is_split_and_each_token_is_a_target_once(shard, tokenizers):
     assert sorted(label for part in parts for label in part[1, 1:].tolist()) == sorted(ids[1:])
 
 
-def test_what_is_left_out_is_reported(shard):
+def test_what_is_left_out_is_reported(shard, capsys):
     pairs = [("a", "b"), ("a", "x" * 40), ("x" * 40, "b"), ("a", "")]
     rows = [{"question": question, "answer": answer, "context": "c"} for question, answer in pairs]
     manifest = shard(rows, "data.max_seq_length=16").manifest
@@ -137,6 +138,7 @@ def test_what_is_left_out_is_reported(shard):
         "2 of 4 training rows dropped",
     ]
     assert "fields not used: context" in manifest.notes
+    assert re.findall(r"dropping .*, line (\d)", capsys.readouterr().out) == ["3", "4"]
 
 
 def test_packs_are_full_and_hold_each_row_once(shard, tokenizers):

@@ -111,8 +111,9 @@ def headline(evaluation: Mapping[str, Any]) -> str:
         "base_perplexity": "the base model's {:.3f}",
         "loss": "loss {:.4f}",
     }
+    if evaluation.get("top5_accuracy") == 1:  # as it always is with up to five classes
+        del forms["top5_accuracy"]
     known = [form.format(evaluation[name]) for name, form in forms.items() if name in evaluation]
-    known = [text for text in known if text != "top-5 1.0000"]  # as it always is with up to five classes
     others = (f"{name} {value:.4g}" for name, value in evaluation.items() if isinstance(value, float))
     return ", ".join(known or list(others)[:3])
 

@@ -9,9 +9,12 @@ import typer
 from trainlane import client, console
 from trainlane.cli.options import WORKSPACE, Json, Name, Overrides, Recipe, Workspace
 from trainlane.client.here import find_run
+from trainlane.client.predicting import MAX_TOKENS
 from trainlane.settings import shipped_recipes
 
 app = typer.Typer()
+
+_CUT = "warning: this answer was cut, at --max-tokens={} or at the end of the model's context"
 
 
 @app.command()
@@ -57,10 +60,11 @@ def predict(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run, or a published model as NAME or NAME/VERSION.")],
     inputs: Annotated[list[str], typer.Argument(help="Image files, or prompts.")],
     workspace: Workspace = WORKSPACE,
+    max_tokens: Annotated[int, typer.Option(help="The longest answer to a prompt.")] = MAX_TOKENS,
     as_json: Json = False,
 ) -> None:
     """Apply a run's model, or a published one."""
-    answers = client.predict(run, inputs, workspace=workspace)
+    answers = client.predict(run, inputs, workspace=workspace, max_tokens=max_tokens)
     if as_json:
         print(json.dumps(answers, indent=2))
         return
@@ -68,7 +72,9 @@ def predict(
         if "probabilities" in answer:
             print(f"{answer['input']}\t{answer['output']}\t{answer['probabilities'][answer['output']]:.3f}")
         else:
-            print(answer["output"])
+            print(answer["output"], flush=True)
+        if answer.get("cut"):
+            typer.secho(_CUT.format(max_tokens), fg="yellow", err=True)
 
 
 @app.command()

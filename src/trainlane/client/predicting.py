@@ -11,6 +11,8 @@ from trainlane.workspace import Workspace
 from trainlane.workspace.models import PROVENANCE, Provenance
 from trainlane.workspace.records import Plan
 
+MAX_TOKENS = 256
+
 
 def _find_model(name: str | Path, workspace: str | Path) -> tuple[Path, dict[str, Any]]:
     """Its folder, and the settings that made it. A run outranks a published model of the same name."""
@@ -28,13 +30,16 @@ def _find_model(name: str | Path, workspace: str | Path) -> tuple[Path, dict[str
 
 
 @explained()
-def predict(run: str | Path, inputs: list[str], *, workspace: str | Path = "workspace") -> list[dict[str, Any]]:
-    """Apply a run's model, or a published one. Each answer has `input` and `output`, and for an image
-    `probabilities`."""
+def predict(
+    run: str | Path, inputs: list[str], *, workspace: str | Path = "workspace", max_tokens: int = MAX_TOKENS
+) -> list[dict[str, Any]]:
+    """Apply a run's model, or a published one. Each answer has `input` and `output`. For an image it also has
+    `probabilities`, and for a prompt `cut`, which is true where the model had not finished."""
+    if max_tokens < 1:
+        raise InputError(f"An answer cannot be limited to {max_tokens} tokens. Give 1 or more.")
     folder, settings = _find_model(run, workspace)
-    if settings["train"].get("script"):
-        raise InputError(f"A script wrote the model in {folder}, so only your own code knows how to apply it.")
-    if ":" in settings["task"] and not settings["task"].startswith("trainlane."):
-        raise InputError(f"Only your own code knows how to apply this task's model. It is in {folder}.")
-    answers: list[dict[str, Any]] = ask("predict", settings["task"], str(folder), [str(item) for item in inputs])
+    task = settings["task"]
+    if settings["train"].get("script") or (":" in task and not task.startswith("trainlane.")):
+        raise InputError(f"Your own code made the model in {folder}, so only that knows how to apply it.")
+    answers: list[dict[str, Any]] = ask("predict", task, str(folder), [str(item) for item in inputs], max_tokens)
     return answers

@@ -18,7 +18,6 @@ from trainlane.workspace import RunFolder
 from trainlane.workspace.models import ModelFolder, Provenance
 from trainlane.workspace.records import JobSpec, Verdict, scalars
 
-_UNOPPOSED = "has nothing to beat"
 _METRICS = {IMAGE: ("accuracy", "top5_accuracy", "loss"), TEXT: ("perplexity", "loss")}
 
 
@@ -42,17 +41,24 @@ def _require(metric: str, known: list[str]) -> None:
         raise InputError(f"gate.metric is '{metric}'. {has}.{suggest(metric, known)}")
 
 
+def _has_bounds(gate: Gate) -> bool:
+    return gate.min is not None or gate.max is not None
+
+
+def _verdict(gate: Gate, value: float, finding: str, *, passed: bool = True) -> Verdict:
+    return Verdict(passed=passed, reason=f"{gate.metric} {value:.6g} {finding}", metric=gate.metric, value=value)
+
+
 def by_bounds(gate: Gate, evaluation: Mapping[str, Any]) -> Verdict:
     _require(gate.metric, list(scalars(evaluation)))
     value = evaluation[gate.metric]
     if not math.isfinite(value):
         return Verdict(passed=False, reason=f"{gate.metric} is {value}", metric=gate.metric, value=None)
-    passed, reason = True, "is within the bounds" if (gate.min, gate.max) != (None, None) else _UNOPPOSED
     if gate.min is not None and value < gate.min:
-        passed, reason = False, f"is below gate.min={gate.min:g}"
+        return _verdict(gate, value, f"is below gate.min={gate.min:g}", passed=False)
     if gate.max is not None and value > gate.max:
-        passed, reason = False, f"is above gate.max={gate.max:g}"
-    return Verdict(passed=passed, reason=f"{gate.metric} {value:.6g} {reason}", metric=gate.metric, value=value)
+        return _verdict(gate, value, f"is above gate.max={gate.max:g}", passed=False)
+    return _verdict(gate, value, "is within the bounds" if _has_bounds(gate) else "has nothing to beat")
 
 
 def by_current(run: RunFolder, new: Provenance, models: ModelFolder) -> Verdict:
@@ -62,8 +68,8 @@ def by_current(run: RunFolder, new: Provenance, models: ModelFolder) -> Verdict:
     if version is None or verdict.value is None:
         return verdict
     if not gate.no_worse:
-        reason = verdict.reason.replace(_UNOPPOSED, f"was not compared with {version}, as gate.no_worse is false")
-        return verdict.model_copy(update={"reason": reason})
+        unopposed = _verdict(gate, verdict.value, f"was not compared with {version}, as gate.no_worse is false")
+        return verdict if _has_bounds(gate) else unopposed
     current = models.provenance(version)
     if obstacle := _obstacle(new, current):
         reason = (
@@ -86,9 +92,9 @@ def by_current(run: RunFolder, new: Provenance, models: ModelFolder) -> Verdict:
     _require(gate.metric, list(figures))
     theirs = figures[gate.metric]
     is_worse = (theirs - verdict.value if gate.higher_is_better else verdict.value - theirs) > gate.tolerance
-    reason = f"{gate.metric} {verdict.value:.6g} is {'' if is_worse else 'no '}worse than {version}'s {theirs:.6g}"
+    finding = f"is {'' if is_worse else 'no '}worse than {version}'s {theirs:.6g}"
     compared = {"compared_with": version, "compared_value": theirs if math.isfinite(theirs) else None}
-    return verdict.model_copy(update={"passed": not is_worse, "reason": reason, **compared})
+    return _verdict(gate, verdict.value, finding, passed=not is_worse).model_copy(update=compared)
 
 
 def _obstacle(new: Provenance, current: Provenance) -> str:

@@ -47,13 +47,13 @@ def check_language_model(folder: str, targets: list[str]) -> None:
     models.check(Path(folder), targets)
 
 
-def predict(task: str, folder: str, inputs: list[str]) -> list[dict[str, Any]]:
+def predict(task: str, folder: str, inputs: list[str], max_tokens: int) -> list[dict[str, Any]]:
     import torch
 
     from trainlane.tasks.base import Predicting, task_class
 
     with torch.no_grad():
-        return cast(Predicting, task_class(task)).predict(Path(folder), inputs)
+        return cast(Predicting, task_class(task)).predict(Path(folder), inputs, max_tokens)
 
 
 def _main() -> None:

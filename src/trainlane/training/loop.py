@@ -25,6 +25,8 @@ from trainlane.training.stopwatch import Stopwatch
 from trainlane.training.world import World
 from trainlane.workspace import AttemptFolder
 
+_PASS = _FORWARD, _BACKWARD = "computing the loss", "computing gradients"
+
 
 @dataclass
 class _Tally:
@@ -114,17 +116,18 @@ class Loop:
         guess = self._loader.order.global_batch
         for number, part in enumerate(parts, 1):
             if not (part.is_real or number == len(parts) or self._parallel.needs_all_ranks):
-                self._monitor.beat.ticks += 2  # nobody waits for this pass, but we must not seem to be behind
+                for phase in _PASS:  # nobody waits for this pass, but we must not seem to be behind
+                    self._monitor.enter(phase)
                 continue
             with self._parallel.accumulating(number < len(parts)):
-                self._monitor.enter("computing the loss")
+                self._monitor.enter(_FORWARD)
                 loss, count = self._parallel(self._task.loss, self._loader.to_device(part))
                 if part.is_real:
                     shared[0] += loss.detach()
                     shared[1] += count
                 if number == len(parts):
                     exchange = dist.all_reduce(shared, async_op=True)  # it travels during the backward pass
-                self._monitor.enter("computing gradients")
+                self._monitor.enter(_BACKWARD)
                 self._stopwatch.backward(self._scaler.scale(loss * (part.is_real * world.size / guess)))
         self._monitor.enter("updating")
         total, count, stop, save = self._read(shared, exchange)

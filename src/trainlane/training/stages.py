@@ -104,11 +104,11 @@ class Stages:
     def evaluate(self) -> Outcome:
         run = self.attempt.run
         folder = run.workspace.root / self.spec.model if self.spec.model else run.model
-        metrics, outputs = self._examine(self.task.load(folder), "")
+        metrics, outputs = self._examine(self.task.load(folder), "the trained model" if self._compared else "the model")
         if self._compared:
             gc.collect()  # there may be room for only one model
             self.monitor.enter("loading the base model", slow=True)
-            before, earlier = self._examine(self._compared.baseline(), " the base model")
+            before, earlier = self._examine(self._compared.baseline(), "the base model")
             metrics |= {f"base_{name}": value for name, value in before.items() if isinstance(value, float)}
             metrics["generations"] = [
                 new | {"base_output": old["output"]} for new, old in zip(outputs, earlier, strict=True)
@@ -120,7 +120,7 @@ class Stages:
     def _examine(self, model: nn.Module, which: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         parallel, loader = self.spread(model, training=False), self.loader("eval")
         metrics = evaluate(
-            self.task, parallel, loader, self.monitor, label=f"evaluating{which}" * (self.world.rank == 0)
+            self.task, parallel, loader, self.monitor, label=f"evaluating {which}" * (self.world.rank == 0)
         )
         if not self._compared:
             return metrics, []
@@ -128,7 +128,7 @@ class Stages:
         if self.world.rank != 0 and not parallel.needs_all_ranks:
             return metrics, []
         if self.world.rank == 0:
-            console.note(f"answering held-out prompts{which and ' with' + which}")
+            console.note(f"answering held-out prompts with {which}")
         with torch.no_grad():
             return metrics, parallel(self._compared.generate, loader.to_device(loader.first(_GENERATIONS)))
 

@@ -87,10 +87,11 @@ def _plain_header(content: bytes | memoryview) -> jpeg.Header | None:
     return head if head and head.height * head.width <= MAX_PIXELS else None
 
 
-def decode(content: bytes | memoryview, name: object, channels: int) -> Pixels:
-    """The upright image, as (height, width, channel)."""
+def decode(content: bytes | memoryview, name: object, channels: int, *, is_checked: bool = True) -> Pixels:
+    """The upright image, as (height, width, channel). `is_checked` says that it has been through `encode`."""
     head = _plain_header(content)
-    if head and (pixels := jpeg.decode(content, head, channels)) is not None:
+    is_whole = head and (is_checked or jpeg.is_whole(bytes(content), head))  # the quick decoder fills in a cut file
+    if head and is_whole and (pixels := jpeg.decode(content, head, channels)) is not None:
         return pixels
     with _opened(content, name) as original:
         image, mode = _as_seen(original), "L" if channels == 1 else "RGB"

@@ -22,6 +22,7 @@ from trainlane.workspace.files import key_of
 
 _BATCH_CHARACTERS = 1 << 17  # for each core
 _CHUNK_TOKENS = 1 << 18
+_NAMED_DROPS = 3
 _REVISION = 1  # raise it when the same input starts to give other shards
 _KEYED = {
     "format", "shard_size", "eval_fraction", "max_samples", "max_eval_samples", "seed",
@@ -92,6 +93,8 @@ class _Documents:
                 counts.targets += targets
         if not parts:
             counts.dropped += 1
+            if counts.dropped <= _NAMED_DROPS:
+                console.note(f"dropping {example.where}, which has nothing to learn from")
             return []
         counts.rows += 1
         counts.cut += whole and size > self._length

@@ -25,7 +25,6 @@ from trainlane.tasks.causal_lm.network import Network
 from trainlane.workspace import RunFolder
 
 _SHOWN_TOKENS = 64
-_PREDICTED_TOKENS = 256
 
 
 def _room(model: Model) -> int:
@@ -119,7 +118,7 @@ class CausalLanguageModelling:
         return Network(exported.read(folder, self._context.device, self._context.dtype), self._details.max_seq_length)
 
     @staticmethod
-    def predict(folder: Path, inputs: list[str]) -> list[dict[str, Any]]:
+    def predict(folder: Path, inputs: list[str], max_tokens: int = 0) -> list[dict[str, Any]]:
         card = Card.load(folder / CARD)
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         is_narrow = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -136,6 +135,8 @@ class CausalLanguageModelling:
             prompt = encode_prompt(tokenizer, text, card.data)
             if len(prompt) >= room:
                 raise InputError(f"The prompt has {len(prompt)} tokens, and the model's context is {room}. Shorten it.")
-            (output,) = network.generate([prompt], stops, min(_PREDICTED_TOKENS, room - len(prompt)))
-            answers.append({"input": text, "output": tokenizer.decode(output, skip_special_tokens=True)})
+            limit = min(max_tokens or room, room - len(prompt))
+            (ids,) = network.generate([prompt], stops, limit)
+            output = tokenizer.decode(ids, skip_special_tokens=True)
+            answers.append({"input": text, "output": output, "cut": len(ids) == limit})
         return answers

@@ -134,16 +134,15 @@ class ImageClassification:
         return self._arrange(model)
 
     @staticmethod
-    def predict(folder: Path, inputs: list[str]) -> list[dict[str, Any]]:
+    def predict(folder: Path, inputs: list[str], max_tokens: int = 0) -> list[dict[str, Any]]:
         config, model = _load(folder)
         normalise, answers = Normalise(config.preprocessing), []
         for name in inputs:
             path = local_path(name, [Path()])
             if path.is_dir():
                 raise InputError(f"{name} is a folder. Name image files, as in {name}/*.jpg.")
-            content = read_file(str(path))
-            codec.encode(content, name, in_place=True)  # sharding's check, as decoding would fill in a cut JPEG
-            pixels = config.preprocessing.fit(codec.decode(content, name, config.preprocessing.channels))
+            image = codec.decode(read_file(str(path)), name, config.preprocessing.channels, is_checked=False)
+            pixels = config.preprocessing.fit(image)
             chances, labels = (
                 model(normalise(torch.from_numpy(pixels.copy())[None]))[0].softmax(0).sort(descending=True)
             )
