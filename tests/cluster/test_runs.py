@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 
 import pytest
 import yaml
@@ -12,7 +13,7 @@ from tests.cluster.api import IMAGE
 from tests.cluster.driver import PipelineRun
 from tests.cluster.project import CLAIM, SECRET
 from tests.cluster.runs import SMALL_NODES, TINY
-from tests.command import result, trainlane
+from tests.command import ROOT, result, trainlane
 from trainlane import client
 from trainlane.workspace import Workspace
 
@@ -64,6 +65,17 @@ def test_a_workbench_pod_finds_its_claim_and_runs_trainjobs(project, trainer):
     assert [(a["launcher"], a["cause"]) for a in done["attempts"]] == [("trainjob", "finished")] * 2
     assert [job["spec"]["runtimeRef"]["name"] for job in trainer.seen_jobs.values()] == ["trainlane"] * 2
     assert trainer.is_clear()
+
+
+def test_a_script_in_the_workspace_runs_on_the_nodes_and_is_published(project, operator):
+    samples.idx_folder(project.space.root / "digits")
+    shutil.copytree(ROOT / "examples", project.space.root / "mine")
+    settings = [*TINY, *SMALL_NODES, "train.script='mine/plain_script.py --width 32'", "gate.metric=accuracy"]
+    PipelineRun(project, image=IMAGE, name="own", overrides=" ".join(settings)).run()
+    done = result(project.space.run("own"))
+    assert (done["status"], done["world_size"], done["evaluation"]["samples"]) == ("succeeded", 2, 31)
+    assert (project.space.root / done["gate"]["published"] / "model.pt").exists()
+    assert len(operator.seen_pods) == 2 and operator.is_clear() and not project.private_files()
 
 
 def test_the_doctor_examines_the_nodes_that_a_run_would_get(project, operator):

@@ -7,7 +7,7 @@ import sys
 import sysconfig
 
 from tests import samples
-from tests.command import finish, processes, result, start, trainlane, wait_for
+from tests.command import ROOT, finish, processes, result, start, trainlane, wait_for
 from tests.slurm.runs import MODEL, SAMPLES, STEPS, SmallRun, field, slurm
 from trainlane.settings.sections.slurm import parse_time
 from trainlane.workspace import Workspace
@@ -127,6 +127,14 @@ def test_a_whole_run_with_modules_sharding_and_awkward_values(tmp_path):
     held = slurm("sbatch", "--parsable", "--hold", script)
     assert slurm("squeue", "-h", "-j", held, "-o", "%k") == awkward
     slurm("scancel", held)
+
+
+def test_a_script_runs_on_both_nodes(space):
+    run = SmallRun(space, f"train.script={ROOT / 'examples/plain_script.py'}")
+    run.run()
+    done = result(run.folder)
+    assert (done["status"], done["world_size"], causes(run)) == ("succeeded", 2, ["finished"])
+    assert 0 < done["evaluation"]["accuracy"] <= 1 and (run.folder.model / "model.pt").exists()
 
 
 def test_a_whole_run_inside_apptainer(space, bed):
