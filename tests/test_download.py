@@ -115,6 +115,14 @@ def test_a_changed_url_is_noticed_and_an_unchanged_one_reused_offline(space, web
     assert fetch(url, space, DIGEST).path == first.path
 
 
+def test_a_plain_file_is_checked_for_changes_where_only_get_is_allowed(space, web):
+    web.heads = False
+    url = web.put("/my%20rows.csv", b"a,b\n1,2\n")
+    assert fetch(url, space).transferred and not fetch(url, space).transferred
+    web.put("/my%20rows.csv", b"a,b\n3,4\n")
+    assert samples.files_of(fetch(url, space).path) == {"my rows.csv": b"a,b\n3,4\n"}
+
+
 def test_listed_files_are_fetched_once(space, web, digits):
     files = samples.files_of(digits)
     for name, content in files.items():

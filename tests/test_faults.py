@@ -1,5 +1,6 @@
 """A few faults of the campaign in benchmarks/faults, and the other ways to end the real command's nodes."""
 
+import re
 import signal
 
 import pytest
@@ -77,6 +78,13 @@ Monitor.enter = stuck_in_a_driver"""
     error = finish(command, 1).stderr
     assert "Rank 1 on node 1 stalled while loading in step 4" in error and not processes(space)
     assert "stuck_in_a_driver" in space.run("run").attempt("train-1").stack(1).read_text()
+
+
+def test_a_rank_that_dies_without_a_word_is_named_with_its_signal(space, long_run):
+    command = long_run("cluster.max_restarts=0")
+    wait_for(space.run("run").metric_rows)
+    processes(space, "trainlane.training", RANK=1)[0].kill()
+    assert re.search("Rank 1 on node 1.* was killed by SIGKILL", finish(command, 1).stderr) and not processes(space)
 
 
 def test_stop_reaches_a_download(space, web, digits):

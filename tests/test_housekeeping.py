@@ -1,5 +1,6 @@
 """`runs`, `logs` and `clean`. Stopping is in test_restarts.py."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -95,3 +96,13 @@ def test_logs(used):
         list(client.logs("old", node=3, workspace=used.root))
     with pytest.raises(InputError, match="Did you mean"):
         list(client.logs("olt", workspace=used.root))
+
+
+def test_the_commands_that_list(used):
+    def shown(*arguments):
+        return trainlane(*arguments, "--workspace", used.root).stdout
+
+    runs, (model,) = json.loads(shown("runs", "--json")), json.loads(shown("models", "--json"))
+    assert {run["name"]: run["status"] for run in runs} == dict.fromkeys(["served", "old", "child"], "succeeded")
+    assert (model["name"], model["version"], model["current"], model["run"]) == ("quickstart", "v0001", True, "served")
+    assert shown("logs", "old").splitlines() == list(client.logs("old", workspace=used.root))

@@ -116,6 +116,8 @@ def test_a_datasets_folder_or_file_is_fetched_again_only_when_it_changes(hub, sp
     assert fetch(f"{address}@{commit}/main/train.jsonl", space).path.read_bytes() == b"a"
     with pytest.raises(InputError, match="has no file or folder 'absent'"):
         fetch(f"{address}/absent", space)
+    hub.status = 503
+    assert (fetch(f"{address}/main", space).path / "train.jsonl").read_bytes() == b"new"
 
 
 def test_an_image_models_weights_come_by_its_name_on_the_hub(hub, space):

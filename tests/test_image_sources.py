@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import unicodedata
 import zipfile
 
@@ -70,6 +71,13 @@ def test_a_zip_from_a_mac(space, tmp_path):
     content = (tmp_path / "in.zip").read_bytes().replace(b"@@@", unicodedata.normalize("NFD", "é").encode())
     (tmp_path / "in.zip").write_bytes(content.replace(b"/%%/", "/é/".encode()))
     assert both(prepared(tmp_path / "in.zip", space)) == ({1: "é", 2: "é", 3: "dog", 4: "dog"}, {5: "é", 6: "dog"})
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_an_archive_of_a_folder_names_the_image_without_a_class(space, tmp_path, kind):
+    folder = write(tmp_path / "in", tree("pets/train", "pets/val") | {"pets/train/stray.png": dot(9)})
+    dataset = prepared(shutil.make_archive(tmp_path / "pets", kind, folder), space)
+    assert both(dataset) == (TRAIN, EVAL) and any("stray.png" in text for text in manifest(dataset).warnings)
 
 
 def test_a_class_may_be_missing_from_either_split(space, tmp_path):
@@ -161,6 +169,14 @@ def test_tables_give_splits_by_their_names_or_by_a_column(space, tmp_path):
         assert both(prepared(write(tmp_path / f"in{number}", LOOSE | tables), space)) == (TRAIN, EVAL)
 
 
+def test_a_name_that_both_splits_have_is_looked_for_in_the_tables_own(space, tmp_path):
+    files = {}
+    for split, images in (("train", TRAIN), ("val", EVAL)):
+        files |= {f"{split}_images/{place}.png": dot(shade) for place, shade in enumerate(images)}
+        files[f"{split}.csv"] = "file,label\n" + rows("{}.png,{}", dict(enumerate(images.values())))
+    assert both(prepared(write(tmp_path / "in", files), space, "data.format=csv")) == (TRAIN, EVAL)
+
+
 def test_labels_stay_text_and_numbers_sort_as_numbers(space, tmp_path):
     for number, names in enumerate([["007", "7", "NA"], ["2", "9", "10"]]):
         table = "path,label\n" + rows("img/{}.png,{}", dict(enumerate(names * 2, 1)))
@@ -220,6 +236,14 @@ def test_parquet_as_the_hub_stores_it(space, tmp_path):
     dataset = prepared(folder, space)
     assert both(dataset) == (TRAIN, EVAL) and manifest(dataset).classes == ["dog", "cat"]
     assert {path.suffix for path in dataset.iterdir()} == {".json", ".tar", ".idx"}
+
+
+def test_parquet_with_plain_bytes_and_names_for_labels(space, tmp_path):
+    (tmp_path / "in").mkdir()
+    for split, images in (("train", TRAIN), ("test", EVAL)):
+        table = pyarrow.table({"image": list(map(dot, images)), "label": list(images.values())})
+        pyarrow.parquet.write_table(table, tmp_path / f"in/{split}.parquet")
+    assert both(prepared(tmp_path / "in", space)) == (TRAIN, EVAL)
 
 
 def test_a_parquet_split_with_withheld_labels_is_not_evaluated_on(space, tmp_path):

@@ -1,6 +1,7 @@
 """From rows of text to packed shards."""
 
 import itertools
+import json
 import random
 import re
 import tracemalloc
@@ -15,7 +16,7 @@ from tests import tiny_models
 from tests.tiny_models import CHAT_TEMPLATE, END, write_rows
 from trainlane import host
 from trainlane.data.sources import fetch
-from trainlane.data.text import prepare
+from trainlane.data.text import prepare, shuffle
 from trainlane.data.text.packing import packed
 from trainlane.data.text.sample import IGNORED
 from trainlane.data.text.tokenizer import load_tokenizer
@@ -88,6 +89,13 @@ def marked(tokenizer, document):
             f"<user>\ndog?{END}\n<assistant>\n[lazy{END}]",
         ),
         ({"input_ids": [1, 1, 0], "labels": [-100, -100, 0]}, "plain", f"<|start|><|start|>[{END}]"),
+        ({"input_ids": [1, 1, 0], "completion_mask": [0, 0, 1]}, "plain", f"<|start|><|start|>[{END}]"),
+        ({"messages": json.dumps(CHAT[1:3])}, "chat", f"<user>\nfox?{END}\n<assistant>\n[brown{END}]"),
+        (
+            {"prompt": CHAT[1:4], "completion": CHAT[4:]},
+            "chat",
+            f"<user>\nfox?{END}\n<assistant>\nbrown{END}\n<user>\ndog?{END}\n<assistant>\n[lazy{END}]",
+        ),
     ],
 )
 def test_responses_and_their_end_token_are_trained_on(shard, tokenizers, row, tokenizer, expected):
@@ -109,6 +117,9 @@ def test_a_given_template_outranks_the_models(shard, tokenizers):
     [
         ({"messages": CHAT}, "data.seed=0", "has no chat template"),
         ({"messages": CHAT}, "data.chat_template={% for m in messages %}{{ m.content }}{% endfor %}", "no end token"),
+        ({"messages": CHAT}, "data.chat_template={{ raise_exception('no system') }}", r"line 1: .* fails \(no system"),
+        ({"messages": CHAT}, "data.chat_template={{ messages|length }}{{ eos_token }}", "not how the whole"),
+        ({"messages": CHAT}, "data.chat_template={{ eos_token }}", "changed or left out"),
         ({"text": "a"}, "data.chat_template={{ messages }}", "does not apply"),
         ({"prompt": "x" * 50, "response": "a"}, "data.max_seq_length=16", "No training row has a token to learn"),
         ({"input_ids": [5, 6], "labels": [-100, -100]}, "data.seed=0", "No training row has a token to learn"),
@@ -139,6 +150,13 @@ def test_what_is_left_out_is_reported(shard, capsys):
     ]
     assert "fields not used: context" in manifest.notes
     assert re.findall(r"dropping .*, line (\d)", capsys.readouterr().out) == ["3", "4"]
+
+
+def test_piles_too_large_for_memory_are_dealt_again_without_loss(tmp_path, monkeypatch):
+    monkeypatch.setattr(shuffle, "_PILE_BYTES", 100)
+    given = [np.full((2, 1), number, np.int32) for number in range(600)]
+    order = [int(document[0, 0]) for document in shuffle.shuffled(given, 0, tmp_path)]
+    assert sorted(order) == list(range(600)) and abs(np.corrcoef(order, range(600))[0, 1]) < 0.15
 
 
 def test_packs_are_full_and_hold_each_row_once(shard, tokenizers):

@@ -12,6 +12,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         site, path = self.server, self.path.partition("?")[0]
         site.requests.append((self.command, self.path, self.headers.get("Range")))
         fault = site.faults[path].pop(0) if site.faults[path] and self.command == "GET" else None
+        if self.command == "HEAD" and not site.heads:
+            fault = 403
         if isinstance(fault, int) or path not in site.files:
             self.send_error(fault or 404)
             return
@@ -42,7 +44,7 @@ class Server(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.faults, self.requests = {}, defaultdict(list), []
-        self.delay, self.etags, self.ranges = 0, True, True
+        self.delay, self.etags, self.ranges, self.heads = 0, True, True, True
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def put(self, path, content):

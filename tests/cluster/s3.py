@@ -15,14 +15,15 @@ BUCKET = "datasets"
 
 
 @contextlib.contextmanager
-def serving(folder):
-    """Gives a client, and the values of an OpenShift AI data connection."""
-    key, secret, endpoint = secrets.token_hex(10), secrets.token_hex(20), f"http://{NODE_IP}:8333"
+def serving(folder, port=8330):
+    """Gives a client, and the values of an OpenShift AI data connection. The next three ports are taken too."""
+    key, secret, endpoint = secrets.token_hex(10), secrets.token_hex(20), f"http://{NODE_IP}:{port}"
     identity = {"name": "test", "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
     folder.mkdir()
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     command = ["weed", "server", "-s3", "-s3.config=s3.json", "-dir=.", f"-ip={NODE_IP}", "-master.telemetry=false"]
     command += ["-master.volumeSizeLimitMB=8", "-master.electionTimeout=1s", "-volume.minFreeSpace=0"]
+    command += [f"-{part}.port={port + place}" for place, part in enumerate(["s3", "master", "volume", "filer"])]
     client = boto3.client(
         "s3",
         endpoint_url=endpoint,
