@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-# pip compiles no editable package, and each step and rank would where Python may not write its cache.
-COMPILE := $(BIN)/python -m compileall -q src/trainlane components pipelines
+# pip compiles on one core, and no editable package. Each step and rank would where Python may not write its cache.
+# Some packages hold files for other versions of Python, which pip passes over too.
+INSTALL := $(BIN)/pip install -qq --no-compile -e
+COMPILE := $(BIN)/python -m compileall -qq -j0 $(VENV)/lib src/trainlane components pipelines || true
 
 IMAGE ?= trainlane
 ACCELERATOR ?= cpu
@@ -58,13 +60,13 @@ $(BIN)/pip:
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	@echo "Installing into $(VENV). The first time, this takes a few minutes."
-	$(BIN)/pip install -qq -e .
+	$(INSTALL) .
 	@$(COMPILE)
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	@echo "Installing into $(VENV), with the development tools."
-	$(BIN)/pip install -qq -e '.[dev]'
+	$(INSTALL) '.[dev]'
 	@$(COMPILE)
 	@touch $@ $(VENV)/.installed
 

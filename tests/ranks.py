@@ -1,13 +1,17 @@
 """Runs real ranks over gloo without the pipeline. They are forked from a process that has imported torch,
 so a job takes a second instead of twenty."""
 
+import contextlib
 import multiprocessing
+import multiprocessing.forkserver
 import os
+import sys
 import time
 from dataclasses import dataclass
 
 from safetensors.torch import load_file
 
+from tests.command import ROOT
 from trainlane.host import free_port
 from trainlane.settings import load
 from trainlane.stages import continuation, download, shard
@@ -23,6 +27,7 @@ _CONTEXT.set_forkserver_preload(["tests.preload"])
 def be_rank(path, rank, size, port, hook):
     from trainlane.training.__main__ import main
 
+    assert "tests.preload" in sys.modules  # the fork server passes over a module that it cannot import
     places = {"RANK": rank, "GROUP_RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": size, "MASTER_PORT": port}
     os.environ.update({key: str(value) for key, value in places.items()})
     os.environ.update({"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", SHARED_HOST: str(path)})
@@ -33,6 +38,17 @@ def be_rank(path, rank, size, port, hook):
     if hook:
         hook(attempt, rank)
     os._exit(main(attempt))
+
+
+def fork(path, size, hook):
+    """Start a job's ranks."""
+    with contextlib.chdir(ROOT):  # where the server looks for what it preloads
+        multiprocessing.forkserver.ensure_running()
+    port = free_port()
+    processes = [_CONTEXT.Process(target=be_rank, args=(path, rank, size, port, hook)) for rank in range(size)]
+    for process in processes:
+        process.start()
+    return processes
 
 
 @dataclass
@@ -86,10 +102,8 @@ def job(space, name, *overrides, ranks=1, per_node=1, stage="train", hook=None, 
     """`hook(attempt, rank)` runs in each rank first. It must be a function that can be pickled."""
     places = [f"cluster.nodes={ranks // per_node}", f"cluster.procs_per_node={per_node}"]
     settings = load(recipe, ["cluster.accelerator=cpu", *overrides, *places])
-    attempt, port = new_attempt(space, name, settings, stage), free_port()
-    processes = [_CONTEXT.Process(target=be_rank, args=(attempt.path, r, ranks, port, hook)) for r in range(ranks)]
-    for process in processes:
-        process.start()
+    attempt = new_attempt(space, name, settings, stage)
+    processes = fork(attempt.path, ranks, hook)
     deadline = time.monotonic() + 300
     while any(process.is_alive() for process in processes) and time.monotonic() < deadline:
         if any(process.exitcode for process in processes):

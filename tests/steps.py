@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 from tests import ranks
-from trainlane import console, host
+from trainlane import console
 from trainlane.launch import choose
 from trainlane.launch.base import JobStatus, NodeStatus
 from trainlane.stages import download, evaluate, plan, promote, shard, train
@@ -25,11 +25,7 @@ class ForkedLauncher:
         self._hook, self._jobs, self._cancelled = hook, {}, set()
 
     def submit(self, job):
-        size, port = job.settings.cluster.nodes, host.free_port()
-        arguments = [(job.folder.path, rank, size, port, self._hook) for rank in range(size)]
-        self._jobs[job.name] = [ranks._CONTEXT.Process(target=ranks.be_rank, args=given) for given in arguments]
-        for process in self._jobs[job.name]:
-            process.start()
+        self._jobs[job.name] = ranks.fork(job.folder.path, job.settings.cluster.nodes, self._hook)
 
     def status(self, job):
         codes = [process.exitcode for process in self._jobs.get(job.name, [])]

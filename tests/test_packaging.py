@@ -1,3 +1,4 @@
+import compileall
 import os
 import shutil
 import subprocess
@@ -23,6 +24,7 @@ def test_the_wheel_holds_everything_and_runs_the_quickstart(tmp_path, space):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info" not in name} == expected
         wheel.extractall(tmp_path / "site")
+    assert compileall.compile_dir(tmp_path / "site", quiet=1)  # as pip does
 
     def python(*arguments):
         variables = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
