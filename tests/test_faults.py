@@ -81,10 +81,10 @@ Monitor.enter = stuck_in_a_driver"""
 
 
 def test_a_rank_that_dies_without_a_word_is_named_with_its_signal(space, long_run):
-    command = long_run("cluster.max_restarts=0")
+    command = long_run("cluster.max_restarts=0", "cluster.nodes=1")
     wait_for(space.run("run").metric_rows)
-    processes(space, "trainlane.training", RANK=1)[0].kill()
-    assert re.search("Rank 1 on node 1.* was killed by SIGKILL", finish(command, 1).stderr) and not processes(space)
+    processes(space, "trainlane.training", RANK=0)[0].kill()
+    assert re.search("Rank 0 on node 0.* was killed by SIGKILL", finish(command, 1).stderr) and not processes(space)
 
 
 def test_stop_reaches_a_download(space, web, digits):
