@@ -146,6 +146,7 @@ def test_the_manuals_first_commands(hub, tmp_path, space):
     adapter = json.loads((folder.model / "adapter_config.json").read_text())
     assert (adapter["base_model_name_or_path"], adapter["revision"]) == (NAME, commit)
     hub.status = 503
+    assert trainlane(*predict, cwd=tmp_path).stdout.strip()
     answer = trainlane(*predict, "--max-tokens=2", cwd=tmp_path)
     assert answer.stdout.strip() and "cut, at --max-tokens=2" in answer.stderr
 

@@ -9,8 +9,8 @@ import typer
 from trainlane import client, console
 from trainlane.cli.options import WORKSPACE, Json, Name, Overrides, Recipe, Workspace
 from trainlane.client.here import find_run
-from trainlane.client.predicting import MAX_TOKENS
 from trainlane.settings import shipped_recipes
+from trainlane.tasks.ask import MAX_TOKENS
 
 app = typer.Typer()
 

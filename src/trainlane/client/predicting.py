@@ -6,12 +6,10 @@ from typing import Any
 from trainlane.client.here import find_run
 from trainlane.client.request import explained
 from trainlane.errors import InputError
-from trainlane.tasks.ask import ask
+from trainlane.tasks.ask import MAX_TOKENS, ask
 from trainlane.workspace import Workspace
 from trainlane.workspace.models import PROVENANCE, Provenance
 from trainlane.workspace.records import Plan
-
-MAX_TOKENS = 256
 
 
 def _find_model(name: str | Path, workspace: str | Path) -> tuple[Path, dict[str, Any]]:

@@ -10,6 +10,8 @@ from typing import Any, cast
 from trainlane import host
 from trainlane.errors import TrainlaneError, explain, from_exit_code
 
+MAX_TOKENS = 256  # in a prediction, unless the user says otherwise
+
 
 def ask(question: str, *arguments: Any) -> Any:
     """Call one of the functions below, with JSON values."""

@@ -70,8 +70,8 @@ class Predicting(Protocol):
     """What our own tasks add."""
 
     @staticmethod
-    def predict(folder: Path, inputs: list[str], max_tokens: int = 0) -> list[dict[str, Any]]:
-        """Apply an exported model to inputs from the command line. With 0, only its context limits a text."""
+    def predict(folder: Path, inputs: list[str], max_tokens: int) -> list[dict[str, Any]]:
+        """Apply an exported model to inputs from the command line. The limit applies only to text."""
 
 
 @runtime_checkable

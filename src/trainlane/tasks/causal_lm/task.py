@@ -16,6 +16,7 @@ from trainlane.data.text.model_folder import context_length, read_config
 from trainlane.data.text.sample import TextDetails
 from trainlane.data.text.tokenizer import Tokenizer, load_tokenizer
 from trainlane.errors import InputError
+from trainlane.tasks.ask import MAX_TOKENS
 from trainlane.tasks.base import Batch, Context, Seeds, Totals
 from trainlane.tasks.causal_lm import documents, exported, models
 from trainlane.tasks.causal_lm.documents import Documents
@@ -118,7 +119,7 @@ class CausalLanguageModelling:
         return Network(exported.read(folder, self._context.device, self._context.dtype), self._details.max_seq_length)
 
     @staticmethod
-    def predict(folder: Path, inputs: list[str], max_tokens: int = 0) -> list[dict[str, Any]]:
+    def predict(folder: Path, inputs: list[str], max_tokens: int = MAX_TOKENS) -> list[dict[str, Any]]:
         card = Card.load(folder / CARD)
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         is_narrow = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -135,7 +136,7 @@ class CausalLanguageModelling:
             prompt = encode_prompt(tokenizer, text, card.data)
             if len(prompt) >= room:
                 raise InputError(f"The prompt has {len(prompt)} tokens, and the model's context is {room}. Shorten it.")
-            limit = min(max_tokens or room, room - len(prompt))
+            limit = min(max_tokens, room - len(prompt))
             (ids,) = network.generate([prompt], stops, limit)
             output = tokenizer.decode(ids, skip_special_tokens=True)
             answers.append({"input": text, "output": output, "cut": len(ids) == limit})

@@ -17,6 +17,7 @@ from trainlane.data.shards.reader import Samples
 from trainlane.data.sources import local_path
 from trainlane.errors import InputError
 from trainlane.settings.fields import IMAGE
+from trainlane.tasks.ask import MAX_TOKENS
 from trainlane.tasks.base import Batch, Context, Seeds, Totals
 from trainlane.tasks.image import models
 from trainlane.tasks.image.batches import Batcher
@@ -134,7 +135,7 @@ class ImageClassification:
         return self._arrange(model)
 
     @staticmethod
-    def predict(folder: Path, inputs: list[str], max_tokens: int = 0) -> list[dict[str, Any]]:
+    def predict(folder: Path, inputs: list[str], max_tokens: int = MAX_TOKENS) -> list[dict[str, Any]]:
         config, model = _load(folder)
         normalise, answers = Normalise(config.preprocessing), []
         for name in inputs:
