@@ -9,6 +9,7 @@ from benchmarks.faults.trial import Fault, Trial
 from tests import samples
 from tests.command import ROOT, finish, processes, result, start, trainlane, wait_for
 from trainlane import host
+from trainlane.node.torchrun import without_barrier_trace
 
 
 @pytest.fixture
@@ -94,3 +95,10 @@ def test_stop_reaches_a_download(space, web, digits):
     wait_for(lambda: web.transfers)
     trainlane("stop", "run", "--workspace", space.root)
     assert "Stopped by `trainlane stop`" in finish(command, 1).stderr
+
+
+def test_only_the_traceback_of_torchruns_exit_barrier_is_left_out():
+    barrier, other = (b"E0101 12:00:00.%d 7 torch/distributed/elastic/agent/server/api.py:9] " % n for n in (1, 2))
+    trace = b"Traceback (most recent call last):\n"
+    kept = [trace, barrier + b"Error waiting on exit barrier. Elapsed: 0.01 seconds\n", other + trace, trace]
+    assert list(without_barrier_trace([*kept[:2], barrier + trace, barrier + b"  File\n", *kept[2:]])) == kept

@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import psutil
@@ -46,7 +47,7 @@ class Torchrun:
 
     def _copy_output(self) -> None:
         assert self._process.stdout
-        for raw in self._process.stdout:
+        for raw in without_barrier_trace(self._process.stdout):
             line = raw.decode(errors="replace")
             self._tail.append(line)
             console.write(line)
@@ -89,6 +90,18 @@ class Torchrun:
     def last_error(self) -> str:
         errors = [line.strip() for line in self._tail if re.match(r"[\w.]*(Error|Exception)\b|\S+python\S*: ", line)]
         return errors[-1] if errors else ""
+
+
+def without_barrier_trace(lines: Iterable[bytes]) -> Iterator[bytes]:
+    """After the ranks have succeeded, the first node's torchrun may close its store while another still waits at the
+    exit barrier. That one succeeds all the same, so its message is kept and its traceback is not."""
+    record = b""  # each line of one log record starts alike
+    for line in lines:
+        if record and line.startswith(record):
+            continue
+        start, found, _ = line.partition(b"] Error waiting on exit barrier")
+        record = start if found else record
+        yield line
 
 
 def describe_exit(code: int) -> str:
