@@ -3,7 +3,6 @@
 Following, diagnosis and restarts are the product's own. KFP, the node command and torchrun are left out.
 """
 
-import contextlib
 from dataclasses import dataclass
 from unittest import mock
 
@@ -58,20 +57,53 @@ class Ran:
         return "\n".join(event.text for event in self.events if event.kind == kind)
 
 
-def run(space, name, *overrides, code=0, hook=None, recipe="quickstart"):
-    ran, ended = Ran(space.run(name), []), 0
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict("os.environ", {VARIABLE: str(space.root)}))
-        stack.enter_context(mock.patch.object(choose, "LocalLauncher", lambda: ForkedLauncher(hook)))
-        stack.enter_context(console.sent_to(ran.events.append))
-        try:
-            ticket = plan.plan(recipe, "\n".join(["cluster.accelerator=cpu", "cluster.nodes=1", *overrides]), name, {})
-            downloads = download.download(ticket)
-            data = shard.shard(ticket, downloads)
-            trained = train.train(ticket, downloads, data)
-            evaluate.evaluate(ticket, data, trained)
-            promote.promote(ticket, data, trained)
-        except SystemExit as exit:
-            ended = exit.code
-    assert ended == code, ran.said("error")
-    return ran
+def _pipeline(name, overrides, recipe):
+    ticket = plan.plan(recipe, "\n".join(["cluster.accelerator=cpu", "cluster.nodes=1", *overrides]), name, {})
+    yield "plan"
+    downloads = download.download(ticket)
+    yield "download"
+    data = shard.shard(ticket, downloads)
+    yield "shard"
+    trained = train.train(ticket, downloads, data)
+    yield "train"
+    evaluate.evaluate(ticket, data, trained)
+    yield "evaluate"
+    promote.promote(ticket, data, trained)
+
+
+class Stepwise(Ran):
+    """A run that goes on only when asked, so that things can happen between its steps. `code` is set at its end."""
+
+    def __init__(self, space, name, *overrides, hook=None, recipe="quickstart"):
+        super().__init__(space.run(name), [])
+        self.code, self.last_step = None, ""
+        self._hook, self._steps = hook, _pipeline(name, overrides, recipe)
+
+    def step(self):
+        with (
+            mock.patch.dict("os.environ", {VARIABLE: str(self.run.workspace.root)}),
+            mock.patch.object(choose, "LocalLauncher", lambda: ForkedLauncher(self._hook)),
+            console.sent_to(self.events.append),
+        ):
+            try:
+                self.last_step = next(self._steps)
+            except StopIteration:
+                self.code = 0
+            except SystemExit as exit:
+                self.code = exit.code
+
+    def through(self, last_step):
+        while self.last_step != last_step:
+            assert self.code is None, self.said("error")
+            self.step()
+        return self
+
+    def finish(self, code=0):
+        while self.code is None:
+            self.step()
+        assert self.code == code, self.said("error")
+        return self
+
+
+def run(space, name, *overrides, code=0, **options):
+    return Stepwise(space, name, *overrides, **options).finish(code)

@@ -188,6 +188,13 @@ def test_a_wrong_checksum_shows_both(space, web, tmp_path):
     [
         ("https://h/x?X-Amz-Signature=s&X-Amz-Date=1", "https://h/x"),
         ("https://user:password@h/x?v=2", "https://h/x?v=2"),
+        ("https://h/x?file=A.tar&token=t&jwt=j&code=c", "https://h/x?file=A.tar"),
+        ("https://h/x?sv=2024&se=1&sp=r&sig=s&snapshot=3", "https://h/x?snapshot=3"),
+        ("https://h:8080/a@b?design=2&author=me&barcode=5", "https://h:8080/a@b?design=2&author=me&barcode=5"),
+        ("https://user:p@ss@h/x#access_token=t", "https://h/x"),
+        ("s3://KEY:SEC/RET+@bucket/x", "s3://bucket/x"),
+        ("hf://datasets/a/b@main/c", "hf://datasets/a/b@main/c"),
+        ("docker://ubuntu:24.04@sha256:ab", "docker://ubuntu:24.04@sha256:ab"),
         ("https://h/x?id=7", "https://h/x?id=7"),
         ("a/path?token=1", "a/path?token=1"),
     ],

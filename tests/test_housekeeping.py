@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 from tests import samples, steps
 from tests.command import trainlane
 from trainlane import client
+from trainlane.client import cleaning
 from trainlane.client.cleaning import clean
 from trainlane.errors import InputError
 from trainlane.workspace import Workspace
@@ -70,6 +72,76 @@ def test_clean_spares_a_run_that_starts_while_the_user_thinks(aged):
         return True
 
     assert clean(confirm, workspace=aged.root) == []
+
+
+def test_clean_removes_only_what_trainlane_wrote(aged, tmp_path):
+    old, dataset = aged.run("old"), dataset_of(aged, "old")
+    samples.class_folders(aged.datasets / "photos", {"cat": 2})
+    shutil.copytree(dataset, aged.datasets / "backup")
+    (aged.datasets / ("a" * 20)).symlink_to(shutil.copytree(dataset, tmp_path / "linked"))
+    places = [old.path, old.model, old.logs, old.logs / "train-1", old.checkpoints, dataset, aged.datasets]
+    for folder in (*places, aged.datasets / ("b" * 20), aged.root / "runs/mine", aged.downloads / "mine"):
+        samples.write(folder, {"notes.txt": "mine"})
+    ours = {name for name in samples.files_of(aged.root) if name.startswith(("runs/old/", f"datasets/{dataset.name}"))}
+    theirs = {name for name in samples.files_of(aged.root) if re.search("notes|photos|backup", name)}
+
+    assert {old.path, dataset} <= set(clean(lambda offered: True, days=0, workspace=aged.root))
+    left = set(samples.files_of(aged.root))
+    assert theirs <= left and not (ours - theirs) & left and (aged.datasets / ("a" * 20) / "manifest.json").exists()
+    assert [run.name for run in client.runs(workspace=aged.root)] == ["served"]
+
+
+def test_clean_spares_a_run_that_is_continued_while_it_is_at_work(aged, used, monkeypatch):
+    """`child` goes first. Whatever is still there by then must be whole, and what is not must be made again."""
+    given = [f"data.source={used.root.parent / 'old'}", *SMALL]
+    continued, rmtree = steps.Stepwise(aged, "old", *given), shutil.rmtree
+
+    def slowly(path, *arguments, **options):
+        if Path(path).exists() and not continued.last_step:
+            continued.through("shard")
+        rmtree(path, *arguments, **options)
+
+    monkeypatch.setattr(shutil, "rmtree", slowly)
+    assert cleaning.clean(lambda offered: True, workspace=aged.root)
+    monkeypatch.undo()
+    assert continued.last_step == "shard" and continued.finish().result.status == "succeeded"
+
+
+def test_clean_keeps_a_dataset_that_prepare_has_reused(aged, used):
+    dataset = samples.prepared(used.root.parent / "old", aged)
+    assert dataset == dataset_of(aged, "old")
+    assert dataset not in clean(lambda offered: True, workspace=aged.root) and dataset.exists()
+
+
+def test_a_live_run_with_damaged_records_keeps_its_data(aged, used):
+    live = steps.Stepwise(aged, "old", f"data.source={used.root.parent / 'old'}", "model.name=mnist-cnn")
+    live.through("train")
+    for record in (*live.run.logs.glob("*/job.json"), live.run.path / ".state/run.json"):
+        record.write_text("")
+    assert [path.name for path in clean(lambda offered: True, days=0, workspace=aged.root)] == ["child"]
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"version": 99}'])
+def test_one_bad_record_of_a_run_leaves_the_others_listed(aged, content):
+    for name in ("result.json", ".state/run.json", "metrics.jsonl"):
+        (aged.run("old").path / name).write_text(content)
+    statuses = {run.name: run.status for run in client.runs(workspace=aged.root)}
+    assert statuses == {"served": "succeeded", "old": "damaged", "child": "succeeded"}
+    assert aged.run("child").path in clean(lambda offered: True, workspace=aged.root)
+
+
+def test_listing_parses_no_confusion_matrix_and_few_rows_of_metrics(aged, monkeypatch):
+    ended = client.Result.load(aged.run("old").result)
+    ended.evaluation["confusion_matrix"] = [[7] * 300] * 300
+    ended.save(aged.run("old").result)
+    aged.run("child").result.unlink()
+    aged.run("child").metrics.write_text("".join(json.dumps({"step": step}) + "\n" for step in range(50_001)))
+    parsed, loads = [], json.loads
+    monkeypatch.setattr(json, "loads", lambda text, **options: parsed.append(len(text)) or loads(text, **options))
+    listed = {run.name: run for run in client.runs(workspace=aged.root)}
+    clean(lambda offered: False, workspace=aged.root)
+    assert listed["old"].evaluation["accuracy"] == ended.evaluation["accuracy"] and listed["child"].step == 50_000
+    assert sum(parsed) < 150_000
 
 
 def test_a_run_without_a_result_waits_for_its_next_step_and_then_counts_as_unfinished(aged):

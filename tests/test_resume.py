@@ -15,7 +15,7 @@ from tests.mishaps import at_step, together
 from tests.ranks import job, largest_difference, without_dropout
 from trainlane.launch import lease
 from trainlane.training import checkpoints
-from trainlane.workspace import Workspace
+from trainlane.workspace import RunFolder, Workspace
 from trainlane.workspace.files import lock
 
 SMALL = ["model.name=mnist-cnn", "train.batch_size=8", "train.max_steps=10", "train.eval_epochs=0"]
@@ -134,6 +134,26 @@ def test_retention_keeps_the_last_few_and_the_best(space, tmp_path):
     ).attempt.run
     losses = {row["step"]: row["eval_loss"] for row in run.metric_rows() if "eval_loss" in row}
     assert min(losses, key=losses.get) == 2 and run.checkpoint_steps() == [2, 8, 10]
+
+
+def test_the_final_checkpoint_stays_the_best_when_more_epochs_do_worse(space, tmp_path):
+    source = samples.idx_folder(tmp_path / "in", zipped=False)
+    (source / "t10k-labels-idx1-ubyte").write_bytes(samples.idx_bytes((samples.pictures(31)[1] + 1) % 4))
+    given = [f"data.source={source}", "model.name=mnist-cnn", "train.schedule=constant", "train.keep_checkpoints=1"]
+    first = steps.run(space, "run", *given, "train.epochs=1").result
+    longer = steps.run(space, "run", *given, "train.epochs=4")
+    assert longer.result.evaluation["loss"] > first.evaluation["loss"]
+    assert longer.run.checkpoint_steps() == [first.steps, longer.result.steps]
+
+
+def _count_readings(attempt, rank):
+    rows = RunFolder.metric_rows
+    RunFolder.metric_rows = lambda run: print("reading metrics.jsonl", flush=True) or rows(run)
+
+
+def test_saving_does_not_read_the_metrics_again(space, given):
+    ran = job(space, "run", *given, "train.save_steps=1", hook=_count_readings)
+    assert ran.outcome.finished and ran.log.count("reading metrics.jsonl") == 1
 
 
 def test_a_checkpoint_cannot_run_code(space, given, tmp_path):

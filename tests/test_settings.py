@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.command import ROOT
+from trainlane import client
 from trainlane.errors import InputError
 from trainlane.settings import Settings, dump, load, reference, shipped_recipes
 from trainlane.settings.text import Plain, parse_override, split_overrides
@@ -22,6 +23,19 @@ def test_later_layers_win():
     form = {"train.epochs": 7, "train.batch_size": 9}
     train = load("quickstart", ["train.epochs=8"], form).train
     assert (train.epochs, train.batch_size, train.learning_rate, train.seed) == (8, 9, 0.01, 0)
+
+
+def test_what_an_override_drops_from_ones_own_recipe_is_said(tmp_path, capsys):
+    recipe = tmp_path / "mine.yaml"
+    recipe.write_text(
+        "model.name: resnet8\ndata: {source: a, label_field: y, image_field: x, class_map: m, format: auto}"
+    )
+    manifest = client.render(recipe, ["data.source=b", "data.image_field=x"])
+    said = capsys.readouterr()
+    assert "drops the recipe's data.class_map, data.label_field;" in said.err and not said.out
+    assert "drops" not in manifest
+    load("quickstart", ["data.source=b"])
+    assert capsys.readouterr() == ("", "")
 
 
 def test_a_checksum_belongs_to_its_source():

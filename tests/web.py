@@ -17,7 +17,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if isinstance(fault, int) or path not in site.files:
             self.send_error(fault or 404)
             return
-        content = site.files[path]
+        content = site.files.get(self.path, site.files[path])
         start = int(self.headers["Range"][6:].partition("-")[0]) if self.headers["Range"] and site.ranges else 0
         self.send_response(206 if start else 200)
         if start:

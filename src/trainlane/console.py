@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from trainlane.errors import TrainlaneError
+from trainlane.escaping import printable
+from trainlane.redaction import safe_line
 
 _LINE = re.compile(r"\[trainlane (step|note|warning|progress|error)(?: (\d+))?\] ?(.*)", re.DOTALL)
 _PROGRESS = re.compile(r"(.+?) (\d+)/(\d+) ?(.*)", re.DOTALL)
@@ -64,8 +66,8 @@ def sent_to(listener: Callable[[Event], None]) -> Iterator[None]:
         _listeners.remove(listener)
 
 
-def _emit(kind: str, text: str) -> None:
-    for line in (f"[trainlane {kind}] {line}\n" for line in text.splitlines()):
+def _emit(kind: str, *lines: str) -> None:
+    for line in (f"[trainlane {kind}] {safe_line(line)}\n" for line in lines):
         if _listeners and (event := parse(line)):
             _listeners[-1](event)
         else:
@@ -76,16 +78,16 @@ def step(name: str) -> None:
     _emit("step", name)
 
 
-def note(text: str) -> None:
-    _emit("note", text)
+def note(*lines: str) -> None:
+    _emit("note", *lines)
 
 
-def warn(text: str) -> None:
-    _emit("warning", text)
+def warn(*lines: str) -> None:
+    _emit("warning", *lines)
 
 
 def error(failure: TrainlaneError) -> None:
-    _emit(f"error {failure.exit_code}", str(failure))
+    _emit(f"error {failure.exit_code}", *failure.args)
 
 
 class Progress:
@@ -114,7 +116,7 @@ def headline(evaluation: Mapping[str, Any]) -> str:
     if evaluation.get("top5_accuracy") == 1:  # as it always is with up to five classes
         del forms["top5_accuracy"]
     known = [form.format(evaluation[name]) for name, form in forms.items() if name in evaluation]
-    others = (f"{name} {value:.4g}" for name, value in evaluation.items() if isinstance(value, float))
+    others = (f"{printable(name)} {value:.4g}" for name, value in evaluation.items() if isinstance(value, float))
     return ", ".join(known or list(others)[:3])
 
 

@@ -2,11 +2,20 @@
 
 import errno
 
+from trainlane.redaction import safe_line
+
 
 class TrainlaneError(Exception):
     """The run failed."""
 
     exit_code = 1
+
+    def __init__(self, *lines: object) -> None:
+        """Each argument is one line. A line break within one comes from a user's text, and is spelt out."""
+        super().__init__(*map(safe_line, lines))
+
+    def __str__(self) -> str:
+        return "\n".join(self.args)
 
 
 class InputError(TrainlaneError):
@@ -35,7 +44,7 @@ class Rejected(TrainlaneError):
 
 def from_exit_code(code: int, message: str) -> TrainlaneError:
     """Rebuild an error that another process reported."""
-    return {kind.exit_code: kind for kind in (InputError, Rejected)}.get(code, TrainlaneError)(message)
+    return {kind.exit_code: kind for kind in (InputError, Rejected)}.get(code, TrainlaneError)(*message.split("\n"))
 
 
 # torch and safetensors wrap the system's error in types of their own, so only its text survives.

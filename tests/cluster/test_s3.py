@@ -23,6 +23,8 @@ def test_mirrors_follow_the_bucket_and_a_copy_never_replaces_another_model(api, 
         assert samples.files_of(fetch(address, space).path) == files and not fetch(address, space).transferred
         store.put_object(Bucket=s3.BUCKET, Key="set/a.txt", Body=b"omega")
         assert samples.files_of(fetch(address, space).path) == files | {"a.txt": b"omega"}
+        copies = list(space.downloads.glob("[!.]*/b/c d.bin"))
+        assert len(copies) == 2 and copies[0].samefile(copies[1])  # only what had changed was fetched
         assert fetch(f"{address}/a.txt", space).path.read_bytes() == b"omega"
         for wrong, message in {f"{address}s": "There is nothing at", "s3://absent/set": "does not exist"}.items():
             with pytest.raises(InputError, match=message):

@@ -9,8 +9,10 @@ import typer
 from trainlane import client, console
 from trainlane.cli.options import WORKSPACE, Json, Name, Overrides, Recipe, Workspace
 from trainlane.client.here import find_run
+from trainlane.escaping import printable
 from trainlane.settings import shipped_recipes
 from trainlane.tasks.ask import MAX_TOKENS
+from trainlane.workspace.models import superseded
 
 app = typer.Typer()
 
@@ -35,18 +37,19 @@ def run(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = WORK
     typer.secho(f"\n{result.name} {result.status} in {f'{minutes} min ' * bool(minutes)}{seconds} s", bold=True)
     resumed = f", continued from step {result.resumed_from_step:,}" * bool(result.resumed_from_step)
     samples, steps = result.evaluation.get("samples"), f"{console.count(result.steps, 'step')} on " * bool(result.steps)
+    published = result.gate.published if result.gate else None
     rows = {
         "evaluation": console.headline(result.evaluation) + (f" on {samples:,} samples" if samples else ""),
         "training": f"{steps}{console.count(result.world_size, 'rank')}{resumed}",
         "model": folder.model,
-        "published": result.gate and result.gate.published and folder.workspace.root / result.gate.published,
+        "published": published and f"{folder.workspace.root / published}{superseded(folder.workspace, published)}",
         "report": folder.report.exists() and folder.report,
         "result": folder.result,
         "logs": folder.logs,
     }
     for label, value in rows.items():
         if value:
-            print(f"  {label:<11} {value}")
+            print(f"  {label:<11} {printable(value)}")
 
 
 @app.command()
@@ -57,7 +60,10 @@ def prepare(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = 
 
 @app.command()
 def predict(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run, or a published model as NAME or NAME/VERSION.")],
+    run: Annotated[
+        str,
+        typer.Argument(metavar="RUN", help="A run or a published model: NAME, runs/NAME, models/NAME or NAME/VERSION."),
+    ],
     inputs: Annotated[list[str], typer.Argument(help="Image files, or prompts.")],
     workspace: Workspace = WORKSPACE,
     max_tokens: Annotated[int, typer.Option(help="The longest answer to a prompt.")] = MAX_TOKENS,
@@ -70,9 +76,10 @@ def predict(
         return
     for answer in answers:
         if "probabilities" in answer:
-            print(f"{answer['input']}\t{answer['output']}\t{answer['probabilities'][answer['output']]:.3f}")
+            chance = answer["probabilities"][answer["output"]]
+            print(printable(answer["input"]), printable(answer["output"]), f"{chance:.3f}", sep="\t")
         else:
-            print(answer["output"], flush=True)
+            print(printable(answer["output"], keep="\t\n"), flush=True)
         if answer.get("cut"):
             typer.secho(_CUT.format(max_tokens), fg="yellow", err=True)
 

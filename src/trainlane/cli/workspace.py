@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -14,8 +15,11 @@ from trainlane import client, console
 from trainlane.cli.options import WORKSPACE, Json, Run, Workspace
 from trainlane.cli.tables import print_table
 from trainlane.client.cleaning import clean as clean_workspace
+from trainlane.escaping import printable
 
 app = typer.Typer()
+
+_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 
 
 def _when(seconds: float) -> str:
@@ -46,7 +50,7 @@ def logs(
 ) -> None:
     """Print a node's log from each of a run's attempts."""
     for line in client.logs(run, node=node, follow=follow, workspace=workspace):
-        print(line, flush=True)
+        print(printable(_COLOUR.sub("", line), keep="\t\r"), flush=True)
 
 
 @app.command()
@@ -64,7 +68,13 @@ def models(workspace: Workspace = WORKSPACE, as_json: Json = False) -> None:
         _print_json(found)
         return
     rows = [
-        (m.name, m.version + " (current)" * m.current, _when(m.published), m.run, console.headline(m.evaluation))
+        (
+            m.name,
+            f"{m.version} (current)" if m.current else m.version,
+            _when(m.published),
+            m.run,
+            "its provenance.json is damaged" if m.damaged else console.headline(m.evaluation),
+        )
         for m in found
     ]
     print_table(("NAME", "VERSION", "PUBLISHED", "RUN", "EVALUATION"), rows, f"Nothing is published in {workspace}.")
@@ -87,7 +97,7 @@ def clean(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove without asking.")] = False,
     workspace: Workspace = WORKSPACE,
 ) -> None:
-    """Show old runs and unused datasets, and remove them if you agree."""
+    """Show old runs, unused datasets and outdated downloads, and remove them if you agree."""
 
     def confirm(offered: dict[Path, int]) -> bool:
         rows = [(console.size(size), path) for path, size in offered.items()]

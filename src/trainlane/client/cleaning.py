@@ -1,43 +1,44 @@
-"""Frees the space of old runs and unused datasets."""
+"""Frees the space of old runs, unused datasets and outdated downloads."""
 
-import contextlib
+import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
 
-from filelock import Timeout
-
-from trainlane.client.request import explained
+from trainlane import console
+from trainlane.client.display import shown_on_stderr
+from trainlane.client.request import in_workspace
 from trainlane.errors import InputError
-from trainlane.workspace import RunFolder, Workspace
-from trainlane.workspace.cleaning import unneeded
-from trainlane.workspace.files import exclusive, lock, remove
+from trainlane.workspace import Workspace, cleaning, ownership
+from trainlane.workspace.files import files_in, lock
 
 
-def _bytes_in(folder: Path) -> int:
-    return sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir())
+def _our_bytes(space: Workspace, folder: Path) -> int:
+    try:
+        names = set(files_in(folder)).difference(ownership.foreign_files(space, folder))
+        return sum((folder / name).lstat().st_size for name in names)
+    except FileNotFoundError:  # somebody has just begun to use it, or to remove it
+        return 0
 
 
-def _alone_with(path: Path, space: Workspace) -> contextlib.AbstractContextManager[object]:
-    if path.parent == space.datasets:
-        return exclusive(path, "using this dataset")
-    return lock(RunFolder(path).step_lock).acquire(timeout=0)
-
-
-@explained()
+@in_workspace()
 def clean(
     confirm: Callable[[dict[Path, int]], bool], *, days: float = 30, workspace: str | Path = "workspace"
 ) -> list[Path]:
     """Remove what is unneeded and `days` old, if `confirm` agrees to those folders and their bytes. Gives what went."""
     if not days >= 0:
         raise InputError(f"The age should be 0 days or more, not {days}.")
-    space = Workspace.at(workspace)
-    offered = {path: _bytes_in(path) for path in unneeded(space, days * 86400)}
-    if not confirm(offered):
+    space, since = Workspace.at(workspace), time.time() - days * 86400
+    offered = {path: _our_bytes(space, path) for path in cleaning.unneeded(space, since)}
+    if not confirm(offered) or not offered:
         return []
-    removed = []
-    for path in unneeded(space, days * 86400):  # a run may have started while the user was thinking
-        if path in offered:
-            with contextlib.suppress(Timeout), _alone_with(path, space):
-                remove(path)
-                removed.append(path)
+    with lock(space.planning_lock):  # a run may have started while the user was thinking, but none can now
+        still = [path for path in cleaning.unneeded(space, since) if path in offered]
+        removed = [path for path in still if cleaning.retire(space, path, since)]
+    for path in cleaning.retired(space):
+        shutil.rmtree(path, ignore_errors=True)
+    with shown_on_stderr():
+        for path in removed:
+            if left := list(files_in(path)):
+                console.note(f"kept {console.count(len(left), 'file')} that Trainlane did not write: {path / left[0]}")
     return removed

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainlane.client.request import Overrides, Recipe, explained, override_items
+from trainlane.client.request import Overrides, Recipe, explained, override_items, settings_of
 from trainlane.data.sources import SYNTHETIC, credentials
 from trainlane.errors import InputError
 from trainlane.launch import sriov as networks
@@ -12,8 +12,8 @@ from trainlane.launch.base import job_for
 from trainlane.launch.choose import launcher_for
 from trainlane.launch.kubernetes import setup as namespace_setup
 from trainlane.launch.kubernetes.launcher import as_yaml
-from trainlane.settings import Settings, dump, load
-from trainlane.settings.load import find_recipe
+from trainlane.settings import Settings
+from trainlane.settings.load import as_parameter, find_recipe
 from trainlane.stages import gate, placement, plan
 from trainlane.workspace import Workspace
 from trainlane.workspace.layout import DEFAULT_IMAGE, DEFAULT_VOLUME, MOUNT
@@ -30,15 +30,18 @@ def _manifest(settings: Settings, workspace: Workspace, name: str) -> str:
 
 def render(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "workspace", name: str = "") -> str:
     """The training job as its launcher would send it. `auto` is taken to mean a pipeline on a cluster."""
-    settings = load(str(recipe), override_items(overrides))
+    settings = settings_of(recipe, overrides)
+    if settings.cluster.launcher == "auto":
+        settings = settings.replace(cluster={"launcher": "pytorchjob"})
+    settings, _ = credentials.separate(settings)
     return _manifest(settings, Workspace.at(workspace), plan.run_name(name, find_recipe(str(recipe))))
 
 
 def for_pipeline(recipe: Recipe, overrides: Overrides, image: str, volume: str) -> Settings:
     """Settings that are to travel to a pipeline server, checked as far as that is possible from here."""
     given = [f"cluster.{key}={value}" for key, value in (("image", image), ("volume", volume)) if value]
-    settings = load(str(recipe), [*override_items(overrides), *given])
-    credentials.refuse_signed(settings)
+    settings = settings_of(recipe, [*override_items(overrides), *given])
+    credentials.refuse_secrets(settings)
     settings = gate.settled(settings, find_recipe(str(recipe)))
     cluster, source = settings.cluster, settings.data.source
     if not cluster.image:
@@ -62,7 +65,7 @@ def for_pipeline(recipe: Recipe, overrides: Overrides, image: str, volume: str) 
 
 def recipe_text(settings: Settings) -> str:
     """The recipe as a parameter. The steps find the image and the claim in their own pods."""
-    text = dump(settings.replace(cluster={"image": "", "volume": ""}), brief=True)
+    text = as_parameter(settings.replace(cluster={"image": "", "volume": ""}))
     if (size := len(text.encode())) > 9000:
         raise InputError(
             f"The settings take {size:,} bytes, and a run's parameters may total 10,000. "

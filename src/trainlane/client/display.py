@@ -20,6 +20,7 @@ from rich.text import Text
 
 from trainlane import console
 from trainlane.console import Event
+from trainlane.escaping import printable
 
 _PLAIN_SECONDS = 5
 
@@ -32,6 +33,10 @@ class Display:
         self._last_plain = 0.0
 
     def show(self, event: Event) -> None:
+        with contextlib.suppress(OSError):  # a reader that has gone is no reason to abandon the work
+            self._show(event)
+
+    def _show(self, event: Event) -> None:
         if event.kind == "progress":
             self._progress(event)
         elif event.kind == "step":
@@ -49,7 +54,7 @@ class Display:
             self._bar.start()
 
     def _line(self, text: str, style: str, indent: int) -> None:
-        text = "".join(character if character.isprintable() else " " for character in text)
+        text = printable(text)  # a user's script can write marked lines too
         if self._terminal:
             self._terminal.print(Padding(Text(text, style), (0, 0, 0, indent), expand=False))
         else:

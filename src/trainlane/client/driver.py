@@ -55,8 +55,7 @@ def drive(arguments: dict[str, str], variables: dict[str, str], log: Path) -> No
                 file.write(line)
             if event := console.parse(line):
                 errors += [event] * (event.kind == "error")
-                with contextlib.suppress(OSError):  # a terminal that has gone is no reason to abandon the steps
-                    display.show(event)
+                display.show(event)
                 if signals and event.kind == "step":  # the signal fell between two steps
                     os.killpg(process.pid, signal.SIGTERM)
         process.wait()

@@ -1,6 +1,5 @@
 """What runs on this machine."""
 
-import os
 from pathlib import Path
 
 from filelock import Timeout
@@ -9,13 +8,13 @@ from trainlane import console
 from trainlane.client.display import shown_on_stderr
 from trainlane.client.driver import drive
 from trainlane.client.reattach import run_for
-from trainlane.client.request import Overrides, Recipe, explained, override_items
+from trainlane.client.request import Overrides, Recipe, in_workspace, settings_of
 from trainlane.data.sources import credentials
 from trainlane.errors import InputError
-from trainlane.settings import Settings, dump, load
+from trainlane.settings import Settings
 from trainlane.settings.fields import TEXT
-from trainlane.settings.load import find_recipe, suggest
-from trainlane.stages import base_model, download, gate, shard
+from trainlane.settings.load import as_parameter, find_recipe, suggest
+from trainlane.stages import base_model, download, gate, plan, shard
 from trainlane.stages.locate import locate
 from trainlane.stages.step import already_running
 from trainlane.workspace import RunFolder, Workspace
@@ -28,14 +27,12 @@ def _resolve(recipe: Recipe, overrides: Overrides, space: Workspace) -> tuple[Se
     """The settings, the recipe's file, and the variables that carry what was secret in them."""
     folders = [Path.cwd(), space.root]
     file = find_recipe(str(recipe), folders)
-    settings, signed = credentials.separate(load(str(recipe), override_items(overrides), folders=folders))
+    settings, variables = credentials.separate(settings_of(recipe, overrides, folders))
     settings = locate(settings, space, [Path.cwd(), *([file.parent] if file else []), space.root])
-    settings = gate.settled(settings, file)
-    known = os.environ.get(credentials.VARIABLE, "").split()
-    return settings, file, {credentials.VARIABLE: " ".join([*signed, *known])}
+    return gate.settled(settings, file), file, variables
 
 
-@explained()
+@in_workspace()
 def run(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "workspace", name: str = "") -> Result:
     """Run the whole pipeline from this machine. The same name again continues that run."""
     space = Workspace.at(workspace)
@@ -49,7 +46,7 @@ def run(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "w
         raise already_running(folder) from None
     try:
         folder.logs.mkdir(exist_ok=True)
-        arguments = {"recipe": dump(settings, brief=True), "name": folder.name}
+        arguments = {"recipe": as_parameter(settings), "name": plan.name_parameter(folder.name)}
         drive(arguments, {VARIABLE: str(space.root), **variables}, folder.pipeline_log)
     except InputError:
         if is_new and not folder.plan.exists():  # refused in planning, so there is no run to keep
@@ -60,7 +57,7 @@ def run(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "w
     return Result.load(folder.result)
 
 
-@explained()
+@in_workspace()
 def prepare(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "workspace") -> Path:
     """Only download and shard. Gives the dataset's folder."""
     space = Workspace.at(workspace)
@@ -77,8 +74,8 @@ def prepare(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path 
 def find_run(run: str | Path, workspace: str | Path) -> RunFolder:
     """A run by its name, or by its folder's path."""
     space = Workspace.at(workspace)
-    for folder in (RunFolder(space.root / "runs" / run), RunFolder(Path(run).resolve())):
-        if folder.plan.exists():
+    for path in (space.root / "runs" / run, Path(run).resolve(), space.root / run):
+        if (folder := RunFolder(path)).plan.exists():
             return folder
     hint = suggest(str(run), (folder.name for folder in space.runs()))
     raise InputError(f"There is no run '{run}' in {space.root}.{hint}")

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from trainlane.client.display import shown_on_stderr
 from trainlane.client.here import find_run
-from trainlane.client.request import Overrides, Recipe, explained, override_items
+from trainlane.client.request import Overrides, Recipe, explained, in_workspace, settings_of
+from trainlane.data.sources import credentials
 from trainlane.errors import InputError
 from trainlane.report import comparison, plain, verdict
 from trainlane.report.facts import Facts
-from trainlane.settings import load
 from trainlane.stages.doctor import Diagnosis, examine_here, examine_nodes
 from trainlane.workspace import Workspace
 from trainlane.workspace.files import write_text
@@ -44,7 +44,7 @@ def _saved(text: str, page: str, path: Path | None) -> Page:
     return Page(text, page, path)
 
 
-@explained()
+@in_workspace()
 def report(run: str | Path, *, workspace: str | Path = "workspace", output: str | Path | None = None) -> Page:
     """Write a run's report again, from what its folder now holds. The run may still be going."""
     from trainlane.report import page  # jinja2 would slow every other command
@@ -67,7 +67,7 @@ def compare(
     return _saved(plain.tables(comparison.tables(found)), page.of_comparison(found), Path(output) if output else None)
 
 
-@explained()
+@in_workspace()
 def doctor(
     recipe: Recipe,
     overrides: Overrides = (),
@@ -78,8 +78,8 @@ def doctor(
 ) -> Diagnosis:
     """Check the nodes that the recipe would get, or only this machine. Faults are findings, and raise nothing."""
     space = Workspace.at(workspace)
-    settings = load(str(recipe), override_items(overrides), folders=[Path.cwd(), space.root])
+    settings, variables = credentials.separate(settings_of(recipe, overrides, [Path.cwd(), space.root]))
     if here or sysfs is not None:
         return examine_here(settings, space, None if sysfs is None else Path(sysfs).expanduser())
-    with shown_on_stderr():
+    with shown_on_stderr(), credentials.provided(variables):
         return examine_nodes(settings, space)

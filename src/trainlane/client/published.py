@@ -4,18 +4,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainlane.client.display import shown_on_stderr
-from trainlane.client.request import explained
+from trainlane.client.request import explained, in_workspace
 from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.settings.load import suggest
 from trainlane.stages.promote import make_current
-from trainlane.workspace import Workspace
-from trainlane.workspace.files import sha256_of
+from trainlane.workspace import Workspace, activity
 from trainlane.workspace.models import ModelFolder
 
 
 @dataclass(frozen=True)
 class ModelVersion:
+    """A version whose record cannot be read is `damaged`, and has no run and no evaluation."""
+
     name: str
     version: str
     current: bool
@@ -23,11 +24,22 @@ class ModelVersion:
     published: float
     evaluation: dict[str, float]
     path: Path
+    damaged: bool = False
 
 
 def _describe(folder: ModelFolder, version: str) -> ModelVersion:
-    made, is_current = folder.provenance(version), version == folder.current_version()
-    return ModelVersion(folder.name, version, is_current, made.run, made.time, made.evaluation, folder.path / version)
+    is_current, path = version == folder.current_version(), folder.path / version
+    if made := folder.readable(version):
+        return ModelVersion(folder.name, version, is_current, made.run, made.time, made.evaluation, path)
+    return ModelVersion(folder.name, version, is_current, "", activity.changed_at(path), {}, path, damaged=True)
+
+
+def _predecessor(folder: ModelFolder, version: str) -> str:
+    """The version that was current when this one was published."""
+    if made := folder.readable(version):
+        return made.replaces or ""
+    history = folder.history()
+    return history[history.index(version) - 1] if version in history[1:] and version != history[0] else ""
 
 
 @explained()
@@ -37,7 +49,7 @@ def models(*, workspace: str | Path = "workspace") -> list[ModelVersion]:
     return [_describe(folder, version) for folder in folders for version in folder.versions()]
 
 
-@explained()
+@in_workspace()
 def rollback(name: str, version: str = "", *, workspace: str | Path = "workspace") -> ModelVersion:
     """Make another version the current one: by default, the one that the current one replaced."""
     space = Workspace.at(workspace)
@@ -47,16 +59,13 @@ def rollback(name: str, version: str = "", *, workspace: str | Path = "workspace
     folder = known[name]
     with shown_on_stderr(), folder.held():
         versions, current = folder.versions(), folder.current_version()
-        leaving = folder.provenance(current) if current in versions and current else None
-        version = version or (leaving and leaving.replaces) or ""
+        leaving = folder.readable(current) if current else None
+        version = version or (_predecessor(folder, current) if current else "")
         version = f"v{version:0>4}" if version.isdigit() else version
         if version not in versions:
             what = f"version '{version}'" if version else "earlier version"
             raise InputError(f"{name} has no {what}. It has {', '.join(versions)}.")
-        wanted = folder.provenance(version)
-        for file, digest in wanted.files.items():
-            if not (path := folder.path / version / file).is_file() or sha256_of(path) != digest:
-                raise InputError(f"{path} is missing or has changed since it was published. Choose another version.")
+        wanted = folder.verified(version)
         # The copy that is being served is the one that the version now current went to.
         make_current(folder, version, Settings.model_validate((leaving or wanted).settings))
     return _describe(folder, version)

@@ -1,7 +1,9 @@
 """Lets a command without `--name` find the Slurm job that it left behind, instead of paying for a second."""
 
+import contextlib
 from pathlib import Path
 
+from trainlane.errors import InputError
 from trainlane.launch.slurm.launcher import job_of
 from trainlane.settings import Settings, dump
 from trainlane.stages import plan
@@ -14,7 +16,7 @@ def run_for(space: Workspace, settings: Settings, name: str, recipe_file: Path |
     if settings.cluster.launcher != "slurm" or run.name == name:
         return run
     latest = space.root / "runs/.latest" / key_of(name, dump(settings, brief=True))
-    if latest.exists():
+    with contextlib.suppress(FileNotFoundError, UnicodeError, InputError):  # a damaged note names no run
         earlier = space.run(latest.read_text(encoding="utf-8"))
         if not activity.is_followed(earlier) and job_of(earlier).awaits_follower():
             return earlier

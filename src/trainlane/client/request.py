@@ -2,12 +2,15 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from trainlane.client.display import shown_on_stderr
 from trainlane.errors import explain
+from trainlane.settings import Settings, load
 from trainlane.settings.text import split_overrides
+from trainlane.workspace.files import group_writable
 
 Recipe = str | Path
 Overrides = Mapping[str, Any] | Iterable[str] | str
@@ -22,6 +25,11 @@ def override_items(overrides: Overrides) -> list[str]:
     return list(overrides)
 
 
+def settings_of(recipe: Recipe, overrides: Overrides, folders: Sequence[Path] = (Path(),)) -> Settings:
+    with shown_on_stderr():  # standard output may be a manifest
+        return load(str(recipe), override_items(overrides), folders=folders)
+
+
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
     """Raise a full disk or a missing permission as our own error."""
@@ -29,3 +37,10 @@ def explained() -> Iterator[None]:
         yield
     except OSError as error:
         raise explain(error) or error from None
+
+
+@contextlib.contextmanager
+def in_workspace() -> Iterator[None]:
+    """For a call that writes into the workspace."""
+    with explained(), group_writable():
+        yield

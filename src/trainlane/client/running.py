@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from trainlane.client.here import find_run
-from trainlane.client.request import explained
+from trainlane.client.request import explained, in_workspace
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.launch.choose import launcher_for
 from trainlane.launch.restarts import stop_unattended
+from trainlane.redaction import redact
 from trainlane.settings import Settings
 from trainlane.workspace import RunFolder, Workspace, activity
-from trainlane.workspace.records import DamagedRecord, Plan, Result, scalars
+from trainlane.workspace.records import Plan, Result, scalars
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,14 @@ class RunSummary:
 
 
 def _summary(run: RunFolder) -> RunSummary:
-    result = Result.peek(run.result)
     try:
-        status = activity.status(run)
-    except DamagedRecord:
-        status = "damaged"
+        result = Result.peek_brief(run.result)
+        status = activity.status(run, result)
+    except (InputError, OSError):
+        result, status = None, "damaged"
     if result and status == result.status:
         return RunSummary(run.name, status, result.steps, activity.last_change(run), scalars(result.evaluation))
-    step = max([*run.checkpoint_steps(), *(row.get("step", 0) for row in run.metric_rows()[-1:])], default=0)
+    step = max([*run.checkpoint_steps(), run.last_logged_step()])
     return RunSummary(run.name, status, step, activity.last_change(run), {})
 
 
@@ -61,19 +62,19 @@ def logs(run: str | Path, *, node: int = 0, follow: bool = False, workspace: str
                 for line in file:
                     if line.endswith(b"\n") or not goes_on:
                         positions[path] += len(line)
-                        yield line.decode(errors="replace").rstrip("\n")
+                        yield redact(line.decode(errors="replace").rstrip("\n"))
         if not goes_on:
             break
         time.sleep(0.5)
     if node and not positions:
         raise InputError(f"The run {folder.name} has no log of a node {node}. Nodes count from 0.")
     if (result := Result.peek(folder.result)) and result.error and activity.status(folder) == result.status:
-        yield from (f"--- {result.status} ---", *result.error.splitlines())
+        yield from (f"--- {result.status} ---", *redact(result.error).splitlines())
     elif not positions:
         yield "--- no node has started ---"
 
 
-@explained()
+@in_workspace()
 def stop(run: str | Path, *, workspace: str | Path = "workspace") -> int:
     """Have a run save and end, and wait for that. Gives its last saved step, or 0."""
     folder = find_run(run, workspace)

@@ -18,7 +18,7 @@ from trainlane.errors import InputError, TrainlaneError
 from trainlane.launch.base import Unreachable
 from trainlane.launch.follow import patiently
 from trainlane.settings.load import find_recipe, suggest
-from trainlane.stages.plan import run_name
+from trainlane.stages.plan import name_parameter, run_name
 from trainlane.workspace import Workspace
 from trainlane.workspace.layout import MOUNT
 
@@ -197,4 +197,5 @@ def _request(recipe: Recipe, overrides: Overrides, image: str, volume: str, name
     with tempfile.TemporaryDirectory() as folder:
         cluster.write_pipeline(settings, file := Path(folder) / "pipeline.yaml")
         # The recipe is the pipeline's default too. As a parameter it shows on the run's page.
-        yield {"pipeline_package_path": str(file), "params": {"recipe": cluster.recipe_text(settings), "name": name}}
+        parameters = {"recipe": cluster.recipe_text(settings), "name": name_parameter(name)}
+        yield {"pipeline_package_path": str(file), "params": parameters}

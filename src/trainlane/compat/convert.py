@@ -18,7 +18,7 @@ _NAMES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse
 
 def _write(split: Labelled, classes: list[str], target: Path) -> None:
     progress = console.Progress(f"writing {target.name}", len(split.labels))
-    with staged(target) as folder:
+    with staged(target, lambda name: True) as folder:  # it was found to hold only our own output
         for label in set(split.labels.tolist()):
             (folder / classes[label]).mkdir(exist_ok=True)
         for number, (pixels, label) in enumerate(zip(split.images, split.labels, strict=True)):

@@ -66,7 +66,7 @@ def main() -> int:
     if sys.argv[1:]:
         usage = "usage: python -m trainlane.compat.entrypoint\nIt is set by variables; see docs/migrating.md."
         if sys.argv[1] not in ("-h", "--help"):
-            raise InputError(f"This command takes no arguments.\n{usage}")
+            raise InputError("This command takes no arguments.", *usage.splitlines())
         print(usage)
         return 0
     output = Path(os.environ.get("OUTPUT_DIR") or ".").absolute()

@@ -11,6 +11,7 @@ from typing import NoReturn
 from trainlane import console, host
 from trainlane.client.display import shown_on_stderr
 from trainlane.compat.translate import Translation
+from trainlane.data.sources import credentials
 from trainlane.errors import InputError, explain
 from trainlane.launch import diagnose, restarts
 from trainlane.launch.base import job_for
@@ -22,7 +23,7 @@ from trainlane.stages.pointers import Downloads
 from trainlane.stages.step import claim
 from trainlane.tasks import ask
 from trainlane.workspace import AttemptFolder, Workspace
-from trainlane.workspace.files import key_of, refresh, write_text
+from trainlane.workspace.files import key_of, lock, refresh, write_text
 from trainlane.workspace.records import STOPPED_EARLY, DatasetUse, Failure, JobSpec, Lease, Outcome, Plan
 
 _CLASSIC = "trainlane.tasks.classic:Classic"
@@ -63,6 +64,9 @@ class DropIn:
         self._workspace = Workspace.at(shared / "workspace")
         self._claim = contextlib.ExitStack()
         self._dataset: DatasetUse | None = None
+        # Each process is given the same secrets, and keeps them to itself.
+        self._settings, variables = credentials.separate(translation.settings(), is_on_node=True)
+        os.environ.update(variables)
 
     def prepare(self) -> str:
         """Gives the attempt's folder. The same command finds the same run, and so continues it."""
@@ -71,7 +75,7 @@ class DropIn:
                 console.warn(note)
             if any(path.is_file() for path in (self._output, *self._output.parents)):
                 raise InputError(f"The output folder {self._output} is a file, or lies under one. Name a folder.")
-            settings = _placed(self._translation, self._translation.settings())
+            settings = _placed(self._translation, self._settings)
             fetched = Downloads(data="", data_digest="")
             if not settings.train.script:
                 settings, fetched = self._with_data(settings)
@@ -101,7 +105,8 @@ class DropIn:
         fixed = {entry.key: entry.value for entry in settings.entries() if not entry.free}
         key = key_of(fixed, wanted.script, wanted.epochs, batch, digest, fetched.base_model_digest, str(self._output))
         run = self._workspace.run(f"drop-in-{key[:10]}")
-        self._claim.enter_context(claim(run, wait=10))
+        with lock(self._workspace.planning_lock):
+            self._claim.enter_context(claim(run, wait=10))
         console.note(f"the run's folder is {run.path}")
         if run.state().trained_steps:
             console.note("this job has been done before; remove that folder to train afresh")
@@ -132,7 +137,9 @@ class DropIn:
                 return
             outcome = Outcome.load(attempt.outcome)
             restarts.close_attempt(run, None)
-            run.save_state(run.state().model_copy(update={"trained_steps": outcome.step}))
+            run.save_state(
+                run.state().model_copy(update={"trained_steps": outcome.step, "model_files": outcome.model_files})
+            )
             if run.model.exists():
                 shutil.copytree(run.model, self._output, dirs_exist_ok=True, copy_function=shutil.copyfile)
             model = str(run.model if run.model.exists() else self._output)

@@ -76,7 +76,7 @@ class Translation:
     def reworded(self, error: InputError) -> InputError:
         """Name the flag or the variable that the user wrote."""
         names = {key: old for old, key in KEYS.items() if old in self.given}
-        return InputError(re.sub(r"(?m)^\w+\.\w+", lambda key: names.get(key[0], key[0]), str(error)))
+        return InputError(*(re.sub(r"^\w+\.\w+", lambda key: names.get(key[0], key[0]), line) for line in error.args))
 
 
 def known_variables(environment: Mapping[str, str]) -> dict[str, str]:

@@ -11,9 +11,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from trainlane import host
+from trainlane.errors import TrainlaneError
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
@@ -66,9 +68,9 @@ def ordered_map(
         yield from map(function, items)
         return
     pool: Executor
-    pipe = os.pipe() if processes else ()
+    pipe = list(os.pipe()) if processes else []
     if pipe:
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, pipe)
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (pipe[0], pipe[1]))
     else:
         pool = ThreadPoolExecutor(workers)
     pending: deque[Future[Made]] = deque()
@@ -79,6 +81,12 @@ def ordered_map(
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    except BrokenProcessPool:
+        os.close(pipe.pop())  # ends the other workers, which ignore the pool's SIGTERM
+        raise TrainlaneError(
+            "A worker process was killed while it prepared the data, most likely for lack of memory. "
+            "Free some, or allow fewer cores, and run again."
+        ) from None
     finally:
         pool.shutdown(wait=processes, cancel_futures=True)
         for descriptor in pipe:

@@ -74,7 +74,7 @@ def as_error(job: Job, failure: Failure, ending: str = "") -> TrainlaneError:
     if failure.cause == "stopped":
         return Interrupted(failure.message)
     if failure.cause in ("input", "fatal"):
-        return (InputError if failure.cause == "input" else TrainlaneError)(describe(failure))
+        return (InputError if failure.cause == "input" else TrainlaneError)(*describe(failure).split("\n"))
     where = job.folder.path if failure.cause == "hang" or failure.node is None else job.folder.log(failure.node)
-    parts = (describe(failure), ending, _ADVICE.get(failure.cause, ""), f"See {where}")
-    return TrainlaneError("\n".join(filter(None, parts)))
+    parts = (*describe(failure).splitlines(), ending, _ADVICE.get(failure.cause, ""), f"See {where}")
+    return TrainlaneError(*filter(None, parts))

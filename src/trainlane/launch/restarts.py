@@ -60,7 +60,7 @@ def run_job(
             if len(failures) > limit:
                 raise diagnose.as_error(job, failure, f"cluster.max_restarts={limit} is used up." * bool(limit))
             plan = f"Restart {len(failures)} of {limit}"
-        console.warn(f"{diagnose.describe(failure)} {plan}.")
+        console.warn(*f"{diagnose.describe(failure)} {plan}.".splitlines())
         _back_off(run, min(3 ** (len(failures) - 1), 300) if failure in failures else 1)
         job = None
 
@@ -139,6 +139,8 @@ def new_job(launcher: Launcher | None, run: RunFolder, settings: Settings, spec:
 def close_attempt(run: RunFolder, failure: Failure | None, *, unattended: bool = False) -> None:
     """Complete the record of the last attempt."""
     state = run.state()
+    if not state.attempts:
+        raise run.vanished()
     attempt = state.attempts[-1]
     folder = run.attempt(attempt.name)
     attempt.cause = failure.cause if failure else "finished"

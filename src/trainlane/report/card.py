@@ -4,6 +4,8 @@ import re
 
 import yaml
 
+from trainlane.escaping import printable
+from trainlane.redaction import safe_line
 from trainlane.report.words import moment
 from trainlane.settings import Settings, dump
 from trainlane.settings.fields import IMAGE, TEXT
@@ -15,7 +17,7 @@ _SHOWN_CLASSES = 50
 
 def _code(value: object) -> str:
     """Names come from users' files, and must not become markup or leave their cell."""
-    return "`" + re.sub(r"[`|\r\n]", " ", str(value)) + "`"
+    return "`" + re.sub(r"[`|]", " ", safe_line(value)) + "`"
 
 
 def model_card(name: str, version: str, made: Provenance) -> str:
@@ -31,7 +33,7 @@ def model_card(name: str, version: str, made: Provenance) -> str:
         "Data": f"{_code(settings.data.source)}, digest {_code(made.dataset_digest)}",
         "Run": f"{_code(made.run)}, {made.steps:,} steps",
         "Published": f"{moment(made.time)} by Trainlane {made.trainlane}",
-        "Gate": made.verdict.reason,
+        "Gate": _code(made.verdict.reason),
         "Replaces": made.replaces or "nothing",
     }
     if made.classes:
@@ -47,7 +49,7 @@ def model_card(name: str, version: str, made: Provenance) -> str:
         "| Metric | Value |\n|---|---|",
         *(f"| {_code(metric)} | {value:.6g} |" for metric, value in made.evaluation.items()),
         "\n## Recipe\n",
-        *(f"    {line}" for line in dump(settings, brief=True).splitlines()),
+        *(f"    {printable(line)}" for line in dump(settings, brief=True).splitlines()),
         f"\n`{PROVENANCE}` has every setting, and each file's checksum.\n",
     ]
     return "\n".join(lines)

@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 
 from trainlane import __version__, console
+from trainlane.redaction import redact
 from trainlane.report import charts, comparison, history, learning, machines, verdict, words
 from trainlane.report.facts import Facts
 from trainlane.workspace.observations import merged, useful_share
@@ -17,6 +18,7 @@ def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
+        finalize=lambda value: redact(value) if type(value) is str else value,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
+from trainlane.redaction import redact
 from trainlane.report.words import Statement, Table, printable
 
 _WIDTH = 110
@@ -16,7 +17,7 @@ def statements(found: Sequence[Statement]) -> str:
         for paragraph in f"{statement.text}\n{statement.advice}".splitlines():
             wrapped = textwrap.wrap(paragraph, _WIDTH - 11, break_long_words=False, break_on_hyphens=False)
             lines += [" " * 11 + line for line in wrapped]
-    return printable("\n".join(lines))
+    return printable(redact("\n".join(lines)))
 
 
 def _cell(text: str) -> str:

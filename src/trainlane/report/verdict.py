@@ -5,6 +5,7 @@ from trainlane.report import learning, speed, words
 from trainlane.report.facts import Facts
 from trainlane.report.words import Statement
 from trainlane.workspace import nccl_log
+from trainlane.workspace.models import superseded
 from trainlane.workspace.observations import Level, merged
 
 _MAIN_SCORES = ("accuracy", "perplexity", "loss")
@@ -35,7 +36,7 @@ def _result(facts: Facts) -> Statement:
     text = f"Trained for {steps}" if facts.steps else "Ran to its end"
     text += f" on {console.count(result.world_size, 'rank')}"
     text += f", with {console.count(restarts, 'restart')}" * bool(restarts)
-    headline = result.status.capitalize()
+    headline = "Not yet judged" if result.status == "unfinished" else result.status.capitalize()
     if name := main_score(facts):
         figure = f"{words.label(name)} {words.score(name, facts.scores[name])}"
         headline += f": {figure}"
@@ -47,9 +48,12 @@ def _result(facts: Facts) -> Statement:
     gate = "The gate has yet to judge the model." if facts.settings.get("gate.metric") else ""
     if result.gate:
         gate = f"The gate {'passed' if result.gate.passed else 'refused'} the model: {result.gate.reason.rstrip('.')}."
-        gate += f" It is published as {result.gate.published}." * bool(result.gate.published)
+        if published := result.gate.published:
+            later = superseded(facts.run.workspace, published)
+            gate += f" It {'was' if later else 'is'} published as {published}{later}."
     doubt = learning.doubt(facts.evaluation)
-    level: Level = "error" if result.status != "succeeded" else "warning" if doubt else "ok"
+    is_doubtful = doubt or result.status == "unfinished"
+    level: Level = "error" if result.status == "rejected" else "warning" if is_doubtful else "ok"
     return Statement("Result", headline, f"{text}. {gate}".strip(), doubt, level)
 
 

@@ -12,7 +12,10 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from trainlane import console
 from trainlane.errors import InputError
+from trainlane.escaping import KFP_SYNTAX, escape_kfp_syntax
+from trainlane.settings import limits
 from trainlane.settings.fields import TEXT
 from trainlane.settings.schema import Settings
 from trainlane.settings.text import MAX_BYTES, parse_override, parse_yaml
@@ -94,17 +97,31 @@ def _recipe_layer(recipe: str, folders: Sequence[Path]) -> dict[str, Any]:
     return layer
 
 
-def _merge(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+def _outdated(flat: Mapping[str, Any], layer: Mapping[str, Any]) -> Iterator[tuple[str, Iterable[str]]]:
+    """Each of a layer's settings that makes earlier ones wrong, with those."""
+    for key, bound in (("data.source", sorted(_BOUND_TO_SOURCE)), ("model.name", ["model.revision"])):
+        if key in flat and layer.get(key, flat[key]) != flat[key]:
+            yield key, bound
+    if layer.get("model.method") == "full":
+        yield "model.method", [key for key in flat if key.startswith("lora.")]
+    if layer.get("train.epochs"):
+        yield "train.epochs", ["train.max_steps"]  # it would silently outrank the newer wish
+
+
+def _merge(layers: Sequence[Mapping[str, Any]], *, warn: bool) -> dict[str, Any]:
     flat: dict[str, Any] = {}
-    for layer in layers:
-        if "data.source" in flat and layer.get("data.source", flat["data.source"]) != flat["data.source"]:
-            flat = {key: value for key, value in flat.items() if key not in _BOUND_TO_SOURCE}
-        if "model.name" in flat and layer.get("model.name", flat["model.name"]) != flat["model.name"]:
-            flat.pop("model.revision", None)
-        if layer.get("model.method") == "full":
-            flat = {key: value for key, value in flat.items() if not key.startswith("lora.")}
-        if layer.get("train.epochs"):
-            flat.pop("train.max_steps", None)  # it would silently outrank the newer wish
+    for number, layer in enumerate(layers):
+        for cause, keys in _outdated(flat, layer):
+            dropped = {key: flat.pop(key) for key in keys if key in flat}
+            lost = [
+                key
+                for key, value in dropped.items()
+                if value is not None
+                and str(value).lower() not in (str(_DEFAULTS[key]).lower(), "auto")
+                and not any(key in later for later in layers[number:])
+            ]
+            if lost and warn:
+                console.warn(f"overriding {cause} drops the recipe's {', '.join(lost)}; to keep one, override it too")
         for key, value in layer.items():
             if key not in _DEFAULTS:  # one item of a mapping, such as cluster.env.NCCL_DEBUG
                 section, name, item = key.split(".", 2)
@@ -137,7 +154,7 @@ def _validate(values: dict[str, Any], asked: Collection[str]) -> Settings:
             reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
             given = "" if isinstance(problem["input"], dict) else f" is {problem['input']!r}, but"
             problems.append(f"{key}{given or ':'} {reason.partition(', unable to')[0]}.")
-        raise InputError("\n".join(problems)) from None
+        raise InputError(*problems) from None
     for entry in settings.entries():
         if entry.value == entry.field.default and entry.key not in asked:
             continue
@@ -150,6 +167,7 @@ def _validate(values: dict[str, Any], asked: Collection[str]) -> Settings:
         raise InputError("4-bit weights cannot be sharded. Set train.parallelism=ddp, or model.method=lora.")
     if not settings.model.name and (settings.kind == TEXT or not settings.has_own_code):
         raise InputError("model.name is not set. Give it in the recipe, or add model.name=... to the overrides.")
+    limits.check(settings)
     return settings
 
 
@@ -169,12 +187,29 @@ def load(
             )
     given = dict(pairs)
     asked = [key for key, value in given.items() if value is not None]
-    return _validate(_merge([_recipe_layer(recipe, folders), form or {}, given]), asked)
+    layers = [_recipe_layer(recipe, folders), form or {}, given]
+    # What a shipped recipe says of its sample data is nothing that the user asked for.
+    return _validate(_merge(layers, warn=recipe not in shipped_recipes()), asked)
+
+
+def _values(settings: Settings, *, brief: bool) -> dict[str, Any]:
+    values = settings.model_dump(mode="json", exclude_defaults=brief)
+    if settings.kind == TEXT:  # whose defaults for these are its own
+        values.setdefault("train", {}).update(settings.train.model_dump(include={"batch_size", "learning_rate"}))
+    return values
 
 
 def dump(settings: Settings, *, brief: bool = False) -> str:
     """Settings as a recipe. A brief one leaves out the defaults."""
-    values = settings.model_dump(mode="json", exclude_defaults=brief)
-    if settings.kind == TEXT:  # whose defaults for these are its own
-        values.setdefault("train", {}).update(settings.train.model_dump(include={"batch_size", "learning_rate"}))
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(_values(settings, brief=brief), sort_keys=False, allow_unicode=True)
+
+
+class _Quoting(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, '"' if KFP_SYNTAX.search(value) else style)
+
+
+def as_parameter(settings: Settings) -> str:
+    """A brief recipe in which KFP finds nothing to replace."""
+    values = _values(settings, brief=True)
+    return escape_kfp_syntax(yaml.dump(values, Dumper=_Quoting, sort_keys=False, allow_unicode=True, width=MAX_BYTES))

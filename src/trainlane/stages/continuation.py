@@ -16,10 +16,10 @@ def _earlier(run: RunFolder) -> Basis | None:
 
 def _refuse(run: RunFolder, differences: list[str]) -> None:
     if differences:
-        listed = "".join(f"\n  {difference}" for difference in differences)
         raise RunConflict(
-            f"The run {run.name} cannot continue, because these changes would alter its result:{listed}\n"
-            f"Restore them, or choose another name. The run's own are in {run.settings}, which serves as a recipe."
+            f"The run {run.name} cannot continue, because these changes would alter its result:",
+            *(f"  {difference}" for difference in differences),
+            f"Restore them, or choose another name. The run's own are in {run.settings}, which serves as a recipe.",
         )
 
 

@@ -5,7 +5,7 @@ import contextlib
 from trainlane.data.sources import SYNTHETIC, credentials, fetch, tell
 from trainlane.launch.kubernetes import here
 from trainlane.settings import Settings
-from trainlane.stages import base_model
+from trainlane.stages import base_model, stored
 from trainlane.stages.pointers import Downloads
 from trainlane.stages.step import step
 from trainlane.workspace import Workspace
@@ -13,7 +13,7 @@ from trainlane.workspace import Workspace
 
 def download(ticket: str) -> str:
     with step("download", ticket) as current:
-        return fetch_all(current.settings, current.workspace).model_dump_json()
+        return fetch_all(current.settings, current.workspace).as_parameter()
 
 
 def secrets_of(settings: Settings, name: str) -> contextlib.AbstractContextManager[None]:
@@ -35,5 +35,6 @@ def fetch_all(settings: Settings, workspace: Workspace) -> Downloads:
     with secrets_of(settings, settings.model.secret):
         weights = base_model.download(settings, workspace)
     if weights:
+        stored.check(workspace, weights.path)
         downloads.base_model, downloads.base_model_digest = workspace.portable(weights.path), weights.digest
     return downloads

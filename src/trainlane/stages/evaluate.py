@@ -8,9 +8,10 @@ from trainlane import console
 from trainlane.launch.choose import launcher_for
 from trainlane.launch.restarts import run_job
 from trainlane.report import learning
-from trainlane.stages import results
+from trainlane.stages import results, stored
 from trainlane.stages.pointers import Artifact, DatasetPointer, ModelPointer
 from trainlane.stages.step import step
+from trainlane.workspace.files import stamp_of
 from trainlane.workspace.records import DatasetUse, JobSpec, Outcome, scalars
 
 
@@ -29,6 +30,8 @@ def evaluate(ticket: str, data: DatasetPointer, trained: ModelPointer, report: A
         done_by = run.state().evaluated_by
         outcome = Outcome.peek(run.attempt(done_by).outcome) if done_by else None
         if outcome is None:
+            files = stored.exported_files(run)
+            before = stamp_of(run.model, files)
             spec = JobSpec(
                 stage="evaluate",
                 settings=settings.model_dump(mode="json"),
@@ -36,11 +39,15 @@ def evaluate(ticket: str, data: DatasetPointer, trained: ModelPointer, report: A
                 base_model=trained.base_model,
             )
             attempt, outcome = run_job(launcher_for(settings), run, spec)
-            run.save_state(run.state().model_copy(update={"evaluated_by": attempt.name}))
+            if stamp_of(run.model, files) != before:
+                stored.check_exported(run, files)
+            run.save_state(run.state().model_copy(update={"evaluated_by": attempt.name, "model_files": files}))
+        if not settings.train.script:
+            results.log_evaluation(run, trained.steps, outcome.evaluation)
         use = DatasetUse(path=str(current.workspace.root / data.path), reused=data.reused, digest=data.digest)
         results.write(
             run,
-            status="succeeded",
+            status="unfinished" if settings.gate.metric else "succeeded",
             dataset=use if data.path else None,
             model=str(run.model),
             evaluation=outcome.evaluation,

@@ -63,14 +63,15 @@ def by_bounds(gate: Gate, evaluation: Mapping[str, Any]) -> Verdict:
 
 def by_current(run: RunFolder, new: Provenance, models: ModelFolder) -> Verdict:
     """Judge a model that is within the bounds. One that cannot be compared is not let through."""
-    settings, verdict, version = Settings.model_validate(new.settings), new.verdict, models.current_version()
+    settings, verdict = Settings.model_validate(new.settings), new.verdict
     gate = settings.gate
+    version = models.require_current() if gate.no_worse else models.current_version()
     if version is None or verdict.value is None:
         return verdict
     if not gate.no_worse:
         unopposed = _verdict(gate, verdict.value, f"was not compared with {version}, as gate.no_worse is false")
         return verdict if _has_bounds(gate) else unopposed
-    current = models.provenance(version)
+    current = models.verified(version)
     if obstacle := _obstacle(new, current):
         reason = (
             f"it cannot be compared with {version}, as {obstacle}. "
@@ -100,12 +101,12 @@ def by_current(run: RunFolder, new: Provenance, models: ModelFolder) -> Verdict:
 def _obstacle(new: Provenance, current: Provenance) -> str:
     if new.settings["task"] != current.settings["task"]:
         return "their tasks differ"
+    if Settings.model_validate(new.settings).kind == TEXT and new.base_model_digest != current.base_model_digest:
+        return "their base models differ"
     if new.dataset_digest == current.dataset_digest:
         return ""
     if any(made.settings["train"].get("script") for made in (new, current)):
         return "the data has changed, and only its own script can evaluate that model"
     if new.classes != current.classes:
         return "their classes differ"
-    if Settings.model_validate(new.settings).kind == TEXT and new.base_model_digest != current.base_model_digest:
-        return "their base models differ"
     return ""

@@ -6,16 +6,23 @@ from trainlane.launch.base import job_for
 from trainlane.launch.choose import launcher_for, launcher_name
 from trainlane.launch.follow import patiently
 from trainlane.launch.kubernetes import here
-from trainlane.settings import Settings
+from trainlane.node.cgroup import Cgroup
+from trainlane.settings import Settings, limits
 from trainlane.tasks.ask import ask
 from trainlane.workspace import RunFolder
+
+_MAX_LOCAL_PROCESSES = 256
+_PROCESS_BYTES = 300 * 10**6  # less than torch takes to import
 
 
 def place(settings: Settings, run: RunFolder) -> Settings:
     """A job that the cluster would refuse is found here, before anything is downloaded."""
     settings = settings.replace(cluster={"launcher": launcher_name(settings)})
     if settings.cluster.launcher == "local":
-        return _fit_to_machine(settings)
+        _check_room(settings)
+        settings = _fit_to_machine(settings)
+        limits.check(settings)
+        return settings
     if settings.cluster.accelerator == "auto":
         console.note("the nodes get no GPUs; set cluster.accelerator to nvidia or amd for that")
     settings = for_cluster(settings)
@@ -31,6 +38,17 @@ def for_cluster(settings: Settings) -> Settings:
     cluster = settings.cluster
     accelerator = cluster.accelerator if cluster.has_gpus else "cpu"
     return settings.replace(cluster={"accelerator": accelerator, "procs_per_node": cluster.processes})
+
+
+def _check_room(settings: Settings) -> None:
+    cluster, memory = settings.cluster, Cgroup().memory_limit()
+    needed = (cluster.nodes + cluster.world_size) * _PROCESS_BYTES
+    if cluster.world_size > _MAX_LOCAL_PROCESSES or (cluster.world_size > 2 and needed > memory):
+        raise InputError(
+            f"This machine cannot run {cluster.world_size:,} processes: the limit is {_MAX_LOCAL_PROCESSES}, and "
+            f"they need over {console.size(needed)} of its {console.size(memory)}. Lower cluster.nodes or "
+            "cluster.procs_per_node, or set cluster.launcher for a cluster."
+        )
 
 
 def _fit_to_machine(settings: Settings) -> Settings:

@@ -4,9 +4,11 @@ import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 from trainlane import console
 from trainlane.data.sources import credentials
+from trainlane.escaping import KFP_SYNTAX
 from trainlane.launch.slurm.launcher import admit
 from trainlane.settings import dump, load
 from trainlane.settings.load import find_recipe
@@ -18,7 +20,7 @@ from trainlane.stages.placement import place
 from trainlane.stages.pointers import Ticket
 from trainlane.stages.step import claim, reporting
 from trainlane.workspace import Workspace
-from trainlane.workspace.files import write_text
+from trainlane.workspace.files import lock, write_text
 from trainlane.workspace.layout import new_name
 from trainlane.workspace.records import Plan
 
@@ -33,6 +35,12 @@ FORM = {
     "batch_size": "train.batch_size",
     "learning_rate": "train.learning_rate",
 }
+_QUOTED = "quoted/"  # no run's name holds a slash
+
+
+def name_parameter(name: str) -> str:
+    """A run's name in a form that KFP leaves as it is."""
+    return _QUOTED + quote(name) if KFP_SYNTAX.search(name) else name
 
 
 def plan(recipe: str, overrides: str, name: str, form: Mapping[str, Any]) -> str:
@@ -42,16 +50,19 @@ def plan(recipe: str, overrides: str, name: str, form: Mapping[str, Any]) -> str
         folders = [workspace.root]
         given = {FORM[key]: value for key, value in form.items() if value}  # KFP has no way to say "unset"
         settings = load(recipe, split_overrides(overrides), given, folders)
-        credentials.refuse_signed(settings)
+        credentials.refuse_secrets(settings)
         recipe_file = find_recipe(recipe, folders)
         settings = locate(settings, workspace, [*folders, *([recipe_file.parent] if recipe_file else [])])
         settings = gate.settled(settings, recipe_file)
+        name = unquote(name.removeprefix(_QUOTED)) if name.startswith(_QUOTED) else name
         run = workspace.run(run_name(name, recipe_file))
         settings = place(settings, run)
         with secrets_of(settings, settings.model.secret):
             settings = base_model.check(settings)
-        with claim(run, wait=1):
-            admit(run, settings)
+        if run.submission.exists():  # asking Slurm may take long, so other runs must not wait for it
+            with claim(run, wait=1):
+                admit(run, settings)
+        with lock(workspace.planning_lock), claim(run, wait=1):
             continuation.check_settings(run, settings)
             ticket = Ticket(name=run.name, owner=secrets.token_hex(8))
             Plan(owner=ticket.owner, settings=settings.model_dump(mode="json")).save(run.plan)
@@ -63,7 +74,7 @@ def plan(recipe: str, overrides: str, name: str, form: Mapping[str, Any]) -> str
         script = settings.train.script
         what = " ".join(script[: 2 if script[:1] == ["-m"] else 1]) or settings.model.name or settings.task
         console.note(f"run {run.name}: {what} on {console.count(cluster.nodes, 'node')} x {processes}")
-        return ticket.model_dump_json()
+        return ticket.as_parameter()
 
 
 def run_name(name: str, recipe_file: Path | None) -> str:

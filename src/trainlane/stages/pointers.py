@@ -9,6 +9,8 @@ from typing import Any, Protocol, Self
 
 from pydantic import BaseModel
 
+from trainlane.escaping import KFP_SYNTAX, json_for_kfp
+
 
 class Artifact(Protocol):
     path: str
@@ -19,21 +21,28 @@ class Pointer(BaseModel):
     def publish(self, artifact: Artifact) -> None:
         Path(artifact.path).parent.mkdir(parents=True, exist_ok=True)
         Path(artifact.path).write_text(self.model_dump_json(), encoding="utf-8")
-        artifact.metadata.update(self.model_dump())
+        for name, value in self.model_dump().items():  # only people read these, and KFP would expand them
+            is_text = isinstance(value, str)
+            artifact.metadata[name] = KFP_SYNTAX.sub(lambda found: f"%{ord(found[0]):X}", value) if is_text else value
 
     @classmethod
     def read(cls, artifact: Artifact) -> Self:
         return cls.model_validate_json(Path(artifact.path).read_bytes())
 
 
-class Ticket(BaseModel):
+class Parameter(BaseModel):
+    def as_parameter(self) -> str:
+        return json_for_kfp(self.model_dump())
+
+
+class Ticket(Parameter):
     """From `plan`: which run the steps work on, and the proof that it is still theirs."""
 
     name: str
     owner: str
 
 
-class Downloads(BaseModel):
+class Downloads(Parameter):
     data: str
     data_digest: str
     base_model: str = ""

@@ -1,7 +1,9 @@
 """result.json, from the run's history, and the report that goes with it."""
 
 import contextlib
+import json
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,22 @@ def write(run: RunFolder, **fields: Any) -> Result:
     return result
 
 
+def amend(run: RunFolder, **changes: Any) -> None:
+    kept = Result.load(run.result)
+    write(run, dataset=kept.dataset, model=kept.model, evaluation=kept.evaluation, **changes)
+
+
+def log_evaluation(run: RunFolder, step: int, evaluation: dict[str, Any]) -> None:
+    """Add the final evaluation to metrics.jsonl. If training goes on, that is how its checkpoint can stay the best."""
+    scores = {f"eval_{name}": value for name, value in evaluation.items() if isinstance(value, float)}
+    rows = run.metric_rows()
+    last = [row for row in rows if row["step"] == step]
+    if scores and not any(row.keys() & scores.keys() for row in last):
+        epoch = {"epoch": last[0]["epoch"]} if last and "epoch" in last[0] else {}
+        rows.append({"step": step, **epoch, **scores, "time": round(time.time(), 3)})
+        write_text(run.metrics, "".join(json.dumps(row) + "\n" for row in rows))
+
+
 def write_report(run: RunFolder) -> None:
     """Write report.html from what the run's folder holds. No fault of the report may change how the run ends."""
     from trainlane.report import facts, page  # most steps never need jinja2
@@ -59,3 +77,5 @@ def write_failure(run: RunFolder, message: str) -> None:
         earlier = Result.peek(run.result)
         if earlier is None or earlier.status == "failed":
             write(run, status="failed", error=message)
+        elif earlier.status == "unfinished":
+            amend(run, status="failed", error=message)

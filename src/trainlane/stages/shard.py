@@ -14,7 +14,7 @@ from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.settings.fields import TEXT
 from trainlane.settings.schema import FILES
-from trainlane.stages import shard_job
+from trainlane.stages import shard_job, stored
 from trainlane.stages.pointers import DatasetPointer, Downloads
 from trainlane.stages.step import step
 from trainlane.workspace import Workspace
@@ -45,14 +45,25 @@ def make_dataset(settings: Settings, workspace: Workspace, downloads: Downloads)
             "There is nothing to shard, as the script reads its own data. Set data.source, and unset data.kind."
         )
     source = Source(workspace.root / downloads.data, downloads.data_digest)
+    key_now: Callable[[], str]
     write: Callable[[Path], Manifest]
     if settings.kind == TEXT:
         model = workspace.root / downloads.base_model
-        key, write = text.dataset_key(source, settings, model), functools.partial(text.write, source, settings, model)
+        key_now = functools.partial(text.dataset_key, source, settings, model)
+        write = functools.partial(text.write, source, settings, model)
     else:
         images = Preparation(source, settings, workspace)
-        key, write = images.key(), images.write
-    dataset = shard_job.publish(settings, workspace, downloads, key, write)
+        key_now, write = images.key, images.write
+    key = key_now()
+
+    def write_unchanged(into: Path) -> Manifest:
+        with stored.unchanged(source, settings.data.source, workspace):
+            manifest = write(into)
+        if key_now() != key:  # a tokenizer, or images that a table names elsewhere
+            raise stored.changed(source)
+        return manifest
+
+    dataset = shard_job.publish(settings, workspace, downloads, key, write_unchanged)
     manifest = dataset.manifest
     train, evaluation = manifest.splits["train"], manifest.splits["eval"]
     classes = f", {len(manifest.classes):,} classes" if manifest.classes else ""

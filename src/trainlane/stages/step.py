@@ -14,7 +14,9 @@ from filelock import Timeout
 
 from trainlane import console, host
 from trainlane.errors import Detached, Interrupted, RunConflict, TrainlaneError, explain
+from trainlane.escaping import printable
 from trainlane.launch.kubernetes import here
+from trainlane.redaction import redact
 from trainlane.settings import Settings
 from trainlane.stages import results
 from trainlane.stages.pointers import Ticket
@@ -43,7 +45,7 @@ def reporting(name: str) -> Iterator[None]:
     except Exception as error:
         known = explain(error)
         if known is None:
-            traceback.print_exc()
+            print(printable(redact(traceback.format_exc()), keep="\n"), file=sys.stderr)
             known = TrainlaneError(f"The {name} step failed with {error!r}. Its log has the traceback.")
         console.error(known)
         sys.exit(known.exit_code)
@@ -96,6 +98,8 @@ def step(name: str, ticket_text: str) -> Iterator[Step]:
     with reporting(name):
         ticket, workspace = Ticket.model_validate_json(ticket_text), Workspace.of_step()
         run = workspace.run(ticket.name)
+        if not run.plan.exists():
+            raise run.vanished()
         with claim(run, wait=10):
             # No lock is held between steps, which may be pods on different machines.
             plan = Plan.load(run.plan)
@@ -105,6 +109,8 @@ def step(name: str, ticket_text: str) -> Iterator[Step]:
                 with _stoppable(run, at_any_time=name in ("download", "shard")):
                     yield Step(workspace, run, Settings.model_validate(plan.settings))
             except Exception as error:
+                if not run.plan.exists():
+                    raise run.vanished() from None
                 if not isinstance(error, RunConflict | Detached):
-                    results.write_failure(run, str(explain(error) or repr(error)))
+                    results.write_failure(run, str(explain(error) or redact(repr(error))))
                 raise

@@ -1,16 +1,16 @@
 """Has the nodes train the model, unless they already have."""
 
 from trainlane import console
-from trainlane.errors import RunConflict
+from trainlane.errors import InputError, RunConflict
 from trainlane.launch.choose import launcher_for
 from trainlane.launch.restarts import run_job
 from trainlane.settings import Settings, dump
-from trainlane.stages import continuation, own_code
+from trainlane.stages import continuation, own_code, results
 from trainlane.stages.pointers import DatasetPointer, Downloads, ModelPointer
 from trainlane.stages.step import step
-from trainlane.workspace import RunFolder, activity
+from trainlane.workspace import RunFolder, activity, digests
 from trainlane.workspace.files import write_text
-from trainlane.workspace.records import Basis, JobSpec
+from trainlane.workspace.records import Basis, JobSpec, Outcome, Result
 
 _FEW_STEPS = 10
 
@@ -75,6 +75,10 @@ def reopen(run: RunFolder, basis: Basis) -> None:
     _note(run, basis=basis, trained_steps=None, evaluated_by=None)
 
 
+def _damage(run: RunFolder) -> str:
+    return digests.damage(run.model, run.state().model_files or {})
+
+
 def _by_loop(run: RunFolder, settings: Settings, spec: JobSpec, basis: Basis, total: int) -> None:
     if (reached := max([*run.checkpoint_steps(), run.state().trained_steps or 0])) > total:
         raise RunConflict(
@@ -83,13 +87,24 @@ def _by_loop(run: RunFolder, settings: Settings, spec: JobSpec, basis: Basis, to
         )
     _refresh(run, settings)
     if run.state().trained_steps == total and run.model.exists():
-        console.note(f"already trained for {console.count(total, 'step')}")
-        return
+        if not (problem := _damage(run)):
+            console.note(f"already trained for {console.count(total, 'step')}")
+            if settings.gate.metric and run.state().model_files is None:  # nothing shows that it is what was scored
+                _note(run, evaluated_by=None)
+            return
+        if total not in run.checkpoint_steps():
+            raise InputError(
+                f"The model of the run {run.name} is damaged: {problem}. Its last checkpoint is gone too, so "
+                f"restore the file, or remove {run.model} to train again."
+            )
+        console.warn(f"exporting the model again from its checkpoint, because {problem}")
+    if (earlier := Result.peek(run.result)) and earlier.steps == reached:  # version 0.1 kept it only there
+        results.log_evaluation(run, reached, earlier.evaluation)
     if total < _FEW_STEPS and not settings.train.max_steps:
         console.warn(f"this makes only {console.count(total, 'step')}, which is seldom enough; raise train.epochs")
     reopen(run, basis)
-    run_job(launcher_for(settings), run, spec)
-    _note(run, trained_steps=total)
+    _, outcome = run_job(launcher_for(settings), run, spec)
+    _note(run, trained_steps=total, model_files=outcome.model_files)
 
 
 def _by_script(run: RunFolder, settings: Settings, spec: JobSpec, basis: Basis) -> int:
@@ -97,9 +112,16 @@ def _by_script(run: RunFolder, settings: Settings, spec: JobSpec, basis: Basis) 
     _refresh(run, settings)
     last, steps = _last_training(run), run.state().trained_steps
     if steps is not None and run.model.exists() and last and last.train == settings.train:
-        console.note("the script has already run to its end")
-        return steps
+        evaluated_by = run.state().evaluated_by
+        has_metrics = evaluated_by and Outcome.peek(run.attempt(evaluated_by).outcome)
+        if not (problem := _damage(run) if has_metrics else "the record of its metrics is lost"):
+            console.note("the script has already run to its end")
+            if run.state().model_files is None:
+                _note(run, model_files=digests.of_model(run.model))
+            return steps
+        console.warn(f"running the script again, because {problem}")
     reopen(run, basis)
+    _note(run, model_files=None)  # a script writes into the folder as it goes
     for folder in (run.model, run.checkpoints):
         folder.mkdir(exist_ok=True)
     try:
@@ -109,5 +131,5 @@ def _by_script(run: RunFolder, settings: Settings, spec: JobSpec, basis: Basis) 
         if not any(run.model.iterdir()) and not any(run.checkpoints.iterdir()):
             run.model.rmdir()
         raise
-    _note(run, trained_steps=outcome.step, evaluated_by=attempt.name)
+    _note(run, trained_steps=outcome.step, evaluated_by=attempt.name, model_files=digests.of_model(run.model))
     return outcome.step

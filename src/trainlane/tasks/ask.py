@@ -24,7 +24,7 @@ def ask(question: str, *arguments: Any) -> Any:
         check=False,
     )
     if done.returncode != 0:
-        raise TrainlaneError(f"Could not load torch to answer '{question}':\n{done.stderr[-2000:]}")
+        raise TrainlaneError(f"Could not load torch to answer '{question}':", *done.stderr[-2000:].splitlines())
     code, answer = json.loads(done.stdout.splitlines()[-1])
     if code:
         raise from_exit_code(code, answer)

@@ -63,6 +63,7 @@ class Checkpoints:
         self._pending: Future[None] | None = None
         self._copies: dict[str, Tensor] = {}
         self.step = 0  # of the last one saved or restored
+        self.eval_losses: dict[int, float] = {}  # by step, on rank 0
 
     def _gather(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self._world.size
@@ -124,7 +125,7 @@ class Checkpoints:
     def _prune(self) -> None:
         """Called only just after a good one was written, and that one always stays."""
         steps = self._run.checkpoint_steps()
-        losses = {row["step"]: row["eval_loss"] for row in self._run.metric_rows() if "eval_loss" in row}
+        losses = self.eval_losses
         best = min((step for step in steps if step in losses), key=losses.__getitem__, default=None)
         for step in steps[: -self._keep]:
             if step != best:

@@ -117,7 +117,7 @@ class Job:
     def print(self, *values: object) -> None:
         """Show a line to whoever follows the run. Only rank 0 does."""
         if self.rank == 0:
-            console.note(" ".join(map(str, values)))
+            console.note(*" ".join(map(str, values)).expandtabs().splitlines())
 
     def log(self, step: int, **values: SupportsFloat) -> None:
         """Add rank 0's values to metrics.jsonl, and so to the report's curves."""

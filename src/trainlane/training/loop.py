@@ -97,6 +97,7 @@ class Loop:
         self._monitor.beat.step = self._monitor.beat.first_step = step
         if self._world.rank == 0:
             self._log = MetricsLog(self._attempt, step)
+            self._checkpoints.eval_losses = self._log.eval_losses
             if step:
                 console.note(f"continuing from step {step:,}")
         self._parallel.warm_up(self._task.loss, self._loader.to_device(self._loader.stand_in()))

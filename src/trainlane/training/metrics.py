@@ -17,6 +17,7 @@ class MetricsLog:
         attempt.check_lease()
         write_text(self._path, "".join(json.dumps(row) + "\n" for row in rows))
         self._events = events.start(attempt.run, rows)
+        self.eval_losses = {row["step"]: row["eval_loss"] for row in rows if "eval_loss" in row}
 
     def add(self, **row: Any) -> None:
         self._attempt.check_lease()
@@ -24,3 +25,5 @@ class MetricsLog:
         with self._path.open("a") as file:
             file.write(json.dumps(row) + "\n")
         events.append(self._events, [row])
+        if "eval_loss" in row:
+            self.eval_losses[row["step"]] = row["eval_loss"]

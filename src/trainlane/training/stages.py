@@ -2,10 +2,12 @@
 
 import gc
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from safetensors import SafetensorError
 from torch import nn
 
 from trainlane import console
@@ -22,7 +24,7 @@ from trainlane.training.loader import Loader
 from trainlane.training.monitor import Monitor
 from trainlane.training.parallel import Parallel, Replicated
 from trainlane.training.world import World
-from trainlane.workspace import AttemptFolder
+from trainlane.workspace import AttemptFolder, digests
 from trainlane.workspace.files import seal, staged
 from trainlane.workspace.records import JobSpec, Outcome
 
@@ -83,28 +85,35 @@ class Stages:
         loaders = self.loader("train"), self.loader("eval")
         loop = Loop(train, self.task, parallel, loaders, world, self.attempt, self.monitor)
         step = loop.run()
-        if step == loop.total:
-            self.export(parallel)
-        return Outcome(finished=step == loop.total, step=step)
+        if step != loop.total:
+            return Outcome(finished=False, step=step)
+        return Outcome(finished=True, step=step, model_files=self.export(parallel))
 
-    def export(self, parallel: Parallel) -> None:
+    def export(self, parallel: Parallel) -> dict[str, str] | None:
+        """On rank 0, gives each file's digest."""
         self.monitor.enter("exporting", slow=True)
         weights = parallel.whole_state()
         if self.world.rank != 0:
-            return
+            return None
         if broken := [name for name, tensor in weights.items() if not tensor.isfinite().all()]:
             raise TrainlaneError(
                 f"{broken[0]} is not finite after step {self.monitor.beat.step}. Lower train.learning_rate."
             )
-        with staged(self.attempt.run.model) as folder:
+        earlier = self.attempt.run.state().model_files
+        with staged(
+            self.attempt.run.model, lambda name: name in earlier if earlier else ".safetensors" in name
+        ) as folder:
             self.task.export(parallel.model, weights, folder)
             seal(folder)
+            self.monitor.enter("checksumming the export", slow=True)
+            files = digests.of_model(folder)
             self.attempt.check_lease()
+        return files
 
     def evaluate(self) -> Outcome:
         run = self.attempt.run
         folder = run.workspace.root / self.spec.model if self.spec.model else run.model
-        metrics, outputs = self._examine(self.task.load(folder), "the trained model" if self._compared else "the model")
+        metrics, outputs = self._examine(self._load(folder), "the trained model" if self._compared else "the model")
         if self._compared:
             gc.collect()  # there may be room for only one model
             self.monitor.enter("loading the base model", slow=True)
@@ -114,8 +123,17 @@ class Stages:
                 new | {"base_output": old["output"]} for new, old in zip(outputs, earlier, strict=True)
             ]
             for shown in metrics["generations"] if self.world.rank == 0 else []:
-                console.note("\n".join(f"{name:>11}: {_shortened(text)}" for name, text in shown.items()))
+                console.note(*(f"{name:>11}: {_shortened(text)}" for name, text in shown.items()))
         return Outcome(finished=True, evaluation=metrics)
+
+    def _load(self, folder: Path) -> nn.Module:
+        try:
+            return self.task.load(folder)
+        except SafetensorError as error:
+            raise TrainlaneError(
+                f"The weights in {folder}, or those of its base model, are damaged ({error}). "
+                "Remove a run's model folder and run again, to export it from the last checkpoint."
+            ) from None
 
     def _examine(self, model: nn.Module, which: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         parallel, loader = self.spread(model, training=False), self.loader("eval")

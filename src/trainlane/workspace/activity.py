@@ -1,14 +1,14 @@
 """Whether a run is alive, judged from its folder alone, so that any machine that mounts it can tell."""
 
-import contextlib
 import time
 from pathlib import Path
 
 from filelock import Timeout
 
+from trainlane.errors import InputError
 from trainlane.workspace.files import lock
 from trainlane.workspace.layout import RunFolder
-from trainlane.workspace.records import Result
+from trainlane.workspace.records import Plan, Result
 
 _BETWEEN_STEPS = 1800  # a step's pod may wait this long for a machine, and no lock is held meanwhile
 
@@ -38,28 +38,50 @@ def open_launcher(run: RunFolder) -> str:
     return last[0].launcher if last and last[0].cause == "running" and last[0].launcher != "local" else ""
 
 
+def changed_at(path: Path) -> float:
+    """0 for what is missing."""
+    try:
+        return path.stat().st_mtime
+    except OSError:
+        return 0
+
+
 def last_change(run: RunFolder) -> float:
-    times = [0.0]
-    for path in (run.plan, run.result, run.metrics, run.lease, run.logs):
-        with contextlib.suppress(OSError):
-            times.append(path.stat().st_mtime)
-    return max(times)
+    return max(map(changed_at, (run.plan, run.result, run.metrics, run.lease, run.logs)))
 
 
-def status(run: RunFolder) -> str:
+def _ending(run: RunFolder, result: Result | None) -> str:
+    """A run with a gate has not succeeded until that has judged it."""
+    if result is None:
+        return "unfinished"
+    if result.status == "succeeded" and result.gate is None:
+        plan = Plan.peek(run.plan)
+        return "unfinished" if plan and plan.settings.get("gate", {}).get("metric") else "succeeded"
+    return result.status
+
+
+def status(run: RunFolder, result: Result | None = None) -> str:
     """`running`, a result's status, `unattended` (a job without its step), `waiting` (for a step), or `unfinished`."""
     if is_followed(run):
         return "running"
-    result = Result.peek(run.result)
-    if result and run.result.stat().st_mtime >= run.plan.stat().st_mtime:
-        return result.status
+    ending = _ending(run, result or Result.peek_brief(run.result))
+    if ending != "unfinished" and changed_at(run.result) >= changed_at(run.plan):
+        return ending
     if open_launcher(run):
         return "unattended"
     is_on_cluster = not run.pipeline_log.exists()
     if is_on_cluster and time.time() - last_change(run) < _BETWEEN_STEPS and not run.stop_request.exists():
         return "waiting"
-    return result.status if result else "unfinished"
+    return ending
 
 
 def is_live(run: RunFolder) -> bool:
     return status(run) in ("running", "unattended", "waiting")
+
+
+def may_be_live(run: RunFolder) -> bool:
+    """Where its records cannot be read, a run that has lately changed gets the benefit of the doubt."""
+    try:
+        return is_live(run)
+    except (InputError, OSError):
+        return run.submission.exists() or time.time() - last_change(run) < _BETWEEN_STEPS

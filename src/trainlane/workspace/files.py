@@ -6,10 +6,11 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from xxhash import xxh3_128
 
 from trainlane import console
 
@@ -22,6 +23,47 @@ def key_of(*parts: object) -> str:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def xxh128_of(path: Path) -> str:
+    """For noticing changes, with a hash that keeps up with the disk."""
+    digest = xxh3_128()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def files_in(folder: Path) -> Iterator[str]:
+    """The relative name of each file and link below a folder, in a fixed order. No link is followed."""
+    for place, folders, files in os.walk(folder):
+        folders.sort()
+        inside = Path(place).relative_to(folder).as_posix()
+        links = [name for name in folders if Path(place, name).is_symlink()]
+        yield from (name if inside == "." else f"{inside}/{name}" for name in sorted(files + links))
+
+
+def stamp_of(folder: Path | str, names: Iterable[str]) -> str:
+    """It changes with any file's size or times. A copy can keep the modification time, but not the change time."""
+    stamp = xxh3_128()
+    for name in names:
+        try:
+            status = os.stat(os.path.join(folder, name))  # noqa: PTH116, PTH118 (a Path for each of millions is slow)
+            stamp.update(os.fsencode(f"{name}\0{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\n"))
+        except OSError:
+            stamp.update(os.fsencode(f"{name}\n"))
+    return stamp.hexdigest()
+
+
+@contextlib.contextmanager
+def group_writable() -> Iterator[None]:
+    """Other UIDs of the group share a workspace. A umask that hides files from the group is left alone."""
+    mask = os.umask(0o077)
+    os.umask(mask if mask & 0o040 else mask & ~0o020)
+    try:
+        yield
+    finally:
+        os.umask(mask)
 
 
 def flush(path: Path) -> None:
@@ -74,10 +116,11 @@ def remove(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def staged(target: Path) -> Iterator[Path]:
+def staged(target: Path, is_obsolete: Callable[[str], bool] = lambda name: False) -> Iterator[Path]:
     """Yield an empty folder that takes the name `target` only if the block succeeds.
 
-    The caller must be the only writer of `target`. What a dead writer left is cleared.
+    The caller must be the only writer of `target`. What a dead writer left is cleared. A file of an earlier
+    `target` that is neither written again nor obsolete is somebody else's, and stays.
     """
     for stale in target.parent.glob(f".{target.name}.*.partial"):
         shutil.rmtree(stale, ignore_errors=True)
@@ -85,6 +128,10 @@ def staged(target: Path) -> Iterator[Path]:
     staging.mkdir(parents=True)
     try:
         yield staging
+        for name in files_in(target):
+            if not is_obsolete(name) and not os.path.lexists(staging / name):
+                (staging / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(target / name, staging / name, follow_symlinks=False)
         remove(target)
         staging.rename(target)
         flush(target.parent)
@@ -98,13 +145,17 @@ def staged(target: Path) -> Iterator[Path]:
 def lock(path: Path) -> FileLock:
     """A lock that the kernel frees when its holder dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(path, thread_local=False)
+    return FileLock(path, mode=0o664, thread_local=False)
+
+
+def lock_of(target: Path) -> FileLock:
+    return lock(target.parent / ".locks" / target.name)
 
 
 @contextlib.contextmanager
 def exclusive(target: Path, purpose: str) -> Iterator[None]:
     """Be the only process that works on `target`."""
-    guard = lock(target.parent / ".locks" / target.name)
+    guard = lock_of(target)
     try:
         guard.acquire(timeout=0)
     except Timeout:

@@ -1,6 +1,5 @@
 """Where everything lies in a workspace."""
 
-import contextlib
 import json
 import os
 import secrets
@@ -46,6 +45,11 @@ class Workspace:
     def models(self) -> Path:
         return self.root / "models"
 
+    @property
+    def planning_lock(self) -> Path:
+        """Held while a run's plan is written, and while `clean` takes away what no plan needs."""
+        return self.root / "runs/.locks/planning"
+
     def run(self, name: str) -> "RunFolder":
         if not name or name.startswith(".") or "/" in name or not name.isprintable() or len(name.encode()) > 200:
             raise InputError(
@@ -54,7 +58,7 @@ class Workspace:
         return RunFolder(self.root / "runs" / name)
 
     def runs(self) -> list["RunFolder"]:
-        return [RunFolder(path.parent.parent) for path in sorted(self.root.glob("runs/*/.state/plan.json"))]
+        return [RunFolder(path.parent.parent) for path in sorted(self.root.glob("runs/[!.]*/.state/plan.json"))]
 
     def portable(self, path: Path) -> str:
         """A path that stays right wherever the workspace is mounted. `root / it` gives it back."""
@@ -63,6 +67,18 @@ class Workspace:
 
 def new_name(prefix: str) -> str:
     return f"{prefix}{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
+
+
+def _rows(content: bytes) -> list[dict[str, Any]]:
+    rows = []
+    for line in content.splitlines():
+        try:
+            row = json.loads(line)
+        except ValueError:  # a killed writer may have left half a line
+            continue
+        if isinstance(row, dict) and isinstance(row.get("step"), int):
+            rows.append(row)
+    return rows
 
 
 class RunFolder:
@@ -85,13 +101,13 @@ class RunFolder:
         self.stop_request = path / ".state/stop"
         self.step_lock = path / ".state/step.lock"
         self.pipeline_lock = path / ".state/pipeline.lock"
-        self._state = path / ".state/run.json"
+        self.history = path / ".state/run.json"
 
     def state(self) -> RunState:
-        return RunState.find(self._state) or RunState()
+        return RunState.find(self.history) or RunState()
 
     def save_state(self, state: RunState) -> None:
-        state.save(self._state)
+        state.save(self.history)
 
     def attempt(self, name: str) -> "AttemptFolder":
         return AttemptFolder(self.logs / name)
@@ -106,11 +122,20 @@ class RunFolder:
         return self.model.exists() or bool(self.checkpoint_steps())
 
     def metric_rows(self) -> list[dict[str, Any]]:
-        rows = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
-            with contextlib.suppress(ValueError):  # a killed writer may have left half a line
-                rows.append(json.loads(line))
-        return rows
+        return _rows(self.metrics.read_bytes() if self.metrics.exists() else b"")
+
+    def last_logged_step(self) -> int:
+        if not self.metrics.exists():
+            return 0
+        with self.metrics.open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - (1 << 16), 0))
+            return max((row["step"] for row in _rows(file.read())[-1:]), default=0)
+
+    def vanished(self) -> TrainlaneError:
+        return TrainlaneError(
+            f"The run's folder {self.path}, or a record in it, has vanished. Check that the workspace is still "
+            "mounted, and that nothing else removes files there."
+        )
 
 
 class AttemptFolder:

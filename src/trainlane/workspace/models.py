@@ -5,13 +5,22 @@ import re
 import secrets
 import time
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 from typing import Any
 
+from pydantic import field_validator
+
+from trainlane import console
+from trainlane.errors import InputError
+from trainlane.workspace import digests
 from trainlane.workspace.files import exclusive, flush
 from trainlane.workspace.layout import Workspace
 from trainlane.workspace.records import Record, Verdict
 
 PROVENANCE = "provenance.json"
+
+_VERSION = re.compile(r"v\d{1,9}", re.ASCII)
+_HISTORY = "history.log"
 
 
 class Provenance(Record):
@@ -32,49 +41,128 @@ class Provenance(Record):
     evaluation: dict[str, float]
     verdict: Verdict
 
+    @field_validator("settings")
+    @classmethod
+    def _has_its_sections(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        if missing := {"task", "model", "lora", "train"} - settings.keys():
+            raise ValueError(f"lack {min(missing)}")
+        return settings
+
 
 class ModelFolder:
     def __init__(self, workspace: Workspace, name: str) -> None:
         self.name = name
         self.path = workspace.models / name
         self.current = self.path / "current"
-        self._history = self.path / "history.log"
+        self._history = self.path / _HISTORY
 
     @classmethod
     def all_in(cls, workspace: Workspace) -> list["ModelFolder"]:
-        names = {path.parent.parent.name for path in workspace.models.glob(f"*/v[0-9]*/{PROVENANCE}")}
-        return [cls(workspace, name) for name in sorted(names)]
+        return [folder for path in sorted(workspace.models.glob("*")) if (folder := cls(workspace, path.name)).exists()]
+
+    def exists(self) -> bool:
+        """Whether this is a published model, and not some other folder."""
+        return any(self._history.exists() or (self.path / name / PROVENANCE).exists() for name in self.versions())
 
     def versions(self) -> list[str]:
         """The oldest first."""
-        names = (path.name for path in self.path.glob("v*") if re.fullmatch(r"v\d+", path.name))
+        names = (path.name for path in self.path.glob("v*") if _VERSION.fullmatch(path.name) and path.is_dir())
         return sorted(names, key=lambda name: int(name[1:]))
 
+    def history(self) -> list[str]:
+        """The versions that have been current, the latest last."""
+        text = self._history.read_text(errors="replace") if self._history.is_file() else ""
+        return re.findall(r"Z (v\d{4,9})\n", text)
+
     def next_version(self) -> str:
-        return f"v{max((int(name[1:]) for name in self.versions()), default=0) + 1:04}"
+        """A number is not used again, even when its version has been deleted."""
+        return f"v{max((int(name[1:]) for name in (*self.versions(), *self.history())), default=0) + 1:04}"
 
     def current_version(self) -> str | None:
-        return self.current.readlink().name if self.current.is_symlink() else None
+        """A copy of the workspace may have dropped the link, or followed it. Then the folder's other files tell."""
+        if self.current.is_symlink():
+            return self.current.readlink().name
+        with contextlib.suppress(InputError):
+            if (copied := Provenance.peek(self.current / PROVENANCE)) and copied.verdict.published:
+                return PurePosixPath(copied.verdict.published).name
+        return next(reversed(self.history()), None)
+
+    def require_current(self) -> str | None:
+        """The same, but None only where it is certain that no version has been current."""
+        version = self.current_version()
+        is_unused = self._history.is_file() and not self._history.stat().st_size and not self.current.exists()
+        if version is None and not is_unused and self.exists():
+            raise InputError(
+                f"{self.current} is missing, and nothing tells which version it was. "
+                f"Choose one with `trainlane rollback {self.name} {self.versions()[-1]}`."
+            )
+        return version
 
     def provenance(self, version: str) -> Provenance:
         return Provenance.load(self.path / version / PROVENANCE)
 
-    def point_at(self, version: str) -> None:
+    def readable(self, version: str) -> Provenance | None:
+        """For a walk over all versions, which one bad record must not end."""
+        try:
+            return self.provenance(version)
+        except (InputError, OSError):
+            return None
+
+    def verified(self, version: str) -> Provenance:
+        """A version's record, once its files have been found to be those that were published."""
+        try:
+            made = self.provenance(version)
+            problem = digests.damage(self.path / version, made.files)
+        except InputError as error:
+            problem = str(error).rstrip(".")
+        if problem:
+            raise InputError(
+                f"The model {self.name} {version} cannot be used: {problem}. Restore the file, repeat the run that "
+                f"published it, or make another version current with `trainlane rollback {self.name}`."
+            )
+        return made
+
+    def begin(self) -> None:
+        """An empty history tells a model that has had no current version from one that has lost its link."""
+        if not self.versions():
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._history.touch()
+
+    def _link(self, version: str) -> None:
         """A reader sees the old link or the new. It is relative, so it holds wherever the workspace is mounted."""
+        if self.current.exists() and not self.current.is_symlink():
+            aside = self.current.rename(self.path / f"current-copy-{secrets.token_hex(2)}")
+            console.warn(f"{self.current} was a copy in place of a link, and is kept as {aside.name}")
         link = self.path / f".current.{secrets.token_hex(4)}"
         link.symlink_to(version)
         link.replace(self.current)
+
+    def restore_link(self) -> None:
+        if not self.current.is_symlink() and (version := self.current_version()):
+            self._link(version)
+            console.warn(f"restored the link {self.current}, which pointed to {version}")
+
+    def point_at(self, version: str) -> None:
+        self._link(version)
         with self._history.open("a") as history:
             print(time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), version, file=history)
+        flush(self._history)
         flush(self.path)
 
     def has_been_current(self, version: str) -> bool:
-        return version == self.current_version() or (
-            self._history.exists() and version in self._history.read_text().split()
-        )
+        """Where the history is lost, a later version that replaced it still shows that."""
+        later = (self.readable(other) for other in self.versions())
+        return version in (self.current_version(), *self.history()) or any(m and m.replaces == version for m in later)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """From judging to publishing, nobody else may move `current`."""
         with exclusive(self.path, f"publishing {self.name}"):
             yield
+
+
+def superseded(workspace: Workspace, published: str) -> str:
+    """Words to follow a published version's path, where another version has since become the current one."""
+    path = PurePosixPath(published)
+    current = ModelFolder(workspace, path.parent.name).current_version()
+    return f", but {current} is current now" if current and current != path.name else ""

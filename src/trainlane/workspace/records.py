@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from trainlane.errors import InputError
+from trainlane.redaction import redact
 from trainlane.workspace.files import write_text
 
 STOPPED_EARLY = 75  # a node's exit code (EX_TEMPFAIL): no scheduler may take a stopped job for a finished one
@@ -47,13 +48,18 @@ class Record(BaseModel):
     def find(cls, path: Path) -> Self | None:
         """The record, or None when there is no such file."""
         try:
-            values = json.loads(path.read_bytes())
+            return cls._parse(path.read_bytes(), path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    @classmethod
+    def _parse(cls, content: bytes, path: Path) -> Self:
+        try:
+            values = json.loads(content)
             if values.get("version", 1) > cls.model_fields["version"].default:
                 raise InputError(f"{path} was written by a newer Trainlane. Upgrade to open it.")
             return cls.model_validate(values)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except (ValueError, ValidationError, AttributeError, TypeError) as error:
+        except (ValueError, ValidationError, AttributeError, TypeError, RecursionError) as error:
             raise DamagedRecord(f"{path} is damaged: {str(error).splitlines()[0]}") from None
 
     @classmethod
@@ -129,7 +135,8 @@ class Failure(Record):
     def leave(self, path: Path) -> None:
         """Save if the disk allows. The failure may well be that it does not."""
         with contextlib.suppress(OSError):
-            self.save(path, durable=False)
+            safe = {"message": redact(self.message), "traceback": redact(self.traceback)}
+            self.model_copy(update=safe).save(path, durable=False)
 
 
 def scalars(evaluation: Mapping[str, Any]) -> dict[str, float]:
@@ -143,6 +150,7 @@ class Outcome(Record):
     finished: bool
     step: int = 0
     evaluation: dict[str, Any] = Field(default_factory=dict)
+    model_files: dict[str, str] | None = None  # the SHA-256 of each file that was exported
 
 
 class Attempt(BaseModel):
@@ -185,6 +193,7 @@ class Verdict(BaseModel):
     compared_with: str | None = None  # the version that was current
     compared_value: float | None = None  # on this run's evaluation data
     published: str | None = None  # the new version's folder, in the workspace
+    current: str | None = None  # the version that was current when the run ended
 
 
 class RunState(Record):
@@ -194,6 +203,7 @@ class RunState(Record):
     attempts: list[Attempt] = Field(default_factory=list)
     trained_steps: int | None = None
     evaluated_by: str | None = None  # the attempt whose outcome holds the evaluation
+    model_files: dict[str, str] | None = None  # as in the outcome. Version 0.1 did not record them
 
 
 class DatasetUse(BaseModel):
@@ -206,7 +216,7 @@ class Result(Record):
     """result.json: how a run ended."""
 
     name: str
-    status: Literal["succeeded", "failed", "rejected"]
+    status: Literal["succeeded", "failed", "rejected", "unfinished"]  # the last while the gate has yet to judge
     error: str | None = None
     world_size: int = 0
     global_batch_size: int = 0
@@ -218,3 +228,12 @@ class Result(Record):
     gate: Verdict | None = None
     attempts: list[Attempt] = Field(default_factory=list)
     useful_time_share: float | None = None
+
+    @classmethod
+    def peek_brief(cls, path: Path) -> Self | None:
+        """Like `peek`, but without the confusion matrix, which may be a million numbers."""
+        try:
+            head, found, rest = path.read_bytes().partition(b'\n    "confusion_matrix": [\n')
+            return cls._parse(head + found + rest[rest.find(b"\n    ]") :] if found else head, path)
+        except (DamagedRecord, OSError):
+            return None

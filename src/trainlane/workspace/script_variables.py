@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from trainlane.errors import InputError
+from trainlane.redaction import signed_forms
 
 DATASET = "TRAINLANE_DATASET"
 BASE_MODEL = "TRAINLANE_BASE_MODEL"
@@ -21,5 +22,10 @@ def check(arguments: Iterable[str]) -> None:
             raise InputError(f"train.script uses ${name}, which is not set. There are {', '.join(_ALL)}.")
 
 
+def _signed(word: str) -> str:
+    return re.sub(r"https?://.*", lambda url: next(iter(signed_forms(url[0])), url[0]), word)
+
+
 def expand(arguments: Iterable[str], values: Mapping[str, str]) -> list[str]:
-    return [_USE.sub(lambda use: values[use["name"]], word) for word in arguments]
+    """Also gives a URL its signature back, which the settings do not hold."""
+    return [_USE.sub(lambda use: values[use["name"]], _signed(word)) for word in arguments]

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from trainlane.data.images import formats, in_place, sharding, tables
 from trainlane.data.images.classes import Naming
-from trainlane.data.images.source import printable
 from trainlane.data.shards.format import Manifest
 from trainlane.data.sources import Source
 from trainlane.data.sources.local import files_digest
+from trainlane.escaping import printable
 from trainlane.settings import Settings
 from trainlane.workspace import Workspace
 from trainlane.workspace.files import key_of

@@ -80,14 +80,9 @@ def read_file(file: File) -> bytes:
         raise Unreadable(file, str(error.strerror).lower()) from None
 
 
-def printable(text: str) -> str:
-    """File names need not be UTF-8."""
-    return text.encode(errors="backslashreplace").decode().replace("\\udc", "\\x")
-
-
 def class_name(text: str) -> str:
-    """One spelling for a name, as macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", printable(text))
+    """One spelling for a name, as macOS stores accents apart from their letters. It need not be UTF-8."""
+    return unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode().replace("\\udc", "\\x"))
 
 
 def is_number(name: str) -> bool:

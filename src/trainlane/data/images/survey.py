@@ -11,9 +11,10 @@ from xxhash import xxh3_64_intdigest
 
 from trainlane import console
 from trainlane.data.images import codec
-from trainlane.data.images.source import Unreadable, printable
+from trainlane.data.images.source import Unreadable
 from trainlane.data.shards.format import Split
 from trainlane.errors import InputError
+from trainlane.escaping import printable
 
 _LISTED = 1000  # in the manifest, which every rank reads
 _SHOWN = 20
@@ -55,7 +56,7 @@ class Survey:
             image = codec.encode(read(), name, in_place=in_place)
         except Unreadable as error:
             self.digests.append(0)
-            self.unreadable.append(printable(str(error)))
+            self.unreadable.append(str(error))
             return None
         self.shapes.add(image.shape)
         self.raw &= image.is_raw
@@ -79,8 +80,8 @@ def check_unreadable(unreadable: list[str], tolerance: float, total: int) -> Non
         more = [f"... and {len(unreadable) - _SHOWN:,} more"] * (len(unreadable) > _SHOWN)
         raise InputError(
             f"{len(unreadable):,} of {console.count(total, 'image')} cannot be read. Mend or remove them, or "
-            f"set data.max_unreadable={len(unreadable)} to skip them."
-            + "".join(f"\n  {line}" for line in [*sorted(unreadable)[:_SHOWN], *more])
+            f"set data.max_unreadable={len(unreadable)} to skip them.",
+            *(f"  {line}" for line in [*sorted(unreadable)[:_SHOWN], *more]),
         )
 
 

@@ -1,5 +1,6 @@
 """The workspace's datasets: each is written once, under a key made of all that determines its bytes."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,11 +25,14 @@ def publish(workspace: Workspace, key: str, write: Callable[[Path], Manifest]) -
     with exclusive(target, "sharding the same data"):
         manifest = Manifest.peek(target / MANIFEST)
         if manifest and (target / DAMAGED).exists():
-            console.warn(f"writing the dataset again, because {(target / DAMAGED).read_text().strip()}")
+            console.warn(
+                f"writing the dataset again, because {(target / DAMAGED).read_text(errors='replace').strip()[:300]}"
+            )
         elif manifest:
             check_sizes(target, manifest)
+            os.utime(target)  # `clean` goes by this
             return Dataset(target, manifest, reused=True)
-        with staged(target) as staging:
+        with staged(target, lambda name: name == DAMAGED) as staging:
             manifest = write(staging)
             manifest.save(staging / MANIFEST)
     return Dataset(target, manifest, reused=False)

@@ -1,34 +1,24 @@
-"""Keeps the secrets in signed URLs out of settings, parameters and logs.
+"""Keeps secrets out of the settings, which are stored and shown.
 
-Settings hold such a URL without its secret parts. The whole one travels in a variable.
+Settings hold a signed URL without its signature, and leave out a secret variable. Both travel in environment variables.
 """
 
 import contextlib
+import json
 import os
-import re
 from collections.abc import Iterator, Mapping
-from urllib.parse import parse_qsl, urlsplit
+from typing import Any
 
+from trainlane import redaction
 from trainlane.errors import InputError
+from trainlane.redaction import SECRET_ENV, SIGNED_URLS, signed_forms, url_identity
+from trainlane.redaction import redact_url as redact
 from trainlane.settings import Settings
 
-VARIABLE = "TRAINLANE_SIGNED_URLS"
-
-_SECRET_KEY = re.compile(r"sig|token|credential|secret|passw|auth|key$", re.IGNORECASE)
-
-
-def redact(address: str) -> str:
-    """The address without a password or a signing query. Any other text comes back as it is."""
-    if not address.startswith(("http://", "https://")):
-        return address
-    try:
-        parts = urlsplit(address)
-    except ValueError:
-        return address.partition("?")[0]
-    is_signed = any(_SECRET_KEY.search(key) for key, _ in parse_qsl(parts.query))
-    if not is_signed and "@" not in parts.netloc:
-        return address
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="" if is_signed else parts.query).geturl()
+_ADVICE = {
+    "s3://": "Give it without, and set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+    "hf://": "Give it without, and set HF_TOKEN",
+}
 
 
 @contextlib.contextmanager
@@ -48,24 +38,95 @@ def provided(variables: Mapping[str, str]) -> Iterator[None]:
 
 def restore(address: str) -> str:
     """The signed form of an address, if one was given."""
-    return next((signed for signed in os.environ.get(VARIABLE, "").split() if redact(signed) == address), address)
-
-
-def separate(settings: Settings) -> tuple[Settings, list[str]]:
-    """Settings that are safe to store, and the signed URLs that were taken out of them."""
-    data, model = settings.data, settings.model
-    signed = [address for address in (data.source, *data.mirrors, model.weights) if redact(address) != address]
-    safe = settings.replace(
-        data={"source": redact(data.source), "mirrors": [redact(mirror) for mirror in data.mirrors]},
-        model={"weights": redact(model.weights)},
-    )
-    return safe, [address.replace(" ", "%20") for address in signed]
-
-
-def refuse_signed(settings: Settings) -> None:
-    """For settings that travel as a pipeline's parameters, which anyone who sees the run can read."""
-    if signed := separate(settings)[1]:
+    found = signed_forms(address)
+    if len(set(map(url_identity, found))) > 1:
         raise InputError(
-            f"The address {redact(signed[0])} is given with a signature or a password. Give it without, "
-            f"and put the whole URL under the key {VARIABLE} of the secret that data.secret names."
+            f"{address} stands for {len(found)} different signed URLs. Give it with the parameters that name the file. "
+            "If only secret ones do, download one of the files yourself."
+        )
+    return found[0] if found else address
+
+
+def _is_secret(value: Any) -> bool:
+    if isinstance(value, str):
+        return redaction.holds_secret(value) or redact(value) != value
+    if isinstance(value, dict):  # a pod's variables are names and values
+        is_variable = "name" in value and "value" in value
+        return (is_variable and redaction.is_secret_variable(str(value["name"]), str(value["value"]))) or any(
+            map(_is_secret, value.values())
+        )
+    if isinstance(value, list):
+        options = zip(map(str, value), map(str, value[1:]), strict=False)
+        return any(map(_is_secret, value)) or any(
+            name.startswith("--") and not given.startswith("-") and redaction.is_secret_name(name, given)
+            for name, given in options
+        )
+    return False
+
+
+def _refuse_the_rest(settings: Settings) -> None:
+    for entry in settings.entries():
+        if entry.key != "data.chat_template" and _is_secret(entry.value):
+            advice = _ADVICE.get(str(entry.value)[:5], "Have it read from an environment variable instead")
+            raise InputError(
+                f"{entry.key} holds what looks like a credential, and settings are stored in the open. {advice}. "
+                "On Kubernetes, put that in a secret, and name it in data.secret, model.secret or cluster.secrets."
+            )
+
+
+def _split(settings: Settings) -> tuple[Settings, list[str], dict[str, str]]:
+    signed: list[str] = []
+
+    def unsigned(address: str) -> str:
+        if not address.startswith(("http://", "https://")) or redact(address) == address:
+            return address
+        signed.append(address.replace(" ", "%20"))
+        return redact(address)
+
+    def in_argument(word: str) -> str:
+        option, equals, value = word.partition("=")
+        return option + equals + unsigned(value) if "://" not in option else unsigned(word)
+
+    data, model, env = settings.data, settings.model, settings.cluster.env
+    hidden = {name: value for name, value in env.items() if redaction.is_secret_variable(name, value)}
+    safe = settings.replace(
+        data={"source": unsigned(data.source), "mirrors": list(map(unsigned, data.mirrors))},
+        model={"name": unsigned(model.name), "weights": unsigned(model.weights)},
+        train={"script": list(map(in_argument, settings.train.script))},
+        cluster={"env": {name: value for name, value in env.items() if name not in hidden}},
+    )
+    _refuse_the_rest(safe)
+    return safe, signed, hidden
+
+
+def _refuse_variables(hidden: Mapping[str, str]) -> None:
+    for name in hidden:
+        raise InputError(
+            f"cluster.env: {name} looks like a credential, and a job's manifest is stored in the open. "
+            "Put it in a secret, and name that in cluster.secrets."
+        )
+
+
+def separate(settings: Settings, *, is_on_node: bool = False) -> tuple[Settings, dict[str, str]]:
+    """Settings that are safe to store, and the environment variables that carry the rest to the steps and nodes."""
+    safe, signed, hidden = _split(settings)
+    if settings.cluster.on_kubernetes and not is_on_node:  # pods inherit nothing from us
+        _refuse_variables(hidden)
+        if safe.train.script != settings.train.script:
+            _refuse_the_rest(safe.replace(train={"script": settings.train.script}))
+    given = set(map(redact, signed))
+    known = [address for address in os.environ.get(SIGNED_URLS, "").split() if redact(address) not in given]
+    variables = {SIGNED_URLS: " ".join([*signed, *known])} if signed else {}
+    return safe, variables | ({SECRET_ENV: json.dumps(hidden)} if hidden else {})
+
+
+def refuse_secrets(settings: Settings) -> None:
+    """For settings that travel as a pipeline's parameters, which anyone who sees the run can read."""
+    _, signed, hidden = _split(settings)
+    _refuse_variables(hidden)
+    if signed:
+        raise InputError(
+            f"The address {redact(signed[0])} is given with a signature or a password. Give it as it stands here, "
+            f"and put the whole URL under the key {SIGNED_URLS} of the secret that data.secret, model.secret or, "
+            "for a script, cluster.secrets names."
         )

@@ -162,5 +162,5 @@ def download(addresses: Sequence[str], path: Path, sha256: str = "") -> tuple[st
             error.filename = str(path.parent)
             raise
     kind = TrainlaneError if any(fault.passing for _, fault in faults) else InputError
-    listed = "".join(f"\n  {address}: {fault}" for address, fault in faults)
-    raise kind(f"The download failed. Check the address and its checksum, or give a local copy.{listed}")
+    listed = (f"  {address}: {fault}" for address, fault in faults)
+    raise kind("The download failed. Check the address and its checksum, or give a local copy.", *listed)

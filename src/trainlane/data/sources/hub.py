@@ -19,7 +19,8 @@ from trainlane.data.parallel import drain, ordered_map
 from trainlane.data.sources.local import is_clutter
 from trainlane.errors import InputError, TrainlaneError, explain
 from trainlane.workspace import Workspace
-from trainlane.workspace.files import exclusive, key_of, seal, sha256_of, staged
+from trainlane.workspace.downloads import Download
+from trainlane.workspace.files import exclusive, key_of, seal, sha256_of
 from trainlane.workspace.records import Record
 
 if TYPE_CHECKING:
@@ -146,17 +147,19 @@ class Repository:
 
     def download(self, commit: str, part: str, choose: Callable[[], Sequence["RepoFile"]]) -> tuple[Path, bool]:
         """A folder of the chosen files, and whether they were transferred. `part` names the choice."""
-        target = self.workspace.downloads / key_of("hub", self.kind, self.name, commit, part)
+        download = Download(self.workspace, key_of("hub", self.kind, self.name, commit, part))
+        target = download.path
+        origin = key_of("hub", self.name, part) if self.kind == "dataset" else ""  # adapters need their base for good
         partial = self.workspace.downloads / ".partial" / target.name  # whole files stay here for the next try
         with exclusive(target, f"downloading {self.name}"):
-            if target.exists():
+            if download.is_reusable(origin, trust_unlisted=True):  # the hub may be out of reach by now
                 return target, False
             files = choose()
             done, progress = 0, console.Progress("downloading", sum(file.size for file in files))
             for size in ordered_map(lambda file: self._transfer(commit, file, partial), files, _TRANSFERS):
                 if (done := done + size) > _WORTH_SHOWING:
                     progress.update(done, console.size(done))
-            with staged(target) as staging:
+            with download.writing(origin) as staging:
                 for file in files:
                     (staging / file.path).parent.mkdir(parents=True, exist_ok=True)
                     (partial / file.path).rename(staging / file.path)

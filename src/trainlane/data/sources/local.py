@@ -15,7 +15,7 @@ from trainlane import console, host
 from trainlane.data.parallel import chunks, ordered_map
 from trainlane.errors import InputError
 from trainlane.workspace import Workspace
-from trainlane.workspace.files import exclusive, key_of, sha256_of
+from trainlane.workspace.files import exclusive, key_of, sha256_of, stamp_of
 from trainlane.workspace.records import Record
 
 MAX_MATCHES = 1_000_000
@@ -101,37 +101,29 @@ def _digests(paths: list[str]) -> list[str]:
     return found
 
 
-def _stamp(file: str) -> str:
-    try:
-        status = os.stat(file)  # noqa: PTH116 (a Path for each of millions of files is slow)
-    except OSError:
-        return f"{file}\n"
-    return f"{file}\0{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\n"
-
-
 def _remembered(key: str, files: list[str], workspace: Workspace, compute: Callable[[], str]) -> str:
-    """The bytes are read again only when a name, size or time has changed. The change time is among
-    them, because a copy that keeps sizes and modification times cannot keep that."""
-    stamp = xxh3_128()
-    for file in files:
-        stamp.update(os.fsencode(_stamp(file)))
+    """The bytes are read again only when a name, size or time has changed."""
+    stamp = stamp_of("", files)
     memo_path = workspace.downloads / ".seen" / f"{key}.json"
     with exclusive(memo_path, "reading the same source"):
         memo = _Memo.peek(memo_path)
-        if memo is None or memo.stamp != stamp.hexdigest():
-            memo = _Memo(stamp=stamp.hexdigest(), digest=compute())
+        if memo is None or memo.stamp != stamp:
+            memo = _Memo(stamp=stamp, digest=compute())
             memo.save(memo_path)
     return memo.digest
+
+
+def files_of(path: Path) -> list[str]:
+    """Those that a folder holds or a brace pattern stands for, or else the one file."""
+    return list(walk(str(path), dead_links=True) if path.is_dir() else map(str, matches(path) or [path]))
 
 
 def content_digest(path: Path, workspace: Workspace) -> str:
     """A file's SHA-256, or a digest of the names and bytes in a folder or a brace pattern."""
     if workspace.root.is_relative_to(path):
         raise InputError(f"The workspace {workspace.root} lies inside the source {path}. Choose one outside it.")
-    if path.is_dir():
-        return files_digest(path, list(walk(str(path), dead_links=True)), workspace)
-    if files := matches(path):
-        return files_digest(path, list(map(str, files)), workspace)
+    if (files := files_of(path)) != [str(path)]:
+        return files_digest(path, files, workspace)
     return _remembered(key_of(str(path)), [str(path)], workspace, lambda: sha256_of(path))
 
 

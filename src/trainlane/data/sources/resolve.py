@@ -10,12 +10,15 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from trainlane import console
-from trainlane.data.sources import archives, http, tars
+from trainlane.data.sources import archives, credentials, http, tars
 from trainlane.data.sources.local import content_digest, matches
 from trainlane.errors import InputError
+from trainlane.redaction import url_identity
 from trainlane.settings.load import RECIPES, suggest
 from trainlane.workspace import Workspace
-from trainlane.workspace.files import exclusive, flush, key_of, staged
+from trainlane.workspace.digests import damage
+from trainlane.workspace.downloads import Download
+from trainlane.workspace.files import exclusive, flush, key_of
 from trainlane.workspace.records import Record
 
 SYNTHETIC = "synthetic"
@@ -80,14 +83,14 @@ def fetch(
 ) -> Source:
     """Make a source readable here. An archive is unpacked; other local files stay where they are."""
     if not is_remote(address):
-        return _local(local_path(address, [workspace.root]), workspace, sha256, unpack)
+        return _local(local_path(address, [workspace.root]), address, workspace, sha256, unpack)
     if re.search(r"\{\d+\.\.\d+\}", address):
         raise InputError(f"The pattern {address} must be a local path. For s3:// and hf://, give the tars' folder.")
     if mirrors and any(other.partition("://")[0] in _MIRRORED for other in (address, *mirrors)):
         raise InputError("data.mirrors applies only where it and data.source are http:// or https:// addresses.")
     if module := _MIRRORED.get(address.partition("://")[0]):
         path, transferred = importlib.import_module(module).mirror(address, workspace)
-        return replace(_local(path, workspace, sha256, unpack), transferred=transferred)
+        return replace(_local(path, address, workspace, sha256, unpack), transferred=transferred)
     if isinstance(sha256, dict):
         return _listed_files([address, *mirrors], workspace, sha256)
     return _one_file([address, *mirrors], workspace, sha256, unpack)
@@ -98,7 +101,7 @@ def _is_packed(file: Path, name: str) -> bool:
     return archives.is_archive(file, name) and not tars.holds_samples(file)
 
 
-def _local(path: Path, workspace: Workspace, sha256: str | dict[str, str], unpack: bool) -> Source:
+def _local(path: Path, address: str, workspace: Workspace, sha256: str | dict[str, str], unpack: bool) -> Source:
     if sha256 and (matches(path) or isinstance(sha256, dict) != path.is_dir()):
         raise InputError(f"data.sha256 takes one checksum for a file, and one for each name in a folder ({path}).")
     for name, expected in sha256.items() if isinstance(sha256, dict) else [("", sha256)] * bool(sha256):
@@ -107,27 +110,29 @@ def _local(path: Path, workspace: Workspace, sha256: str | dict[str, str], unpac
     digest = content_digest(path, workspace)
     if not (unpack and path.is_file() and _is_packed(path, str(path))):
         return Source(path, digest)
-    target = workspace.downloads / digest[:20]
-    with exclusive(target, "unpacking the same archive"):
-        if not target.exists():
-            with staged(target) as staging:
+    download, origin = Download(workspace, digest[:20]), key_of("unpacked", address)
+    with exclusive(download.path, "unpacking the same archive"):
+        if not download.is_reusable(origin):
+            with download.writing(origin) as staging:
                 archives.unpack(path, str(path), staging)
-    return Source(target, digest)
+                if content_digest(path, workspace) != digest:
+                    raise InputError(f"{path} changed while it was unpacked. Run again when it is complete.")
+    return Source(download.path, digest)
 
 
 def _listed_files(bases: list[str], workspace: Workspace, digests: dict[str, str]) -> Source:
     key = key_of(digests)
-    target, partial = workspace.downloads / key, workspace.downloads / ".partial" / key
-    with exclusive(target, "downloading the same files"):
-        if target.exists():
-            return Source(target, key)
+    download, partial = Download(workspace, key), workspace.downloads / ".partial" / key
+    with exclusive(download.path, "downloading the same files"):
+        if download.is_reusable(trust_unlisted=not download.record.exists() and not damage(download.path, digests)):
+            return Source(download.path, key)
         for name, digest in digests.items():
             http.download([f"{base.rstrip('/')}/{quote(name)}" for base in bases], partial / name, digest)
-        with staged(target) as staging:
+        with download.writing() as staging:
             for name in digests:
                 flush((partial / name).rename(staging / name))
         shutil.rmtree(partial)
-    return Source(target, key, transferred=True)
+    return Source(download.path, key, transferred=True)
 
 
 def _is_current(receipt: _Receipt) -> bool:
@@ -141,41 +146,42 @@ def _is_current(receipt: _Receipt) -> bool:
 
 
 def _one_file(addresses: list[str], workspace: Workspace, sha256: str, unpack: bool) -> Source:
-    key = key_of(sha256 or addresses[0])
+    origin = key_of(url_identity(credentials.restore(addresses[0])))
+    key = key_of(sha256) if sha256 else origin
     receipt_path = workspace.downloads / ".seen" / f"{key}.json"
     before = _Receipt.peek(receipt_path)
     with exclusive(receipt_path, "downloading the same file"):
         receipt = _Receipt.peek(receipt_path)
         known = sha256 if len(sha256) == 64 else receipt.digest if receipt else ""
         # A receipt that appeared while we waited is as fresh as any answer that we could get.
-        if (
-            known
-            and (workspace.downloads / known[:20]).exists()
-            and (sha256 or receipt != before or (receipt and _is_current(receipt)))
-        ):
-            return Source(workspace.downloads / known[:20], known)
+        earlier, is_damaged = Download(workspace, known[:20]), False
+        if known and earlier.path.exists() and (sha256 or receipt != before or (receipt and _is_current(receipt))):
+            with exclusive(earlier.path, "unpacking the same archive"):
+                if earlier.is_reusable(origin, receipt=receipt_path):
+                    return Source(earlier.path, known)
+            is_damaged = True
         partial = workspace.downloads / ".partial" / key
         address, digest, stamp = http.download(addresses, partial, sha256)
-        target = workspace.downloads / digest[:20]
+        download = Download(workspace, digest[:20])
         try:
-            with exclusive(target, "unpacking the same archive"):
-                if not target.exists():
-                    _install(partial, address, target, unpack)
+            with exclusive(download.path, "unpacking the same archive"):
+                if (is_damaged and digest == known) or not download.is_reusable(origin):
+                    with download.writing(origin) as staging:
+                        _install(partial, address, staging, unpack)
         except InputError:
             partial.unlink()
             raise
         partial.unlink(missing_ok=True)
         _Receipt(address=address, digest=digest, stamp=stamp).save(receipt_path)
-    return Source(target, digest, transferred=True)
+    return Source(download.path, digest, transferred=True)
 
 
-def _install(file: Path, address: str, target: Path, unpack: bool) -> None:
-    with staged(target) as staging:
-        if unpack and _is_packed(file, address):
-            archives.unpack(file, address, staging)
-        else:
-            name = Path(unquote(urlsplit(address).path)).name.lstrip(".") or "data"
-            flush(file.rename(staging / name))
+def _install(file: Path, address: str, into: Path, unpack: bool) -> None:
+    if unpack and _is_packed(file, address):
+        archives.unpack(file, address, into)
+    else:
+        name = Path(unquote(urlsplit(address).path)).name.lstrip(".") or "data"
+        flush(file.rename(into / name))
 
 
 def tell(address: str, source: Source) -> None:

@@ -3,16 +3,20 @@
 import hashlib
 import os
 import re
+import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from pydantic import Field
+
 from trainlane import console
 from trainlane.data.parallel import ordered_map
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.workspace import Workspace
-from trainlane.workspace.files import exclusive, flush, key_of, staged
+from trainlane.workspace.downloads import Download
+from trainlane.workspace.files import exclusive, flush, key_of, xxh128_of
 from trainlane.workspace.records import Record
 
 _THREADS = 8
@@ -32,6 +36,7 @@ class _Receipt(Record):
 
     folder: str
     file: str  # empty for a prefix
+    etags: dict[str, str] = Field(default_factory=dict)  # by name
 
 
 def connect() -> Any:
@@ -70,11 +75,33 @@ def _list(client: Any, bucket: str, path: str) -> tuple[list[_Object], str]:
     return found, ""
 
 
+def _partial_file(item: _Object, partial: Path) -> Path:
+    return partial / hashlib.sha256(f"{item.key} {item.etag}".encode()).hexdigest()
+
+
+def _reuse(objects: list[_Object], receipt: _Receipt, earlier: Download, partial: Path) -> None:
+    """Take the objects that have not changed from the last copy, as hard links where the file system has them."""
+    listing = earlier.listing()
+    partial.mkdir(parents=True, exist_ok=True)
+    for item in objects if listing else ():
+        have, want = earlier.path / item.name, _partial_file(item, partial)
+        want_again = receipt.etags.get(item.name) == item.etag and have.is_file() and not want.exists()
+        if listing and want_again and xxh128_of(have) == listing.files.get(item.name):
+            try:
+                want.hardlink_to(have)
+            except OSError:
+                shutil.copyfile(have, want)
+
+
 def _fetch(client: Any, bucket: str, item: _Object, partial: Path) -> Path:
     """Fetch one version of one object, continuing from the bytes that an earlier try left."""
     from botocore.exceptions import BotoCoreError
 
-    path = partial / hashlib.sha256(f"{item.key} {item.etag}".encode()).hexdigest()
+    path = _partial_file(item, partial)
+    if path.exists() and path.stat().st_size == item.size:
+        return path
+    if path.exists() and path.stat().st_nlink > 1:  # it is another copy's too, so it must not be appended to
+        path.unlink()
     failures = 0
     with path.open("ab") as file:
         while (offset := file.tell()) < item.size:
@@ -90,7 +117,7 @@ def _fetch(client: Any, bucket: str, item: _Object, partial: Path) -> Path:
     return path
 
 
-def _transfer(client: Any, bucket: str, objects: list[_Object], target: Path, partial: Path) -> None:
+def _transfer(client: Any, bucket: str, objects: list[_Object], target: Download, partial: Path) -> None:
     partial.mkdir(parents=True, exist_ok=True)
     progress, done = console.Progress("downloading", sum(item.size for item in objects)), 0
     files = []
@@ -98,7 +125,7 @@ def _transfer(client: Any, bucket: str, objects: list[_Object], target: Path, pa
         files.append(file)
         done += item.size
         progress.update(done, console.size(done))
-    with staged(target) as staging:
+    with target.writing(origin=partial.name) as staging:
         for item, file in zip(objects, files, strict=True):
             (staging / item.name).parent.mkdir(parents=True, exist_ok=True)
             file.rename(staging / item.name)
@@ -124,6 +151,10 @@ def _explain(address: str, error: Any) -> TrainlaneError:
     return TrainlaneError(f"The download of {address} failed: {error}")
 
 
+def _has_sizes(download: Download, objects: list[_Object]) -> bool:
+    return all((path := download.path / item.name).is_file() and path.stat().st_size == item.size for item in objects)
+
+
 def mirror(address: str, workspace: Workspace) -> tuple[Path, bool]:
     """The local file or folder, and whether anything was transferred."""
     client = connect()
@@ -134,17 +165,22 @@ def mirror(address: str, workspace: Workspace) -> tuple[Path, bool]:
     key = key_of(client.meta.endpoint_url, bucket, path)
     receipt_path = workspace.downloads / ".seen" / f"{key}.json"
     with exclusive(receipt_path, "downloading the same objects"):
+        receipt, partial = _Receipt.peek(receipt_path), workspace.downloads / ".partial" / key
+        earlier = Download(workspace, receipt.folder) if receipt else None
         try:
             objects, file = _list(client, bucket, path)
-            target = workspace.downloads / key_of(key, [(item.name, item.etag, item.size) for item in objects])
-            if is_new := not target.exists():
-                _transfer(client, bucket, objects, target, workspace.downloads / ".partial" / key)
+            target = Download(workspace, key_of(key, [(item.name, item.etag, item.size) for item in objects]))
+            with exclusive(target.path, "downloading the same objects"):
+                is_listed = target.record.exists()
+                if is_new := not target.is_reusable(key, trust_unlisted=not is_listed and _has_sizes(target, objects)):
+                    if receipt and earlier:
+                        _reuse(objects, receipt, earlier, partial)
+                    _transfer(client, bucket, objects, target, partial)
         except (exceptions.BotoCoreError, exceptions.ClientError) as error:
             is_offline = isinstance(error, exceptions.EndpointConnectionError | exceptions.ConnectTimeoutError)
-            receipt = _Receipt.peek(receipt_path)
-            if not (is_offline and receipt and (workspace.downloads / receipt.folder).exists()):
+            if not (is_offline and receipt and earlier and earlier.is_reusable(key, trust_unlisted=True)):
                 raise _explain(address, error) from None
             console.warn(f"cannot check {address} for changes (no connection); using the earlier download")
-            return workspace.downloads / receipt.folder / receipt.file, False
-        _Receipt(folder=target.name, file=file).save(receipt_path)
-    return target / file, is_new
+            return earlier.path / receipt.file, False
+        _Receipt(folder=target.path.name, file=file, etags={o.name: o.etag for o in objects}).save(receipt_path)
+    return target.path / file, is_new

@@ -32,7 +32,7 @@ def publish(version: Path, address: str) -> str:
         client.put_object(Bucket=bucket, Key=f"{prefix}current.json", Body=pointer.encode())
     except (Boto3Error, BotoCoreError, ClientError) as error:
         raise TrainlaneError(
-            f"The copy to {copy} failed, so the current model stays: {error}\n"
-            "Check the bucket and the credentials (gate.secret, or the AWS_* variables), and run this again."
+            f"The copy to {copy} failed, so the current model stays: {error}",
+            "Check the bucket and the credentials (gate.secret, or the AWS_* variables), and run this again.",
         ) from None
     return copy

@@ -24,7 +24,7 @@ class Refused(TrainlaneError):
     """The server understood, and said no."""
 
     def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
+        super().__init__(*message.splitlines())
         self.status = status
 
 

@@ -104,7 +104,9 @@ class KubernetesLauncher:
             if refusal.status == 404 and "namespaces" not in str(refusal):
                 raise TrainlaneError(f"This cluster has no {self._kind.kind}. Install {self._kind.operator}.") from None
             if refusal.status in (400, 422):
-                raise InputError(f"{refusal}\nCheck the cluster settings; `trainlane render` shows the job.") from None
+                raise InputError(
+                    *str(refusal).splitlines(), "Check the cluster settings; `trainlane render` shows the job."
+                ) from None
             raise
 
     def check(self, job: Job) -> None:

@@ -52,7 +52,7 @@ def _sbatch(script: Script, *options: str) -> str:
         return commands.call("sbatch", *script.options, *options, text=str(script))
     except Refused as refusal:
         raise InputError(
-            f"{refusal}\nCheck the slurm and cluster settings; `trainlane render` shows the job."
+            *str(refusal).splitlines(), "Check the slurm and cluster settings; `trainlane render` shows the job."
         ) from None
 
 
@@ -135,7 +135,7 @@ class BatchJob:
     def dismiss(self) -> None:
         """Forget a job that ended while nobody followed it."""
         if self.id and (ending := self.ending()) and ending.exit_code and not ending.was_stopped:
-            console.warn(f"Slurm job {self.id} failed while nobody followed it: {ending.message}")
+            console.warn(*f"Slurm job {self.id} failed while nobody followed it: {ending.message}".splitlines())
         self.forget()
 
     def attach(self) -> bool:
@@ -225,10 +225,11 @@ class BatchJob:
         if ending or state == "CANCELLED":
             raise Interrupted(f"{who} was cancelled. {again}")
         lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
-        said = f"Its last line is: {lines[-1]}\nSee {log}" if lines else f"It left no log in {self.folder}"
+        said = f"Its last line is: {lines[-1]}" if lines else f"It left no log in {self.folder}"
         raise TrainlaneError(
-            f"{who} ended{f' as {state}' * bool(state)} without saying why. {said}\n"
-            "The nodes must see the workspace, and the Python environment of this command, at the same paths."
+            f"{who} ended{f' as {state}' * bool(state)} without saying why. {said}",
+            *([f"See {log}"] if lines else []),
+            "The nodes must see the workspace, and the Python environment of this command, at the same paths.",
         )
 
     def stop(self, grace_seconds: int) -> None:

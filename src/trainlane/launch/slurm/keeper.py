@@ -68,6 +68,6 @@ def _requeue(job: BatchJob) -> NoReturn:
             # To the nodes `scancel` looks like pre-emption. "Incomplete" leaves a cancelled job as it is.
             patiently(lambda: commands.call("scontrol", "requeue", "Incomplete", job.id), _REQUEUE_SECONDS)
         except commands.Refused as refusal:
-            raise TrainlaneError(f"The job has saved, but cannot requeue. {refusal}\nRun it again.") from None
+            raise TrainlaneError(f"The job has saved, but cannot requeue. {refusal}", "Run it again.") from None
         time.sleep(_REQUEUE_SECONDS)
     raise SystemExit(1)

@@ -7,8 +7,6 @@ from pydantic import BeforeValidator, field_validator
 
 from trainlane.settings.fields import Document, Names, Section, Size, setting
 
-_CREDENTIAL = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET|PRIVATE)_KEY(_ID)?)$", re.IGNORECASE)
-
 
 def _claim_by_name(value: Any) -> Any:
     return {"persistentVolumeClaim": {"claimName": str(value)}} if isinstance(value, str) else value
@@ -42,7 +40,7 @@ class Cluster(Section):
         None, "Memory for each node. Unset: 4Gi for each process, or 16Gi for each GPU.", ge=1 << 20
     )
     image: str = setting("", "The container image. Unset: that of the pipeline's step.")
-    env: dict[str, str] = setting({}, "Variables for the nodes. Credentials belong in `cluster.secrets`.")
+    env: dict[str, str] = setting({}, "Variables for the nodes. [Secrets](secrets.md) among them are not stored.")
     max_restarts: int = setting(3, "Restarts after a crash, a lost node or a hang.", ge=0)
     start_seconds: int = setting(1800, "The time that nodes have to start, not counting a queue.", ge=1)
     grace_seconds: int = setting(120, "The time that nodes have to save after a stop signal.", ge=1)
@@ -81,15 +79,10 @@ class Cluster(Section):
 
     @field_validator("env")
     @classmethod
-    def _no_credentials(cls, env: dict[str, str]) -> dict[str, str]:
+    def _are_names(cls, env: dict[str, str]) -> dict[str, str]:
         for name in env:
             if not re.fullmatch(r"[A-Za-z_][\w.-]*", name, re.ASCII):
                 raise ValueError(f"'{name}' cannot name a variable")
-            if _CREDENTIAL.search(name):
-                raise ValueError(
-                    f"{name} looks like a credential, and settings are stored in the open. "
-                    "Name a secret in cluster.secrets, or off Kubernetes export the variable"
-                )
         return env
 
     @field_validator("volumes")
