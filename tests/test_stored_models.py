@@ -3,6 +3,7 @@
 import json
 import shutil
 import textwrap
+from unittest import mock
 
 import pytest
 
@@ -12,6 +13,7 @@ from trainlane import client
 from trainlane.client import predicting
 from trainlane.client.cleaning import clean
 from trainlane.errors import InputError
+from trainlane.report import page
 from trainlane.workspace import Workspace
 
 SMALL = ["model.name=mnist-cnn", "train.max_steps=2"]
@@ -173,11 +175,17 @@ def test_a_run_has_not_succeeded_until_its_gate_has_judged(moved, plain):
 
     ran = steps.Stepwise(moved, "plain", *plain).through("evaluate")
     assert (result(ran.run)["status"], status()) == ("unfinished", "waiting")
-    assert "Not yet judged" in ran.run.report.read_text()
+    assert "Not yet judged" in client.report("plain", workspace=moved.root).text
     client.stop("plain", workspace=moved.root)
     assert status() == "unfinished"
     assert ran.finish(1).result.status == status() == "failed" and ran.result.evaluation["accuracy"] >= 0
     assert steps.run(moved, "plain", *plain).result.status == status() == "succeeded"
+
+
+def test_a_run_with_a_gate_builds_its_report_once(moved, plain):
+    with mock.patch.object(page, "of_run", wraps=page.of_run) as of_run:
+        report = steps.run(moved, "plain", *plain).run.report
+    assert of_run.call_count == 1 and "The gate passed" in report.read_text()
 
 
 def test_a_rerun_after_a_rollback_says_which_version_is_current(moved, digits):

@@ -6,6 +6,7 @@ from typing import Any
 
 from trainlane import console
 from trainlane.launch.choose import launcher_for
+from trainlane.launch.kubernetes import here
 from trainlane.launch.restarts import run_job
 from trainlane.report import learning
 from trainlane.stages import results, stored
@@ -47,6 +48,8 @@ def evaluate(ticket: str, data: DatasetPointer, trained: ModelPointer, report: A
         use = DatasetUse(path=str(current.workspace.root / data.path), reused=data.reused, digest=data.digest)
         results.write(
             run,
+            # The gate's step writes the report. Only a pipeline server shows one sooner, as this step's output.
+            with_report=not settings.gate.metric or here.is_step(),
             status="unfinished" if settings.gate.metric else "succeeded",
             dataset=use if data.path else None,
             model=str(run.model),

@@ -16,7 +16,7 @@ from trainlane.workspace.observations import useful_share
 from trainlane.workspace.records import Result
 
 
-def write(run: RunFolder, **fields: Any) -> Result:
+def write(run: RunFolder, *, with_report: bool = True, **fields: Any) -> Result:
     state = run.state()
     trainings = [attempt for attempt in state.attempts if attempt.stage == "train"]
     result = Result(
@@ -30,7 +30,10 @@ def write(run: RunFolder, **fields: Any) -> Result:
         **fields,
     )
     result.save(run.result)
-    write_report(run)
+    if with_report:
+        write_report(run)
+    else:
+        run.report.unlink(missing_ok=True)  # it would tell of an earlier result
     return result
 
 
