@@ -5,13 +5,15 @@ import os
 import signal
 import socket
 import time
+from pathlib import Path
 
 import psutil
 
 from trainlane import host
 from trainlane.errors import InputError
 from trainlane.node.observer import Observer
-from trainlane.node.torchrun import Torchrun, describe_exit, environment
+from trainlane.node.relay import Relay
+from trainlane.node.torchrun import Torchrun, describe_exit, environment, local_ranks
 from trainlane.settings import Settings
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.files import refresh
@@ -19,6 +21,7 @@ from trainlane.workspace.layout import SHARED_HOST
 from trainlane.workspace.records import STOPPED_EARLY, Beat, Cause, Failure, JobSpec, Lease, Outcome
 
 _FROZEN_SECONDS = 20
+_POLL_SECONDS = 0.5  # for the shared volume, which every node polls
 
 
 def _status(process: psutil.Process) -> str:
@@ -47,6 +50,8 @@ class Supervisor:
         self._lease: Lease | None = None
         self._lease_seen = self._last_moving = time.monotonic()
         self._stacks_dumped = False
+        self._requests: set[Path] = set()  # none is ever withdrawn
+        self._next_poll = 0.0
 
     def run(self) -> int:
         os.umask(0o002)  # the next job may run under another UID of the same group
@@ -64,27 +69,32 @@ class Supervisor:
         if observer.refusal and not self._is_doctor:  # a doctor wants to hear from every node
             self._record("fatal", observer.refusal)
             return 1
-        with observer.watching() as variables:
-            torchrun = Torchrun(self._attempt, log, variables)
+        with observer.watching() as variables, contextlib.closing(Relay(local_ranks(variables))) as relay:
+            torchrun = Torchrun(self._attempt, log, variables | relay.environment)
             try:
-                return self._supervise(torchrun, observer)
+                return self._supervise(torchrun, observer, relay)
             finally:
                 torchrun.kill()
 
     def _ask_to_stop(self, reason: str) -> None:
         self._stop_reason = self._stop_reason or reason
 
-    def _supervise(self, torchrun: Torchrun, observer: Observer) -> int:
+    def _supervise(self, torchrun: Torchrun, observer: Observer, relay: Relay) -> int:
         while True:
             code = torchrun.wait(0.1)
             ended = {rank: p for rank, p in torchrun.ranks().items() if _status(p) == psutil.STATUS_ZOMBIE}
             if ended or code is not None:
                 return self._conclude(torchrun, observer, ended)
-            if not self._holds_lease():
-                return 1
-            if self._is_out_of_time():
+            is_newly_stopping = self._stop_reason and self._deadline is None  # a signal does not wait for the poll
+            if is_newly_stopping or time.monotonic() >= self._next_poll:
+                if not self._holds_lease():
+                    return 1
+                self._read_requests()
+                relay.send(self._requests)
+                self._next_poll = time.monotonic() + _POLL_SECONDS
+            if self._deadline is not None and time.monotonic() >= self._deadline:
                 return STOPPED_EARLY
-            self._attend_to_hangs(torchrun)
+            self._attend_to_hangs(torchrun, relay)
 
     def _holds_lease(self) -> bool:
         lease = Lease.peek(self._attempt.run.lease)
@@ -95,25 +105,30 @@ class Supervisor:
             self._ask_to_stop(f"saw no lease for {self._cluster.lease_seconds} s")
         return lease is None or lease.attempt == self._attempt.name
 
-    def _is_out_of_time(self) -> bool:
+    def _read_requests(self) -> None:
         attempt = self._attempt
-        if self._deadline is None and (self._stop_reason or attempt.save_request.exists()):
-            if self._stop_reason and not attempt.save_request.exists():
+        self._requests |= set(filter(Path.exists, {attempt.save_request, attempt.stack_request} - self._requests))
+        if self._deadline is None and (self._stop_reason or attempt.save_request in self._requests):
+            if attempt.save_request not in self._requests:
                 print(f"node {self._node} {self._stop_reason}: stopping", flush=True)
                 self._failure("preempted", self._stop_reason).leave(attempt.save_request)
+                self._requests.add(attempt.save_request)
             beat = Beat.peek(attempt.beat(0))
             has_work_to_save = self._saves and beat is not None and beat.phase != "starting"
             self._deadline = time.monotonic() + (self._cluster.grace_seconds if has_work_to_save else 0)
-        return self._deadline is not None and time.monotonic() >= self._deadline
 
-    def _attend_to_hangs(self, torchrun: Torchrun) -> None:
+    def _attend_to_hangs(self, torchrun: Torchrun, relay: Relay) -> None:
+        if self._stacks_dumped:
+            return
         ranks = torchrun.ranks()
         stopped = [rank for rank, p in (*ranks.items(), (None, torchrun.agent)) if _status(p) == psutil.STATUS_STOPPED]
         if not stopped:
             self._last_moving = time.monotonic()
         elif time.monotonic() - self._last_moving > _FROZEN_SECONDS:  # certain, even in a phase that may be slow
             self._attempt.stack_request.touch()
-        if self._attempt.stack_request.exists() and not self._stacks_dumped:
+            self._requests.add(self._attempt.stack_request)
+            relay.send(self._requests)
+        if self._attempt.stack_request in self._requests:
             self._stacks_dumped = True
             time.sleep(1.5)  # the ranks that can, say where they are
             if stopped:

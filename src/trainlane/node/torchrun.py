@@ -27,7 +27,7 @@ class Torchrun:
         self._log = log
         self._tail: deque[str] = deque(maxlen=300)
         self._ranks: dict[int, psutil.Process] = {}
-        self._expected = int(environment.get("PET_NPROC_PER_NODE", 1))
+        self._expected = local_ranks(environment)
         # Left to itself, torchrun makes a folder for each job and never removes it.
         self._scratch = tempfile.TemporaryDirectory(prefix="trainlane-", ignore_cleanup_errors=True)
         rank = host.python("trainlane.training", attempt.path)
@@ -90,6 +90,10 @@ class Torchrun:
     def last_error(self) -> str:
         errors = [line.strip() for line in self._tail if re.match(r"[\w.]*(Error|Exception)\b|\S+python\S*: ", line)]
         return errors[-1] if errors else ""
+
+
+def local_ranks(environment: dict[str, str]) -> int:
+    return int(environment.get("PET_NPROC_PER_NODE", 1))
 
 
 def without_barrier_trace(lines: Iterable[bytes]) -> Iterator[bytes]:

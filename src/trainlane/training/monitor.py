@@ -3,11 +3,13 @@
 import contextlib
 import faulthandler
 import os
+import select
 import signal
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.records import Beat, JobSpec, Lease
@@ -18,6 +20,18 @@ _STEP_FACTOR = 10
 _SLOW_PHASE = 900  # starting, saving and exporting, whose pace depends on the model and the disk
 _COMPILING = 3600
 
+_RELAY_VARIABLE = "TRAINLANE_RELAY"  # the folder of the pipes that `node.relay` writes
+_RELAY_TIMEOUT = 10
+_POLL_SECONDS = 0.5
+
+
+def _open_relay() -> int | None:
+    """This rank's pipe from its node's supervisor. Under a user's own torchrun there is none."""
+    if folder := os.environ.pop(_RELAY_VARIABLE, ""):
+        with contextlib.suppress(OSError):
+            return os.open(Path(folder, os.environ["LOCAL_RANK"]), os.O_RDONLY | os.O_NONBLOCK)
+    return None
+
 
 class Monitor:
     def __init__(self, attempt: AttemptFolder, rank: int) -> None:
@@ -26,6 +40,8 @@ class Monitor:
         self._paces: deque[float] = deque(maxlen=100)
         self._step_patience: float | None = None
         self._published, self._publishing = -1, threading.Lock()
+        self._relay, self._relayed_at = _open_relay(), time.monotonic()
+        self._stack_requested = False
         self.stop_requested = False
         self.beat = Beat()
         self.on_enter: Callable[[str], None] = lambda phase: None
@@ -58,7 +74,7 @@ class Monitor:
         self._step_patience = self._spec.settings["cluster"]["hang_seconds"] or learnt
 
     def publish(self) -> None:
-        if self._published != self.beat.ticks and (self._rank == 0 or self._attempt.stack_request.exists()):
+        if self._published != self.beat.ticks and (self._rank == 0 or self._stack_requested):
             with self._publishing, contextlib.suppress(OSError):  # a full disk is for the next checkpoint to report
                 ticks = self.beat.ticks
                 self.beat.save(self._attempt.beat(self._rank), durable=False)
@@ -66,9 +82,33 @@ class Monitor:
 
     def _watch(self) -> None:
         while True:
+            if self._relay is None or time.monotonic() - self._relayed_at > _RELAY_TIMEOUT:
+                self._poll_volume()
             self.publish()
-            self.stop_requested |= self._attempt.save_request.exists()
-            lease = Lease.peek(self._attempt.run.lease)
-            if lease and lease.attempt != self._attempt.name:
-                os._exit(1)  # the node would end us too, but it may be the one that died
-            time.sleep(0.5)
+            if self._relay is None:
+                time.sleep(_POLL_SECONDS)
+            else:
+                self._read_relay(self._relay)
+
+    def _read_relay(self, pipe: int) -> None:
+        # Longer than the supervisor's interval, so that its heartbeat sets our pace.
+        select.select([pipe], [], [], 1.5 * _POLL_SECONDS)
+        with contextlib.suppress(BlockingIOError):
+            received = os.read(pipe, 1 << 16)
+            if not received:
+                os._exit(1)  # the supervisor has died, so this job is lost, and nobody else would end us
+            self._relayed_at, names = time.monotonic(), received.decode().split()
+            self._note_requests(lambda request: request.name in names)
+
+    def _poll_volume(self) -> None:
+        """Only where no supervisor does it for us: there is none, or it is frozen."""
+        self._note_requests(Path.exists)
+        lease = Lease.peek(self._attempt.run.lease)
+        if lease and lease.attempt != self._attempt.name:
+            os._exit(1)
+
+    def _note_requests(self, is_made: Callable[[Path], bool]) -> None:
+        if is_made(self._attempt.save_request):
+            self.stop_requested = True
+        if is_made(self._attempt.stack_request):
+            self._stack_requested = True

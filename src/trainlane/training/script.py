@@ -33,6 +33,7 @@ from trainlane.workspace.layout import SHARED_HOST
 from trainlane.workspace.records import JobSpec, Outcome
 
 _FOR_EVER = timedelta(days=20)
+_OUTCOME_KEY = "script/outcome"
 
 
 class ScriptError(Exception):
@@ -145,11 +146,16 @@ class Script:
             finished = not any(self._store.multi_get(keys))
             evaluation = read_metrics(Path(self.variables[script_variables.METRICS])) if finished else {}
             self._leave(Outcome(finished=finished, step=self.monitor.beat.step, evaluation=evaluation))
+        else:  # rank 0 may go on for long, and meanwhile the others must not poll the shared volume
+            with contextlib.suppress(dist.DistError):  # the store may end with rank 0
+                self._store.wait([_OUTCOME_KEY], _FOR_EVER)
         self._await_outcome()
 
     def _leave(self, outcome: Outcome) -> None:
         self.monitor.publish()
         outcome.save(self.attempt.outcome)
+        with contextlib.suppress(dist.DistError):  # the store's end wakes the others too
+            self._store.set(_OUTCOME_KEY, "")
 
     def _await_outcome(self) -> None:
         while self.attempt.outcome not in self.attempt.path.iterdir():  # NFS remembers that a name was missing
