@@ -72,7 +72,7 @@ class Node:
 def start(space, digits, tmp_path):
     started = []
 
-    def start(*overrides):
+    def start(*overrides, **exported):
         given = [f"data.source={digits}", "model.name=mnist-cnn", "train.max_steps=1000000", "train.log_steps=1000000"]
         given += ["train.save_epochs=0", "train.eval_epochs=0", "cluster.accelerator=cpu", "cluster.nodes=1"]
         attempt = ranks.new_attempt(space, "run", load("quickstart", [*given, "cluster.procs_per_node=2", *overrides]))
@@ -87,6 +87,7 @@ def start(space, digits, tmp_path):
             "PET_MASTER_PORT": str(host.free_port()),
             "GLOO_SOCKET_IFNAME": "lo",
             SHARED_HOST: str(attempt.path),
+            **exported,
         }
         command = host.python("trainlane.node", attempt.path)
         started.append(subprocess.Popen(command, env=variables, stdin=subprocess.PIPE))
@@ -161,3 +162,16 @@ def test_a_revoked_lease_ends_the_node_and_the_signal_after_it_is_no_preemption(
     node.process.terminate()
     assert node.process.wait(60) == 1 and wait_for(lambda: all(map(has_ended, both)), 30)
     assert not node.attempt.save_request.exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "exported", "policy"),
+    [
+        ([], {}, "PASSIVE"),
+        ([], {"OMP_WAIT_POLICY": "ACTIVE"}, "ACTIVE"),
+        (["cluster.env.OMP_WAIT_POLICY=ACTIVE"], {}, "ACTIVE"),
+    ],
+)
+def test_idle_threads_of_a_rank_sleep_unless_the_user_says_otherwise(start, overrides, exported, policy):
+    both = start(*overrides, **exported).ranks()
+    assert [rank.environ().get("OMP_WAIT_POLICY") for rank in both] == [policy, policy]

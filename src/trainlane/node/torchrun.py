@@ -115,6 +115,7 @@ def describe_exit(code: int) -> str:
 def environment(cluster: Cluster) -> dict[str, str]:
     defaults = {
         "OMP_NUM_THREADS": "1",  # each rank raises this to its share of the CPU quota
+        "OMP_WAIT_POLICY": "PASSIVE",  # on a busy machine, a thread that spins takes the core of the one it waits for
         # glibc would return each step's activations to the kernel and fault them in again: a fifth of a CPU step.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(8 << 30),
