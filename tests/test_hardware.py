@@ -154,3 +154,35 @@ def test_sampling_takes_under_a_hundredth_of_a_core(tmp_path):
     share = (clock[-1] - clock[1]) / (len(clock) - 2) / Monitor().interval
     print(f"sampling takes {share:.3%} of a core")
     assert share < 0.01
+
+
+def long_table(path, count, damage=()):
+    """Uneven intervals, and a column that is measured only in every third row."""
+    lines = [f"{2 * n + n % 2},{n % 7},{'' if n % 3 else n}" for n in range(1, count + 1)]
+    for number, line in enumerate(damage, 1):
+        lines.insert(number * count // (len(damage) + 1), line)
+    path.write_text("\n".join(["elapsed_seconds,a,b", *lines, ""]))
+    return path
+
+
+def test_days_of_samples_are_read_without_a_python_call_for_each(tmp_path):
+    path, calls = long_table(tmp_path / "a.csv", 50_000), []
+    hwstat.read(path)  # imports
+    sys.setprofile(lambda *_: calls.append(None))
+    try:
+        hwstat.read(path)
+    finally:
+        sys.setprofile(None)
+    assert len(calls) < 5000
+
+
+@pytest.mark.parametrize("count", [30, 300_000])
+def test_totals_means_and_peaks_leave_out_damaged_lines_only(tmp_path, count):
+    damage = ["1,9,9", "9e9,nan,9", "9e9,inf,9", "9e9,x,9", "9e9,9,9,9", ",9,9", "", "\0\0\0"]
+    columns = hwstat.read(long_table(tmp_path / "a.csv", count, damage))
+    seconds = {n: 3 if n % 2 else 1 for n in range(1, count + 1)}
+    for name, values in {"a": {n: n % 7 for n in seconds}, "b": {n: n for n in seconds if n % 3 == 0}}.items():
+        total, column = sum(value * seconds[n] for n, value in values.items()), columns[name]
+        assert (column.total, column.peak) == (total, max(values.values()))
+        assert column.mean == total / sum(map(seconds.get, values))
+        assert column.curve[-1][0] == 2 * count and len(column.curve) <= 240

@@ -9,6 +9,8 @@ from typing import Any, TypeGuard
 
 import yaml
 
+from trainlane import host
+from trainlane.data.parallel import ordered_map
 from trainlane.data.shards.format import MANIFEST, Manifest
 from trainlane.workspace import RunFolder, hwstat
 from trainlane.workspace.observations import Finding, Observations, Probe, Survey, TimeSplit, Transport
@@ -17,6 +19,7 @@ from trainlane.workspace.records import Attempt, JobSpec, Plan, Result
 Points = list[tuple[float, float]]
 
 _NODES_READ = 32  # a node's samples of some weeks take seconds to read
+_READERS = 8  # threads; parsing releases the GIL
 _NO_CURVES = ("step", "epoch", "time")
 
 
@@ -101,8 +104,10 @@ class Facts:
         """By node."""
         if self._main is None:
             return {}
-        tables = ((s.node, hwstat.read(self._main.hwstat(s.label))) for s in self.surveys[:_NODES_READ])
-        return {node: columns for node, columns in tables if columns}
+        surveys = self.surveys[:_NODES_READ]
+        paths = [self._main.hwstat(survey.label) for survey in surveys]
+        tables = ordered_map(hwstat.read, paths, min(host.cpu_count(), _READERS))
+        return {survey.node: columns for survey, columns in zip(surveys, tables, strict=True) if columns}
 
     @functools.cached_property
     def manifest(self) -> Manifest | None:
