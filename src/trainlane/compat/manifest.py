@@ -1,6 +1,5 @@
 """From a hand-written PyTorchJob to a recipe, with a list of what that leaves behind."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,10 @@ from trainlane.compat import manifest_pod, manifest_program
 from trainlane.compat.manifest_fields import Draft, Fields
 from trainlane.errors import InputError
 from trainlane.settings import dump, load
-from trainlane.settings.text import MAX_BYTES, parse_yaml, typed
+from trainlane.settings.text import MAX_BYTES, parse_documents, typed
 
 _OURS_DO_IT = ("cleanPodPolicy", "ttlSecondsAfterFinished", "suspend")
+_SHOWN_PATH = 200  # characters
 _QUEUE = "kueue.x-k8s.io/queue-name"
 
 
@@ -27,16 +27,15 @@ def _documents(path: Path) -> list[Any]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise InputError(f"{path} is larger than 1 MiB. Put the PyTorchJob in a file of its own.")
         text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise InputError(f"{path} is not a file. Name the YAML file of a PyTorchJob.") from None
     except UnicodeError:
         raise InputError(f"{path} is not YAML text. Save it as UTF-8.") from None
     documents: list[Any] = []
-    line = 0
-    for part in re.split(r"(?m)^(?=---(?:\s|$))", text):
-        document = typed(parse_yaml("\n" * line + part, str(path)))  # the blank lines keep an error's number right
-        line += part.count("\n")
+    for document in map(typed, parse_documents(text, str(path))):
         is_list = isinstance(document, dict) and isinstance(document.get("items"), list)
         documents += document["items"] if is_list else [document]
     return [document for document in documents if isinstance(document, dict)]
@@ -61,7 +60,8 @@ def _differences(one: Any, other: Any, path: str = "") -> list[str]:
     ):
         one, other = ({item["name"]: item for item in items} for items in (one, other))
     if isinstance(one, dict) and isinstance(other, dict):
-        return [d for key in one | other for d in _differences(one.get(key), other.get(key), f"{path}.{key}")]
+        pairs = ((one.get(key), other.get(key), f"{path}.{key}"[:_SHOWN_PATH]) for key in one | other)
+        return [difference for pair in pairs for difference in _differences(*pair)]
     return [] if one == other else [path.lstrip(".")]
 
 
@@ -90,7 +90,7 @@ def _run_policy(policy: Fields, draft: Draft) -> None:
 
 
 def convert(path: Path) -> Imported:
-    draft = Draft()
+    draft = Draft(str(path))
     job = _job(path, draft)
     job.skip("apiVersion", "kind", "status")
     metadata, spec = job.section("metadata"), job.section("spec")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainlane.errors import InputError
+from trainlane.settings.text import MAX_BYTES
 
 _KINDS = {dict: "a mapping", list: "a list", int: "a whole number", bool: "true or false"}
 
@@ -17,9 +18,21 @@ def as_text(value: Any) -> str:
 class Draft:
     """The recipe so far, under dotted keys."""
 
+    origin: str
     values: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     claim_mount: tuple[str, str] | None = None  # where the job saw the workspace's claim, and which folder of it
+    repeated: int = 0  # characters
+
+    def repeat(self, text: str, what: str) -> str:
+        """Count a text that the manifest refers to. Like aliases, references can multiply it without limit."""
+        self.repeated += len(text)
+        if self.repeated > MAX_BYTES:
+            raise InputError(
+                f"{self.origin}: with {what[:100]}, references to variables and volumes add over {MAX_BYTES:,} "
+                "characters, which is the limit. Use fewer of them, or shorter values."
+            )
+        return text
 
     def put(self, key: str, value: Any) -> None:
         if value not in (None, "", [], {}):

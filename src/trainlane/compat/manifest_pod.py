@@ -85,6 +85,7 @@ def _volumes(spec: Fields, container: Fields, draft: Draft) -> None:
         if name not in sources:
             raise InputError(f"{spec.origin}: {path} mounts the volume '{name}', which is not among the pod's volumes.")
         unused.pop(name, None)
+        draft.repeat(str(sources[name]), f"the volume {name}")
         options = {"subPath": mount.text("subPath"), "readOnly": mount.take("readOnly", bool, False)}
         source = sources[name] | {key: value for key, value in options.items() if value}
         if path == "/dev/shm" and (size := _memory_volume(source)):

@@ -15,6 +15,9 @@ from trainlane.settings.sections.cluster import Cluster
 _RENDEZVOUS = re.compile(r"MASTER_(ADDR|PORT)|(NODE_|LOCAL_)?RANK|WORLD_SIZE|NNODES|PET_\w+")
 _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
 _WITHOUT_VALUE = ("standalone", "module", "m", "no-python", "run-path", "use-env", "u")
+_REFERENCE = re.compile(r"\$\((\w+)\)")
+_SHELL_REFERENCE = re.compile(r"\$\{(\w+)\}|\$(\w+)")
+_MAX_SCRIPT = 1 << 17  # characters. Linux starts no program with a longer argument
 _OPERATORS = re.compile(r"[;&|<>()\n]+")
 
 
@@ -29,7 +32,7 @@ def _variables(container: Fields, draft: Draft) -> dict[str, str]:
         elif source.values:
             draft.note(f"the variable {name}: its value comes from elsewhere; cluster.pod_patch can say that")
         else:
-            variables[name] = _expanded(entry.text("value"), variables, r"\$\((\w+)\)")
+            variables[name] = _expanded(entry.text("value"), variables, _REFERENCE, draft)
         source.skip(*source.values)
         secret.skip(*secret.values)
     secrets += [entry.section("secretRef").text("name") for entry in container.items("envFrom")]
@@ -37,15 +40,23 @@ def _variables(container: Fields, draft: Draft) -> dict[str, str]:
     return variables
 
 
-def _expanded(text: str, variables: dict[str, str], pattern: str) -> str:
-    return re.sub(pattern, lambda use: variables.get(use[use.lastindex or 0], use[0]), text)
+def _expanded(text: str, variables: dict[str, str], pattern: re.Pattern[str], draft: Draft) -> str:
+    def value(use: re.Match[str]) -> str:
+        return draft.repeat(variables.get(use[use.lastindex or 0], use[0]), use[0])
+
+    return pattern.sub(value, text)
 
 
-def _commands(words: list[str], variables: dict[str, str]) -> list[list[str]]:
+def _commands(words: list[str], variables: dict[str, str], draft: Draft) -> list[list[str]]:
     """A shell's script is cut into its commands. Its `export` lines add to the variables."""
     if not (words and re.fullmatch(r"(.*/)?(ba|z)?sh", words[0]) and len(words) > 2 and "c" in words[-2][1:4]):
         return [words] if words else []
-    script = re.sub(r"(?m)^\s*#.*$", "", words[-1]).replace("\\\n", " ")
+    if len(words[-1]) > _MAX_SCRIPT:
+        raise InputError(
+            f"{draft.origin}: the container's shell script has over {_MAX_SCRIPT:,} characters, which is the limit. "
+            "Put it in a file in the image."
+        )
+    script = re.sub(r"(?m)^[^\S\n]*#.*$", "", words[-1]).replace("\\\n", " ")
     lexer = shlex.shlex(script, posix=True, punctuation_chars=";&|<>\n")
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
     commands: list[list[str]] = [[]]
@@ -56,7 +67,7 @@ def _commands(words: list[str], variables: dict[str, str]) -> list[list[str]]:
                     commands[-1].pop()
                 commands.append([word] if word[0] in "<>" else [])
                 continue
-            word = _expanded(word, variables, r"\$\{(\w+)\}|\$(\w+)")
+            word = _expanded(word, variables, _SHELL_REFERENCE, draft)
             if commands[-1] in ([], ["export"]) and (assigned := re.fullmatch(r"(\w+)=([^$`]*)", word)):
                 variables[assigned[1]] = assigned[2]
             else:
@@ -124,8 +135,8 @@ def _in_the_workspace(key: str, draft: Draft) -> None:
 
 def carry(container: Fields, draft: Draft) -> None:
     variables = _variables(container, draft)
-    words = [_expanded(w, variables, r"\$\((\w+)\)") for name in ("command", "args") for w in container.words(name)]
-    commands = _commands(words, variables)
+    words = [_expanded(w, variables, _REFERENCE, draft) for name in ("command", "args") for w in container.words(name)]
+    commands = _commands(words, variables, draft)
     programs = [_program(command, draft) for command in commands]
     chosen = max((index for index, program in enumerate(programs) if program), default=None)
     program = [] if chosen is None else programs[chosen]
