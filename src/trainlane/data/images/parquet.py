@@ -10,12 +10,10 @@ from typing import Any, BinaryIO
 
 from trainlane import console
 from trainlane.data.images import columns
-from trainlane.data.images.source import File, ImageSource, Part, class_name, in_order, labelled
-from trainlane.data.text import files
+from trainlane.data.images.source import MAX_FILE_BYTES, File, ImageSource, Part, class_name, in_order, labelled
+from trainlane.data.text import columnar, files
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
-
-_BATCH = 32
 
 
 def _features(schema: Any) -> dict[str, Any]:
@@ -62,19 +60,13 @@ class _Reader:
         self.classes: list[str] | None = None  # those that the first file names; empty if it names none
 
     def _rows(self, path: Path) -> Iterator[tuple[Any, Any]]:
-        import pyarrow.parquet
-
-        try:
-            with path.open("rb") as file:
-                table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-                image, label, classes = _layout(path, table.schema_arrow, self._data)
-                if self.classes not in (None, classes):
-                    raise InputError(f"{path} names other classes than the files before it. Keep one dataset there.")
-                self.classes = classes
-                for batch in table.iter_batches(_BATCH, columns=[image, label], use_threads=False):
-                    yield from zip(batch[image].to_pylist(), batch[label].to_pylist(), strict=True)
-        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-            raise InputError(f"{path} cannot be read as Parquet ({error}). Copy or download it again.") from None
+        with columnar.opened(path, "parquet") as table:
+            image, label, classes = _layout(path, table.parquet().schema_arrow, self._data)
+            if self.classes not in (None, classes):
+                raise InputError(f"{path} names other classes than the files before it. Keep one dataset there.")
+            self.classes = classes
+            for row in table.rows(MAX_FILE_BYTES, "bytes", (image, label)):
+                yield row[image], row[label]
 
     def _name(self, label: Any, where: str) -> str | None:
         if label in (None, -1, ""):  # the hub's marks for a label that is withheld

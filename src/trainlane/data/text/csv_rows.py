@@ -2,10 +2,11 @@
 
 import csv
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from trainlane.data.text.streams import MAX_ROW, Row, lines
+from trainlane.data.text.streams import MAX_ROW, Row, lines, too_long
 from trainlane.errors import InputError
 
 IsHeader = Callable[[Sequence[str]], bool]
@@ -19,12 +20,12 @@ def _find_header(path: Path, is_header: IsHeader) -> tuple[int, str, bool]:
 
     The header is known by its field names. Counting delimiters would be misled by the commas of prose.
     """
-    start = list(itertools.islice(lines(path), _TITLE_LINES))
+    start = [line[:65536] for line in itertools.islice(lines(path), _TITLE_LINES)]
     delimiters = "\t" + _DELIMITERS if ".tsv" in path.name.lower() else _DELIMITERS
     found = []
     for number, line in enumerate(start):
         for delimiter in delimiters:
-            cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if is_header(cells):
                 found.append((len(cells) == 1, number, delimiter))
     if found:  # a title may be a field's name by chance, so a header of several cells comes first
@@ -38,12 +39,21 @@ def _find_header(path: Path, is_header: IsHeader) -> tuple[int, str, bool]:
 def read(path: Path, is_header: IsHeader) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW)
     skipped, delimiter, spaced = _find_header(path, is_header)
-    body = itertools.islice(lines(path), skipped, None)
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    where, size = "", 0
+
+    def body() -> Iterator[str]:
+        nonlocal size
+        for line in itertools.islice(lines(path), skipped, None):
+            size += len(line)
+            if size > MAX_ROW:  # quoted cells let a row run over any number of lines
+                raise too_long(where)
+            yield line
+
+    reader = csv.reader(body(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     needed = 0
     while True:
-        where = f"{path}, line {skipped + reader.line_num + 1}"
+        where, size = f"{path}, line {skipped + reader.line_num + 1}", 0
         try:
             cells = next(reader, None)
         except csv.Error as error:
@@ -59,7 +69,7 @@ def read(path: Path, is_header: IsHeader) -> Iterator[Row]:
             names = [name for name in header if name.strip()]
             needed = header.index(names[-1]) + 1
             if len(set(names)) < len(names):
-                raise InputError(f"{where} names the column '{max(names, key=names.count)}' twice. Rename one.")
+                raise InputError(f"{where} names the column '{Counter(names).most_common(1)[0][0]}' twice. Rename one.")
         elif len(cells) < needed or "".join(cells[needed:]).strip():
             raise InputError(
                 f"{where} has {len(cells)} cells, but the header has {needed} ({', '.join(header[:needed])}). "

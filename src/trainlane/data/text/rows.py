@@ -1,19 +1,13 @@
 """One stream of rows from a file of any format."""
 
-import contextlib
 import itertools
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
-from trainlane.data.text import csv_rows, json_rows
-from trainlane.data.text.streams import Row, first_bytes, lines, open_bytes
-from trainlane.errors import InputError
+from trainlane.data.text import columnar, csv_rows, json_rows
+from trainlane.data.text.streams import MAX_ROW, Row, lines
 
-_BATCH = 256
 _PASSAGE = 1 << 16  # characters
 
 
@@ -39,34 +33,10 @@ def _passages(path: Path) -> Iterator[Row]:
         yield Row(f"{path}, line {first}", {"text": text.rstrip()})
 
 
-def _columnar(path: Path, format_name: str) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    start = first_bytes(path)
-    with contextlib.ExitStack() as stack:
-        file: IO[bytes] = stack.enter_context(path.open("rb"))
-        if file.read(len(start)) != start:  # compressed, and these formats need to seek
-            file = stack.enter_context(tempfile.TemporaryFile())
-            with open_bytes(path) as stream:
-                shutil.copyfileobj(stream, file)
-        file.seek(0)
-        try:
-            if format_name == "parquet":
-                table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-                batches = table.iter_batches(_BATCH, use_threads=False)
-            elif start.startswith(b"ARROW1"):
-                reader = pyarrow.ipc.open_file(file)
-                batches = map(reader.get_batch, range(reader.num_record_batches))
-            else:
-                batches = pyarrow.ipc.open_stream(file)
-            parts = (batch.slice(first, _BATCH) for batch in batches for first in range(0, len(batch), _BATCH))
-            for number, fields in enumerate((row for part in parts for row in part.to_pylist()), 1):
-                yield Row(f"{path}, row {number}", fields)
-        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-            raise InputError(
-                f"{path} cannot be read as {format_name.title()} ({error}). Copy or download it again."
-            ) from None
+def _table_rows(path: Path, format_name: str) -> Iterator[Row]:
+    with columnar.opened(path, format_name) as table:
+        for number, fields in enumerate(table.rows(MAX_ROW, "characters"), 1):
+            yield Row(f"{path}, row {number}", fields)
 
 
 def read(path: Path, format_name: str, is_header: csv_rows.IsHeader) -> Iterator[Row]:
@@ -74,4 +44,4 @@ def read(path: Path, format_name: str, is_header: csv_rows.IsHeader) -> Iterator
         return json_rows.read(path)
     if format_name == "csv":
         return csv_rows.read(path, is_header)
-    return _passages(path) if format_name == "text" else _columnar(path, format_name)
+    return _passages(path) if format_name == "text" else _table_rows(path, format_name)
