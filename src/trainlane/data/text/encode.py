@@ -1,40 +1,37 @@
 """From examples to token ids and labels."""
 
+import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from trainlane.data.text.chat import Span, Turns, render
+from trainlane.data.text.chat import Turns
 from trainlane.data.text.sample import IGNORED, Document, ShapeName, TextDetails
-from trainlane.data.text.shapes import Example
+from trainlane.data.text.shapes import Example, Span
+from trainlane.data.text.template import render_prompt
 from trainlane.data.text.tokenizer import Tokenizer
+from trainlane.data.text.windows import Ids, Text, token_ids, token_spans
 from trainlane.errors import InputError
-
-
-def _ids(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
-    if not texts:
-        return []
-    ids: list[list[int]] = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)[
-        "input_ids"
-    ]
-    return ids
 
 
 def _start_ids(tokenizer: Tokenizer) -> list[int]:
     """What the tokenizer itself puts before a text."""
     whole: list[int] = tokenizer.encode("a")
-    return whole[: whole.index(_ids(tokenizer, ["a"])[0][0])]
+    return whole[: whole.index(tokenizer.encode("a", add_special_tokens=False)[0])]
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str, details: TextDetails) -> list[int]:
     """The ids that a training row had before its response. Plain text is simply continued."""
     if details.chat:
-        return _ids(tokenizer, [render(tokenizer, [{"role": "user", "content": prompt}], prompt=True)])[0]
-    return _start_ids(tokenizer) + _ids(tokenizer, [prompt + "\n" * (details.shape == "prompt-response")])[0]
+        start, text = [], render_prompt(tokenizer, prompt)
+    else:
+        start, text = _start_ids(tokenizer), f"{prompt}\n" if details.shape == "prompt-response" else prompt
+    ids: list[int] = token_ids(tokenizer, [Text("The prompt", text)])[0].tolist()
+    return start + ids
 
 
-def _document(ids: Sequence[int], spans: Sequence[Sequence[int]]) -> Document:
+def _document(ids: Ids | Sequence[int], spans: Sequence[Sequence[int]]) -> Document:
     document = np.full((2, len(ids)), IGNORED, np.int32)
     document[0] = ids
     for start, end in spans:
@@ -52,16 +49,20 @@ class Encoder:
         if self._end is None and not self.chat and shape != "tokens":
             raise InputError("The model's tokenizer has no end token. Set eos_token in its tokenizer_config.json.")
 
+    def rendered(self, batches: Iterable[list[Example]]) -> Iterator[Example]:
+        """The examples, with any messages written out as the text that is tokenised."""
+        if self._turns:
+            return self._turns.rendered(batches)
+        return map(self._plain, itertools.chain.from_iterable(batches))
+
     def __call__(self, examples: Sequence[Example]) -> list[Document]:
-        """One document of any length for each example. The tokenizer works on the batch in parallel."""
+        """One document of any length for each rendered example. The tokenizer works on the batch in parallel."""
         if self._shape == "tokens":
             return [self._checked(example) for example in examples]
         if self._shape == "text":
-            texts = _ids(self._tokenizer, [example.text for example in examples])
-            return [self._framed(_document(ids, [(0, len(ids))])) for ids in texts]
-        if self._turns:
-            return self._marked([self._turns.find(example) for example in examples])
-        return [self._framed(document) for document in self._marked([self._plain(example) for example in examples])]
+            texts = token_ids(self._tokenizer, [Text(example.where, example.text) for example in examples])
+            return [self._framed(ids, [(0, len(ids))]) for ids in texts]
+        return list(itertools.starmap(_document if self._turns else self._framed, self._marked(examples)))
 
     def _checked(self, example: Example) -> Document:
         if example.tokens is None:
@@ -75,50 +76,45 @@ class Encoder:
             )
         return example.tokens
 
-    def _framed(self, document: Document) -> Document:
-        if not document.size:
-            return document
-        ended = document[0, -1] == self._end  # people often append the end token themselves
-        started = document[0, : len(self._start)].tolist() == self._start and self._shape == "text"
-        start, end = _document([] if started else self._start, []), _document([] if ended else [self._end], [(0, 1)])
-        return np.hstack([start, document, end])
+    def _framed(self, ids: Ids, spans: list[Span]) -> Document:
+        if not len(ids):
+            return _document([], [])
+        ended = ids[-1] == self._end  # people often append the end token themselves
+        started = ids[: len(self._start)].tolist() == self._start and self._shape == "text"
+        start, end = [] if started else self._start, [] if ended else [self._end]
+        ids = np.concatenate([np.array(start, np.int32), ids, np.array(end, np.int32)])
+        moved = [(first + len(start), last + len(start)) for first, last in spans]
+        return _document(ids, [*moved, (len(ids) - len(end), len(ids))])
 
     @staticmethod
-    def _plain(example: Example) -> tuple[str, list[Span]]:
+    def _plain(example: Example) -> Example:
         if not example.messages:
-            return "", []
+            return example
         if [message["role"] for message in example.messages if message["role"] != "system"] != ["user", "assistant"]:
             raise InputError(f"{example.where} is a conversation, which needs a template. Set data.chat_template.")
         *before, response = (message["content"] for message in example.messages)
         prompt = "\n\n".join(before) + "\n"
-        return prompt + response, [(len(prompt), len(prompt + response))]
+        return dataclasses.replace(example, text=prompt + response, spans=[(len(prompt), len(prompt) + len(response))])
 
-    def _marked(self, marked: Sequence[tuple[str, list[Span]]]) -> list[Document]:
-        """Tokenise texts, and label the tokens of their spans."""
+    def _marked(self, examples: Sequence[Example]) -> list[tuple[Ids, list[Span]]]:
+        """Each text's ids, and its spans counted in tokens."""
         if not self._tokenizer.is_fast:  # it gives no offsets
-            return [self._piecewise(text, spans) for text, spans in marked]
-        texts = [text[: spans[-1][1]] if spans else "" for text, spans in marked]
-        whole = self._tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        prompts = _ids(self._tokenizer, [text[: spans[0][0]] if spans else "" for text, spans in marked])
-        documents = []
-        for (text, spans), ids, offsets, prompt in zip(
-            marked, whole["input_ids"], whole["offset_mapping"], prompts, strict=True
+            return [self._piecewise(example) for example in examples]
+        texts = [Text(e.where, e.text[: e.spans[-1][1]] if e.spans else "", e.spans) for e in examples]
+        prompts = [Text(e.where, e.text[: e.spans[0][0]] if e.spans else "") for e in examples]
+        marked = []
+        for example, (ids, spans), prompt in zip(
+            examples, token_spans(self._tokenizer, texts), token_ids(self._tokenizer, prompts), strict=True
         ):
             # A token that straddles the prompt's end could never follow that prompt in generation.
-            if not spans or ids[: len(prompt)] != prompt:
-                documents.append(self._piecewise(text, spans))
-                continue
-            ends = np.fromiter((end for _, end in offsets), np.int64, len(ids))
-            places = np.searchsorted(ends, spans, side="right")
-            places[0, 0] = len(prompt)
-            for place, (_, end) in zip(places, spans, strict=True):
-                # An end token may swallow the space after it, and so reach beyond its span.
-                place[1] += place[1] < len(ids) and offsets[place[1]][0] < end
-            documents.append(_document(ids, places.tolist()))
-        return documents
+            if spans and np.array_equal(ids[: len(prompt)], prompt):
+                marked.append((ids, [(len(prompt), spans[0][1]), *spans[1:]]))
+            else:
+                marked.append(self._piecewise(example))
+        return marked
 
-    def _piecewise(self, text: str, spans: list[Span]) -> Document:
-        cuts = itertools.pairwise([0, *itertools.chain(*spans)])
-        pieces = _ids(self._tokenizer, [text[start:end] for start, end in cuts])
+    def _piecewise(self, example: Example) -> tuple[Ids, list[Span]]:
+        cuts = itertools.pairwise([0, *itertools.chain(*example.spans)])
+        pieces = token_ids(self._tokenizer, [Text(example.where, example.text[start:end]) for start, end in cuts])
         ends = list(itertools.accumulate(map(len, pieces)))
-        return _document(list(itertools.chain(*pieces)), list(zip(ends[::2], ends[1::2], strict=True)))
+        return np.concatenate([np.empty(0, np.int32), *pieces]), list(zip(ends[::2], ends[1::2], strict=True))

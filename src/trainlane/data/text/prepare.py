@@ -21,6 +21,7 @@ from trainlane.settings import Settings
 from trainlane.workspace.files import key_of
 
 _BATCH_CHARACTERS = 1 << 17  # for each core
+_BATCH_CORES = 16  # the tokenizer takes some 200 bytes for each character
 _CHUNK_TOKENS = 1 << 18
 _NAMED_DROPS = 3
 _REVISION = 1  # raise it when the same input starts to give other shards
@@ -40,11 +41,10 @@ def dataset_key(source: Source, settings: Settings, model: Path) -> str:
 def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
     """Where they end has no bearing on the shards."""
     batch: list[Example] = []
-    size, limit = 0, _BATCH_CHARACTERS * host.cpu_count()
+    size, limit = 0, _BATCH_CHARACTERS * min(host.cpu_count(), _BATCH_CORES)
     for example in examples:
         batch.append(example)
-        size += 100 + len(example.text) + sum(len(message["content"]) for message in example.messages)
-        size += 0 if example.tokens is None else example.tokens.size
+        size += 100 + example.size()
         if size >= limit:
             yield batch
             batch, size = [], 0
@@ -64,7 +64,8 @@ class _Documents:
         self.first: dict[str, Document] = {}
 
     def of(self, split: str) -> Iterator[Document]:
-        batches = _batches(self._corpus.examples(split))
+        # Batched again, since a template may add much to each row.
+        batches = _batches(self._encoder.rendered(_batches(self._corpus.examples(split))))
         # The tokenizer has threads of its own. One of ours lets the next batch be read meanwhile.
         for batch, documents in ordered_map(lambda batch: (batch, self._encoder(batch)), batches, 1):
             for example, document in zip(batch, documents, strict=True):
@@ -78,30 +79,29 @@ class _Documents:
                 f"({self._length} tokens). Check the fields ({', '.join(self._corpus.shape.fields)}), or raise it."
             )
 
-    def _fit(self, example: Example, document: Document, split: str) -> list[Document]:
+    def _fit(self, example: Example, document: Document, split: str) -> Iterator[Document]:
         counts, size = self.counts[split], document.shape[1]
         whole = bool(example.messages) or example.labelled  # its second part would lack the prompt
         # Parts of running text overlap by a token, as a part's first is no target.
         starts = [0] if whole else range(0, size - 1, self._length - 1)
-        parts = []
+        targets_before = counts.targets
         for start in starts:
             part = document[:, start : start + self._length].copy()
             part[1, :1] = IGNORED
             if targets := sample.targets(part):
-                parts.append(part)
                 counts.tokens += part.shape[1]
                 counts.targets += targets
-        if not parts:
+                self.first.setdefault(split, part)
+                yield part
+        if counts.targets == targets_before:
             counts.dropped += 1
             if counts.dropped <= _NAMED_DROPS:
                 console.note(f"dropping {example.where}, which has nothing to learn from")
-            return []
+            return
         counts.rows += 1
         counts.cut += whole and size > self._length
-        self.first.setdefault(split, parts[0])
         if example.tokens is None:
             self.stop_ids.add(int(document[0, -1]))
-        return parts
 
 
 def _records(samples: Iterable[list[Document]], length: int) -> Iterator[Packed]:

@@ -15,6 +15,9 @@ from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 
 Message = dict[str, Any]
+Span = tuple[int, int]
+
+MAX_DEPTH = 128  # within a message or a tool; pickling and templates recurse
 
 _PAIRS = [
     ("instruction", "output"),
@@ -41,6 +44,25 @@ class Example:
     tools: list[Any] | None = None
     tokens: Document | None = None
     labelled: bool = False  # whether the tokens came with labels
+    spans: list[Span] = field(default_factory=list)  # what is trained on, once the messages are rendered as `text`
+
+    def size(self) -> int:
+        """Roughly in characters, with those of tools and tool calls."""
+        size = len(self.text) + (0 if self.tokens is None else self.tokens.size)
+        values: list[Any] = [*self.messages, *(self.tools or ())]
+        for _ in range(MAX_DEPTH):
+            if not values:
+                return size
+            size += sum(len(value) if isinstance(value, str) else 8 for value in values)
+            groups = (
+                value.values() if isinstance(value, dict) else value
+                for value in values
+                if isinstance(value, dict | list)
+            )
+            values = [item for group in groups for item in group]
+        raise InputError(
+            f"{self.where} nests lists and objects deeper than the limit of {MAX_DEPTH}. Flatten that row."
+        )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,0 +1,68 @@
+"""Runs a chat template within limits. A template is a program, and may come from anyone."""
+
+import contextlib
+import datetime
+from collections.abc import Iterator
+from typing import Any
+
+from trainlane.data.text.shapes import Message
+from trainlane.data.text.tokenizer import Tokenizer
+from trainlane.data.text.worker import Worker, cpu_limit
+from trainlane.errors import InputError
+
+MAX_MEMORY = 512 << 20
+MAX_SECONDS = 2  # for one rendering, and one more for each thousand messages
+MAX_ADDED = 1 << 20  # characters, beyond `_GROWTH` times the conversation's own
+_GROWTH = 8  # markers and indented JSON
+
+# Some templates print today's date, which would give other shards each day. This is Llama 3's own default.
+_TODAY = datetime.date(2024, 7, 26)
+_FIX = "Fix the template, or set data.chat_template to another."
+
+
+def render(tokenizer: Tokenizer, where: str, messages: list[Message], tools: list[Any] | None, *, prompt: bool) -> str:
+    """Call it in a `Worker` only, since running out of time ends the process."""
+    try:
+        with cpu_limit(MAX_SECONDS + len(messages) / 1000):
+            text: str = tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=prompt, tokenize=False, strftime_now=_TODAY.strftime
+            )
+    except MemoryError:
+        raise
+    except Exception as error:  # a template can raise anything
+        raise InputError(
+            f"{where}: the chat template fails ({error!s:.500}). Mend the row, or data.chat_template."
+        ) from None
+    if len(text) > MAX_ADDED and len(text) > MAX_ADDED + _GROWTH * len(str([messages, tools])):
+        raise InputError(
+            f"{where}: the chat template writes {len(text):,} characters. The limit is {MAX_ADDED:,} more than "
+            f"{_GROWTH} times the conversation's own. {_FIX}"
+        )
+    return text
+
+
+@contextlib.contextmanager
+def limits_explained(where: str) -> Iterator[None]:
+    """Around the wait for a worker that renders."""
+    try:
+        yield
+    except TimeoutError:
+        raise InputError(
+            f"{where}: the chat template does not finish within its limit of {MAX_SECONDS} seconds, and one more for "
+            f"each 1,000 messages. Look for a loop in it. {_FIX}"
+        ) from None
+    except MemoryError:
+        raise InputError(
+            f"{where}: the chat template needs more than its limit of {MAX_MEMORY >> 20} MiB of memory. {_FIX}"
+        ) from None
+
+
+def render_prompt(tokenizer: Tokenizer, prompt: str) -> str:
+    """A user's message, up to where the assistant's answer starts."""
+    where = "The prompt"
+
+    def as_user(content: str) -> str:
+        return render(tokenizer, where, [{"role": "user", "content": content}], None, prompt=True)
+
+    with Worker(as_user, MAX_MEMORY) as worker, limits_explained(where):
+        return next(worker.map([prompt]))
