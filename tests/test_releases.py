@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tarfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +49,9 @@ class Release:
 @pytest.fixture(params=sorted(path.name for path in (ROOT / "tests/fixtures").glob("release-*.tar.xz")))
 def release(request, tmp_path, monkeypatch):
     with tarfile.open(ROOT / "tests/fixtures" / request.param) as archive:
+        age = time.time() - max(member.mtime for member in archive)
+        for member in archive:  # as if just made, since a run's status depends on its age
+            member.mtime += age
         archive.extractall(tmp_path, filter="data")
     commands = fake_commands(
         tmp_path / "bin",

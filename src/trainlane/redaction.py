@@ -2,8 +2,10 @@
 
 import functools
 import hashlib
+import json
 import os
 import re
+from typing import Any
 from urllib.parse import unquote
 
 from trainlane.escaping import printable
@@ -49,6 +51,7 @@ _HARMLESS_VALUE = re.compile(
     r"|(?i:true|false|yes|no|on|off|none)|\d{1,3}|\$([{(].*|[A-Z_\d]+)|`.*|<.*>|(~|\.{0,2})/[\w./-]*"
 )
 _ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]{1,64})=[\"']?([^\s\"';&,]+)")
+_OPTION = re.compile(r"(?<!\S)(--[\w-]{1,64}) +[\"']?(?!-)([^\s\"';&]{8,})")  # a shorter word may be prose
 _TOKEN = re.compile(
     r"\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*|sha256~[\w-]{40,})"
     r"|(?<=Bearer )[\w.~+/-]{12,}=*|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
@@ -103,21 +106,42 @@ def is_secret_name(name: str, value: str) -> bool:
 def _without_patterns(text: str) -> str:
     text = _URL.sub(lambda url: _split(url[0])[0], text)
     text = _ASSIGNMENT.sub(lambda pair: f"{pair[1]}={MASK}" if is_secret_name(pair[1], pair[2]) else pair[0], text)
+    text = _OPTION.sub(lambda pair: f"{pair[1]} {MASK}" if is_secret_name(pair[1], pair[2]) else pair[0], text)
     return _TOKEN.sub(MASK, text)
 
 
-def holds_secret(text: str) -> bool:
-    return _without_patterns(text) != text
-
-
 def is_secret_variable(name: str, value: str) -> bool:
-    return is_secret_name(name, value) or holds_secret(value) or bool(_PROXY.fullmatch(value))
+    return is_secret_name(name, value) or masked(value) != value or bool(_PROXY.fullmatch(value))
+
+
+def masked(value: Any, key: str = "") -> Any:
+    """A setting's value, or a mapping of them, without what looks like a secret."""
+    if isinstance(value, str):
+        return _without_patterns(redact_url(value))
+    if isinstance(value, list):
+        options = [item if str(item).startswith("--") and "=" not in item else "" for item in value]
+        return [
+            MASK if not str(item).startswith("-") and is_secret_name(option, str(item)) else masked(item)
+            for option, item in zip(["", *options], value, strict=False)
+        ]
+    if not isinstance(value, dict):
+        return value
+    if key.rpartition(".")[2] == "env":
+        return {name: MASK if is_secret_variable(str(name), str(text)) else text for name, text in value.items()}
+    if value.keys() == {"name", "value"} and is_secret_variable(str(value["name"]), str(value["value"])):  # of a pod
+        return value | {"value": MASK}
+    return {name: masked(item, str(name)) for name, item in value.items()}
+
+
+def secret_env() -> dict[str, str]:
+    variables: dict[str, str] = json.loads(os.environ.get(SECRET_ENV) or "{}")
+    return variables
 
 
 @functools.lru_cache(maxsize=4)
 def _secret_values(environment: tuple[tuple[str, str], ...]) -> list[str]:
     values = set()
-    for name, value in environment:
+    for name, value in (*environment, *secret_env().items()):
         if is_secret_name(name, value) and not name.upper().endswith("_ID"):  # an access key's id is often a plain word
             values.add(value)
         elif _PROXY.fullmatch(value):
@@ -127,10 +151,10 @@ def _secret_values(environment: tuple[tuple[str, str], ...]) -> list[str]:
     return sorted((value for value in values if len(value) >= _SHORTEST_MASKED), key=len, reverse=True)
 
 
-def redact(text: str, variables: dict[str, str] | None = None) -> str:
-    """The text without what looks like a secret, and without the secrets in these or our own environment variables."""
+def redact(text: str) -> str:
+    """The text without what looks like a secret, and without the secrets in our environment variables."""
     text = _without_patterns(text)
-    for value in _secret_values(tuple((os.environ if variables is None else variables).items())):
+    for value in _secret_values(tuple(os.environ.items())):
         text = text.replace(value, MASK)
     return text
 

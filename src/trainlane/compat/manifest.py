@@ -9,6 +9,7 @@ import yaml
 from trainlane.compat import manifest_pod, manifest_program
 from trainlane.compat.manifest_fields import Draft, Fields
 from trainlane.errors import InputError
+from trainlane.redaction import masked, safe_line
 from trainlane.settings import dump, load
 from trainlane.settings.text import MAX_BYTES, parse_documents, typed
 
@@ -111,8 +112,12 @@ def convert(path: Path) -> Imported:
     try:
         settings = load("{}", form=draft.values)
     except InputError as error:
-        raise InputError(f"{path} asks for what no recipe can say:\n{error}") from None
-    notes = [" ".join(note.split()) for note in draft.notes]
+        raise InputError(f"{path} asks for what no recipe can say:", *error.args) from None
+    safe = {key: masked(value, key) for key, value in draft.values.items()}
+    if secret := [key for key in safe if safe[key] != draft.values[key]]:
+        draft.note(f"{', '.join(secret)}: a credential was left out; put it in a secret")
+        settings = load("{}", form=safe)
+    notes = [safe_line(" ".join(note.split())) for note in draft.notes]
     head = [f"Imported from {' '.join(path.name.split())}.", *["To check, or not carried over:"] * bool(notes)]
     comments = "".join(f"# {line}\n" for line in (*head, *(f"- {note}" for note in notes)))
     return Imported(yaml.reader.Reader.NON_PRINTABLE.sub("?", comments) + dump(settings, brief=True), notes)

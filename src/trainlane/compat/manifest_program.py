@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from trainlane.compat import flags, translate
 from trainlane.compat.manifest_fields import Draft, Fields
 from trainlane.errors import InputError
+from trainlane.redaction import is_secret_variable, masked
 from trainlane.settings.sections.cluster import Cluster
 
 _RENDEZVOUS = re.compile(r"MASTER_(ADDR|PORT)|(NODE_|LOCAL_)?RANK|WORLD_SIZE|NNODES|PET_\w+")
@@ -141,7 +142,7 @@ def carry(container: Fields, draft: Draft) -> None:
     chosen = max((index for index, program in enumerate(programs) if program), default=None)
     program = [] if chosen is None else programs[chosen]
     for command in (command for index, command in enumerate(commands) if index != chosen):
-        draft.note(f"the command `{' '.join(command)[:100]}`: the nodes run only the training program")
+        draft.note(f"the command `{' '.join(masked(command))[:100]}`: the nodes run only the training program")
     if (processes := variables.get("NPROC_PER_NODE", variables.get("PET_NPROC_PER_NODE", ""))).isdigit():
         draft.values.setdefault("cluster.procs_per_node", processes)
     if made := _translation(program, variables, draft):
@@ -166,6 +167,9 @@ def carry(container: Fields, draft: Draft) -> None:
 
 def _is_passed_on(name: str, value: str, draft: Draft) -> bool:
     if _RENDEZVOUS.fullmatch(name):  # the operator sets these
+        return False
+    if is_secret_variable(name, value):
+        draft.note(f"{name} looks like a credential, and was left out. Name a secret that holds it in cluster.secrets")
         return False
     try:
         Cluster(env={name: value})

@@ -12,6 +12,7 @@ from trainlane.workspace import AttemptFolder
 
 
 def main() -> int:
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as our own nodes do
     given = flags.parse(sys.argv[1:])
     translation = translate.images(given)
     if "LOCAL_WORLD_SIZE" not in os.environ:

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from trainlane import console, host
+from trainlane.redaction import redact, secret_env
 from trainlane.settings.sections.cluster import Cluster
 from trainlane.workspace import AttemptFolder
 
@@ -50,7 +51,9 @@ class Torchrun:
         for raw in without_barrier_trace(self._process.stdout):
             line = raw.decode(errors="replace")
             self._tail.append(line)
-            console.write(line)
+            if not console.parse(line):  # our own lines are redacted already
+                raw = redact(raw.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+            console.write(raw.decode(errors="replace"))
             # Closing the file each time makes a network file system show the line to the follower.
             with contextlib.suppress(OSError), self._log.open("ab") as file:
                 file.write(raw)
@@ -123,4 +126,4 @@ def environment(cluster: Cluster) -> dict[str, str]:
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(cluster.grace_seconds),  # where SIGTERM reaches torchrun too
         "PET_RDZV_CONF": f"timeout={cluster.start_seconds}",  # another node may still be pulling its image
     }
-    return defaults | dict(os.environ) | cluster.env
+    return defaults | dict(os.environ) | cluster.env | secret_env()

@@ -12,6 +12,7 @@ import yaml
 from trainlane import host
 from trainlane.data.parallel import ordered_map
 from trainlane.data.shards.format import MANIFEST, Manifest
+from trainlane.redaction import masked
 from trainlane.workspace import RunFolder, hwstat
 from trainlane.workspace.observations import Finding, Observations, Probe, Survey, TimeSplit, Transport
 from trainlane.workspace.records import Attempt, JobSpec, Plan, Result
@@ -44,7 +45,7 @@ class Facts:
         self.scores = {name: value for name, value in self.evaluation.items() if is_number(value)}
         self.attempts = run.state().attempts
         self.trainings = [attempt for attempt in self.attempts if attempt.stage == "train"]
-        self.settings = dict(flattened(self._settings()))
+        self.settings = dict(flattened(masked(self._settings())))  # version 0.1 stored some secrets
         self.curves = self._curves()
         self.steps = int(max([self.result.steps if self.result else 0, *(c[-1][0] for c in self.curves.values())]))
 

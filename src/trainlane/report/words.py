@@ -4,7 +4,6 @@ import re
 import time
 from dataclasses import dataclass
 
-from trainlane.redaction import MASK, is_secret_variable, redact
 from trainlane.workspace.observations import Level
 
 _UNPRINTABLE = re.compile(r"\x1b\[[\d;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -65,15 +64,9 @@ def moment(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds))
 
 
-def _is_secret(key: object, text: str) -> bool:
-    return str(key).isupper() and is_secret_variable(str(key), text)
-
-
 def setting_text(value: object) -> str:
-    """Version 0.1 stored some secrets, so its runs' settings are not shown as they are."""
     if isinstance(value, dict):
-        texts = {key: setting_text(item) for key, item in value.items()}
-        return ", ".join(f"{key}: {MASK if _is_secret(key, text) else text}" for key, text in texts.items())
+        return ", ".join(f"{key}: {setting_text(item)}" for key, item in value.items())
     if isinstance(value, list):
         return ", ".join(map(setting_text, value))
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else redact(str(value))
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

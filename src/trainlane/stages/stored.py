@@ -58,10 +58,11 @@ def changed(source: Source) -> InputError:
 
 
 def _check_source(source: Source, address: str, files: list[str], workspace: Workspace) -> None:
-    download = Download.holding(workspace, source.path)
-    if download is None or workspace.root / address == source.path:
+    if not source.path.is_relative_to(workspace.downloads) or workspace.root / address == source.path:
         if content_digest(source.path, workspace) != source.digest:
             raise changed(source)
+    elif (download := Download.holding(workspace, source.path)) is None:
+        return  # version 0.1 fetched it for a job that was still queued
     elif problem := download.damage():
         raise InputError(f"The download is damaged: {problem}. Run again to have it fetched afresh.")
     elif listing := download.listing():

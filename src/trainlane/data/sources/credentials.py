@@ -7,7 +7,6 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from trainlane import redaction
 from trainlane.errors import InputError
@@ -47,26 +46,9 @@ def restore(address: str) -> str:
     return found[0] if found else address
 
 
-def _is_secret(value: Any) -> bool:
-    if isinstance(value, str):
-        return redaction.holds_secret(value) or redact(value) != value
-    if isinstance(value, dict):  # a pod's variables are names and values
-        is_variable = "name" in value and "value" in value
-        return (is_variable and redaction.is_secret_variable(str(value["name"]), str(value["value"]))) or any(
-            map(_is_secret, value.values())
-        )
-    if isinstance(value, list):
-        options = zip(map(str, value), map(str, value[1:]), strict=False)
-        return any(map(_is_secret, value)) or any(
-            name.startswith("--") and not given.startswith("-") and redaction.is_secret_name(name, given)
-            for name, given in options
-        )
-    return False
-
-
 def _refuse_the_rest(settings: Settings) -> None:
     for entry in settings.entries():
-        if entry.key != "data.chat_template" and _is_secret(entry.value):
+        if entry.key != "data.chat_template" and redaction.masked(entry.value) != entry.value:
             advice = _ADVICE.get(str(entry.value)[:5], "Have it read from an environment variable instead")
             raise InputError(
                 f"{entry.key} holds what looks like a credential, and settings are stored in the open. {advice}. "
