@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from trainlane import console
-from trainlane.data.text.streams import first_bytes, open_bytes
+from trainlane.data.text.streams import first_bytes, import_arrow, open_bytes
 from trainlane.data.text.worker import Worker
 from trainlane.errors import InputError
 
@@ -126,8 +126,7 @@ class Table:
 
 @contextlib.contextmanager
 def opened(path: Path, format_name: str) -> Iterator[Table]:
-    import pyarrow
-
+    pyarrow = import_arrow()
     with _seekable(path) as file:
         try:
             yield Table(path, format_name, file)

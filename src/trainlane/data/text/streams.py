@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import io
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,15 +28,21 @@ class Row(NamedTuple):
     fields: dict[str, Any]
 
 
+def import_arrow() -> Any:
+    """Arrow's own allocator reserves a gigabyte at once, which a limit such as `ulimit -d` counts as used."""
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    import pyarrow
+
+    return pyarrow
+
+
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     with path.open("rb") as file:
         is_zstd = file.read(4) == b"\x28\xb5\x2f\xfd"
     try:
         if is_zstd:
-            import pyarrow
-
-            with io.BufferedReader(pyarrow.input_stream(path, compression="zstd")) as stream:
+            with io.BufferedReader(import_arrow().input_stream(path, compression="zstd")) as stream:
                 yield stream
         else:
             with open_plain(path) as plain:

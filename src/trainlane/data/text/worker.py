@@ -54,7 +54,7 @@ class Worker(Generic[Item, Result]):
         self._connection.close()
 
     def _watch(self, limit: int) -> None:
-        # An rlimit counts address space, of which Arrow's allocator has gigabytes in reserve.
+        # An rlimit would count address space, of which an allocator may have gigabytes in reserve.
         with contextlib.suppress(psutil.NoSuchProcess):
             child = psutil.Process(self._process.pid)
             while not self._done.wait(_POLL_SECONDS):
