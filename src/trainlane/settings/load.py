@@ -126,10 +126,13 @@ def _merge(layers: Sequence[Mapping[str, Any]], *, warn: bool) -> dict[str, Any]
             if key not in _DEFAULTS:  # one item of a mapping, such as cluster.env.NCCL_DEBUG
                 section, name, item = key.split(".", 2)
                 key = f"{section}.{name}"
-                old = flat.get(key)
-                items = (old if isinstance(old, dict) else {}) | {item: value}
-                value = {name: given for name, given in items.items() if given is not None}
-            flat[key] = value
+                items = flat[key] = flat[key] if isinstance(flat.get(key), dict) else {}
+                if value is None:
+                    items.pop(item, None)
+                else:
+                    items[item] = value
+            else:
+                flat[key] = dict(value) if isinstance(value, dict) else value  # a copy, as its items may be set
     # What suits small images would exhaust the memory, and wreck the weights.
     if flat.get("task") == TEXT or flat.get("data.kind") == "text":
         rate = 2e-5 if flat.get("model.method") == "full" else 2e-4

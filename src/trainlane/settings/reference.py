@@ -25,6 +25,8 @@ trainlane run quickstart train.epochs=2 cluster.env.NCCL_DEBUG=INFO 'cluster.lab
 - The limits are 4,194,304 samples in one step, 1,024 `train.workers`, a `data.image_size` of 8,192, a
   `data.max_seq_length` of 16,777,216, a `lora.rank` of 16,384, and 2,097,152 synthetic samples. One machine runs up to
   256 processes, and needs 300 MB for each node and each process.
+- A recipe or an override may have 1 MiB, 100,000 values and a depth of 32, also once its YAML aliases are expanded.
+  Aliases may make an override 20 times as long.
 - Sizes take units: `500MB`, `1Gi`.
 - A relative path is looked for in the working folder, beside the recipe, and in the workspace.
 - A setting marked *fixed* cannot change when a run is [continued](resume.md).

@@ -13,6 +13,7 @@ from trainlane.data.text.corpus import check_options
 from trainlane.data.text.model_folder import CONFIG, context_length, needed_files, read_config
 from trainlane.errors import InputError
 from trainlane.settings import Settings
+from trainlane.settings.text import MAX_BYTES
 from trainlane.tasks.ask import ask
 from trainlane.workspace import Workspace
 
@@ -38,9 +39,12 @@ def _template(given: str, folders: Sequence[Path]) -> str:
     if not given or "{{" in given:
         return given
     try:
-        text = local_path(given, folders).read_text("utf-8-sig")
+        with local_path(given, folders).open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
     except (InputError, OSError, UnicodeError) as error:
         raise InputError(f"data.chat_template is neither Jinja text nor a readable UTF-8 file: {error}") from None
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{given}, which data.chat_template names, is larger than 1 MiB. Is it really a template?")
     if "{{" not in text:
         raise InputError(f"{given}, which data.chat_template names, holds no Jinja template.")
     return text
