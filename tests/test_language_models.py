@@ -1,6 +1,7 @@
 """Each short cut through a language model gives what the stock model does."""
 
 import copy
+import inspect
 import json
 import shutil
 
@@ -138,7 +139,8 @@ def test_the_gpus_kernel_is_asked_for_causal_attention_within_documents(llama, m
         return torch.cat(outputs, 1).transpose(0, 1), None, None
 
     monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", kernel)
-    monkeypatch.setattr(attention, "_kernel_options", lambda _: {"scale", "window_size", "enable_gqa"})
+    known = set(inspect.signature(torch.nn.attention.varlen.varlen_attn).parameters)  # torch 2.11 has no enable_gqa
+    monkeypatch.setattr(attention, "_kernel_options", lambda _: known)
     assert assert_agrees_with_stock(trainable(llama, "lora"), 0.03, dtype=torch.bfloat16).packs
     assert calls[-1] == (torch.int32, [0, 31, 34, 51], 31, torch.bfloat16)
 
