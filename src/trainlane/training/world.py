@@ -40,7 +40,8 @@ class World:
         cores = bind(settings, place) or max(host.cpu_count() // neighbours, 1)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-            torch.backends.cudnn.benchmark = True
+            # Timing may pick other kernels in each process, even among the deterministic ones.
+            torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
             loaders, threads = max(min(cores - 1, 16), 1), 1
         else:
             loaders = cores // 4
