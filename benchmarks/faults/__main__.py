@@ -8,9 +8,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.faults.source import served_digits
 from benchmarks.faults.trial import Fault, Trial
-from tests import samples
-from tests.web import Server
 
 _ANYWHERE = ["kill the step", "kill everything", "fill the disk", "Ctrl-C"]
 _IN_A_JOB = [*_ANYWHERE, "kill a rank", "kill a node", "kill the node command", "freeze a rank", "cut a checkpoint"]
@@ -33,9 +32,8 @@ def draw(seed: int, moments: dict[str, int]) -> list[Fault]:
 
 
 def main(seed: int = 0, *chosen: int) -> int:
-    with tempfile.TemporaryDirectory() as scratch, Server() as web:
+    with tempfile.TemporaryDirectory() as scratch, served_digits() as source:
         folder = Path(scratch)
-        source = web.put("/digits.tgz", samples.tar_bytes(samples.files_of(samples.idx_folder(folder / "digits"))))
         sound = Trial(folder / "sound", source, Fault()).run()
 
         def attempt(number: int, fault: Fault) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from tests.command import processes, wait_for
+from benchmarks.faults.watch import processes, wait_for
 from trainlane import host
 from trainlane.workspace import Workspace
 from trainlane.workspace.files import sha256_of
