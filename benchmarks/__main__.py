@@ -3,11 +3,13 @@
 import compileall
 import importlib
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
 
 import trainlane
+from benchmarks.kit import DETAILS
 
 # Imported only when asked for, so that a row does not need the others' peers.
 ROWS = {
@@ -27,7 +29,7 @@ ROWS = {
     "scale-order": "scale.scale_order",
     "scale-cores": "scale.scale_cores",
 }
-GPU_ROWS = {"gpu-resnet50": "gpu_images.resnet50", "gpu-lora": "gpu_lora.gpu_lora"}
+GPU_ROWS = {"gpu-resnet50": "gpu_images.resnet50", "gpu-lora": "gpu_lora.gpu_lora", "gpu-nvjpeg": "gpu_images.nvjpeg"}
 
 
 def main(names: list[str]) -> None:
@@ -36,12 +38,12 @@ def main(names: list[str]) -> None:
         sys.exit(f"There is no row {', '.join(unknown)}. Choose from {', '.join(known)}.")
     for folder in ("", "components", "pipelines"):  # as pip does for an installed package, and has for the peers
         compileall.compile_dir(Path(trainlane.__file__).parent / folder, quiet=1)
-    results = []
+    results, target = [], Path(os.environ.get(DETAILS) or Path(__file__).with_name("results.json"))
     for name in names or ROWS:
         module, function = known[name].split(".")
         with tempfile.TemporaryDirectory() as scratch:
             results.append(getattr(importlib.import_module(f"benchmarks.{module}"), function)(Path(scratch)))
-        Path(__file__).with_name("results.json").write_text(json.dumps(results, indent=2) + "\n")
+        target.write_text(json.dumps(results, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ from typing import Any
 from PIL import Image
 
 from benchmarks.compare import compare, rate
-from benchmarks.image_work import FASHION_MNIST, class_folders, encoded, fashion_mnist, trained
+from benchmarks.image_work import FASHION_MNIST, fashion_mnist, trained
+from benchmarks.photo_set import class_folders, encoded
 from benchmarks.plain_cnn import BATCH, UNTIMED_STEPS
 from trainlane import host
 from trainlane.node.torchrun import environment

@@ -9,18 +9,14 @@ import functools
 import json
 import logging
 import math
-import multiprocessing
-import os
-import resource
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
+from benchmarks import turns
 from benchmarks.compare import ROUNDS, compare
-from tests.ranks import be_rank, new_attempt
 from trainlane import console, host
 from trainlane.data.shards.format import MANIFEST, Manifest
 from trainlane.node.torchrun import environment
@@ -29,9 +25,6 @@ from trainlane.workspace import Workspace
 from trainlane.workspace.records import JobSpec
 
 RANK, ALPHA = 8, 16  # on every linear layer but the head
-_QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
-
-Trainer = Callable[[Connection], None]
 
 
 @dataclass(frozen=True)
@@ -47,36 +40,12 @@ class Exercise:
         return [{"prompt": row["prompt"] + "\n", "completion": row["completion"]} for row in rows]
 
 
-def _wait_after_epochs(pipe: Connection, steps: int) -> None:
-    import torch
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
-    done = 0
-
-    def stepped(optimizer: Any, *_: Any) -> None:
-        nonlocal done
-        done += type(optimizer).__module__.startswith("torch.")  # and not accelerate's wrapper as well
-        if done == steps:
-            done = 0
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-                pipe.send(torch.cuda.max_memory_allocated())
-            else:
-                pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
-            pipe.recv()
-
-    register_optimizer_step_post_hook(stepped)
-
-
-def _ours(attempt: Path, steps: int, pipe: Connection) -> None:
-    be_rank(attempt, 0, 1, host.free_port(), lambda *_: _wait_after_epochs(pipe, steps))
-
-
 def _peer_options(exercise: Exercise, options: dict[str, Any]) -> dict[str, Any]:
     import torch
 
     logging.disable(logging.WARNING)
     torch.set_num_threads(host.cpu_count())
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and a peer's batches have many
     quiet = {"report_to": "none", "disable_tqdm": True, "logging_strategy": "no", "save_strategy": "no"}
     place = {"output_dir": str(exercise.scratch / "peer"), "use_cpu": not exercise.on_gpu}
     return quiet | place | {"num_train_epochs": ROUNDS + 2} | options
@@ -90,7 +59,7 @@ def _adapters() -> Any:
 
 def _train(trainer: Any, pipe: Connection) -> None:
     batches = len(trainer.get_train_dataloader())
-    _wait_after_epochs(pipe, math.ceil(batches / trainer.args.gradient_accumulation_steps))
+    turns.wait_after(pipe, math.ceil(batches / trainer.args.gradient_accumulation_steps))
     trainer.train()
 
 
@@ -123,34 +92,6 @@ def trainer(
     _train(transformers.Trainer(model, arguments, collate, rows), pipe)
 
 
-@contextlib.contextmanager
-def _started(name: str, train: Trainer, variables: dict[str, str]) -> Iterator[Callable[[], int]]:
-    """Yields a function that has one more epoch done, and gives the peak memory so far."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=train, args=(theirs,), daemon=True)
-    with mock.patch.dict(os.environ, variables | _QUIET):
-        process.start()
-    theirs.close()
-
-    def finished() -> int:
-        try:
-            return ours.recv()
-        except EOFError:
-            raise RuntimeError(f"{name} ended before its epoch did") from None
-
-    def epoch() -> int:
-        ours.send(None)
-        return finished()
-
-    try:
-        finished()
-        yield epoch
-    finally:
-        process.kill()
-        process.join()
-
-
 def _settings(exercise: Exercise, overrides: list[str]) -> Settings:
     common = [
         f"model.name={exercise.model}",
@@ -159,16 +100,15 @@ def _settings(exercise: Exercise, overrides: list[str]) -> Settings:
         f"lora.alpha={ALPHA}",
     ]
     common += [f"train.epochs={ROUNDS + 2}", "train.eval_epochs=0", "train.save_epochs=0", "train.save_minutes=0"]
-    return load("lora", [*common, f"cluster.accelerator={'auto' if exercise.on_gpu else 'cpu'}", *overrides])
+    return load("lora", [*common, f"cluster.accelerator={'nvidia' if exercise.on_gpu else 'cpu'}", *overrides])
 
 
 def contest(
-    name: str, exercise: Exercise, overrides: list[str], peers: dict[str, Trainer], *, tuned: bool
+    name: str, exercise: Exercise, overrides: list[str], peers: dict[str, turns.Trainer], *, tuned: bool
 ) -> dict[str, Any]:
     """A row of useful tokens a second, with peak memory. `tuned` peers also get our ranks' allocator settings."""
     settings, space = _settings(exercise, overrides), Workspace.at(exercise.scratch / "workspace")
-    with console.sent_to(lambda _: None):
-        attempt = new_attempt(space, name, settings)
+    attempt = turns.new_attempt(space, name, settings)
     spec = JobSpec.load(attempt.spec)
     manifest = Manifest.load(space.root / spec.dataset / MANIFEST)
     counts, steps = manifest.details["splits"]["train"], math.ceil(manifest.splits["train"].samples / spec.global_batch)
@@ -183,8 +123,8 @@ def contest(
 
     with contextlib.ExitStack() as stack:
         works = {}
-        for who, train in {"ours": functools.partial(_ours, attempt.path, steps), **peers}.items():
-            epoch = stack.enter_context(_started(who, train, variables if who == "ours" else shared))
+        for who, train in {"ours": functools.partial(turns.our_rank, attempt.path, steps), **peers}.items():
+            epoch = stack.enter_context(turns.started(who, train, variables if who == "ours" else shared))
             works[who] = functools.partial(work, who, epoch)
         row = compare(name, works.pop("ours"), works)
     print(f"{name:12} peak memory: {', '.join(f'{console.size(peak)} ({who})' for who, peak in peaks.items())}\n")

@@ -1,43 +1,75 @@
-"""ResNet-50 at 224 px from JPEG shards, beside the same pipeline on synthetic data that never leaves the GPU."""
+"""ResNet-50 at 224 px from JPEG shards, beside the same loop on synthetic data that never leaves the GPU."""
 
+import contextlib
 import functools
+from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import torch
+from benchmarks import turns
+from benchmarks.compare import ROUNDS, compare
+from benchmarks.kit import ACCELERATOR, ON_GPU, row_name
+from benchmarks.photo_set import CLASSES, class_folders, photos, tinted
+from trainlane.node.torchrun import environment
+from trainlane.settings import load
+from trainlane.workspace import Workspace
 
-from benchmarks.compare import compare, rate
-from benchmarks.image_work import class_folders, trained
-from benchmarks.photo_set import CLASSES, photos
+_BATCH, _BATCHES, _TURN_STEPS = (256, 20, 80) if ON_GPU else (2, 10, 2)
+
+
+def _rank_with_nvjpeg(attempt: Path, steps: int, pipe: Connection) -> None:
+    from trainlane.tasks.image import on_device
+
+    decode = on_device.decode_crops
+
+    def insisting(*arguments: Any) -> set[int]:
+        if not (done := decode(*arguments)):
+            raise RuntimeError("nvJPEG refused a batch, so the figure would be that of the host's decoder.")
+        return done
+
+    on_device.decode_crops = insisting
+    turns.our_rank(attempt, steps, pipe)
+
+
+def _contest(name: str, scratch: Path, contenders: dict[str, dict[str, str]]) -> dict[str, Any]:
+    samples = _BATCH * _BATCHES
+    count = samples * 6 // 5  # some are held out
+    source = class_folders(scratch / "photos", photos(count) if ON_GPU else tinted(count, CLASSES), "jpg")
+    options = {
+        "data.source": str(source),
+        "data.classes": list(map(str, range(CLASSES))),
+        "data.image_size": 224 if ON_GPU else 32,
+        "data.max_samples": samples,  # a short last batch would be tuned for anew
+        "model.name": "resnet50" if ON_GPU else "resnet8",
+        "train.batch_size": _BATCH,
+        "train.global_batch_size": _BATCH,
+        "train.learning_rate": 0.01,
+        "train.max_steps": (ROUNDS + 2) * _TURN_STEPS,
+        "train.eval_epochs": 0,
+        "train.save_epochs": 0,
+        "cluster.accelerator": ACCELERATOR,
+    }
+
+    def work(turn: Callable[[], int]) -> int:
+        turn()
+        return _TURN_STEPS * _BATCH
+
+    with contextlib.ExitStack() as stack:
+        works = {}
+        for who, changes in contenders.items():
+            settings = load("imagenet-resnet50", [], options | changes)
+            attempt = turns.new_attempt(Workspace.at(scratch / "workspace"), who, settings)
+            rank = _rank_with_nvjpeg if settings.data.decoder == "gpu" else turns.our_rank
+            train = functools.partial(rank, attempt.path, _TURN_STEPS)
+            turn = stack.enter_context(turns.started(who, train, environment(settings.cluster)))
+            works[who] = functools.partial(work, turn)
+        return compare(row_name(name), works.pop("ours"), works)
 
 
 def resnet50(scratch: Path) -> dict[str, Any]:
-    """Without a GPU it runs in a tiny form, which shows only that it runs."""
-    has_gpu = torch.cuda.is_available()
-    images, batch, untimed, steps = (10_000, 256, 30, 230) if has_gpu else (40, 2, 1, 3)
-    options = {
-        "data.source": class_folders(scratch / "photos", photos(images), "jpg"),
-        "data.classes": list(map(str, range(CLASSES))),
-        "data.image_size": 224 if has_gpu else 32,
-        "train.batch_size": batch,
-        "train.global_batch_size": batch,
-        "train.learning_rate": 0.01,
-        "train.max_steps": steps,
-        "train.log_steps": untimed,
-        "data.max_samples": images * 9 // 10 // batch * batch,  # a short last batch would be tuned for anew
-        "cluster.nodes": 1,
-        "cluster.procs_per_node": 1,
-    }
+    return _contest("gpu-resnet50", scratch, {"ours": {}, "synthetic data": {"data.source": "synthetic"}})
 
-    def run(changes: dict[str, str]) -> tuple[int, float]:
-        return trained("imagenet-resnet50", options | changes, scratch / "workspace", untimed)
 
-    decoders = {name: functools.partial(run, {"data.decoder": name}) for name in ("cpu", "gpu")}
-    decoder = "cpu"
-    if has_gpu and torch.version.cuda:
-        rates = {name: rate(work) for name, work in decoders.items()}
-        print("; ".join(f"data.decoder={name}: {value:,.0f}/s" for name, value in rates.items()))
-        decoder = max(rates, key=rates.__getitem__)
-    synthetic = {"synthetic data": functools.partial(run, {"data.source": "synthetic"})}
-    name = "gpu-resnet50" if has_gpu else "gpu-resnet50 (tiny, on a CPU)"
-    return compare(name, decoders[decoder], synthetic) | {"decoder": decoder}
+def nvjpeg(scratch: Path) -> dict[str, Any]:
+    return _contest("gpu-nvjpeg", scratch, {"ours": {"data.decoder": "gpu"}, "decoding on the host": {}})

@@ -1,17 +1,14 @@
-"""LoRA on one GPU, with random weights in the shape of Llama 3.2 1B.
-
-`python -m benchmarks.gpu_lora` runs a tiny form on the CPU, which shows only that the row executes.
-"""
+"""LoRA on one GPU, with random weights in the shape of Llama 3.2 1B."""
 
 import functools
 import importlib.util
 import random
-import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchmarks import random_models
 from benchmarks.fine_tuners import Exercise, contest, trainer
-from tests import tiny_models
+from benchmarks.kit import ON_GPU, row_name
 
 SHAPE = {
     "vocab_size": 128_256,
@@ -35,26 +32,21 @@ def _rows(count: int, typical: int) -> list[dict[str, str]]:
     return [{"prompt": digits(typical), "completion": digits(2 * typical)} for _ in range(count)]
 
 
-def gpu_lora(scratch: Path, *, tiny: bool = False) -> dict[str, Any]:
-    model = tiny_models.make(scratch / "model", dtype="bfloat16", **{} if tiny else SHAPE)
-    rows = _rows(16, 8) if tiny else _rows(1024, 128)
-    tiny_models.write_rows(scratch / "data/train.jsonl", rows)
-    tiny_models.write_rows(scratch / "data/test.jsonl", rows[:1])
-    exercise = Exercise(model, scratch / "data", scratch, on_gpu=not tiny)
+def gpu_lora(scratch: Path) -> dict[str, Any]:
+    model = random_models.make(scratch / "model", dtype="bfloat16", **SHAPE if ON_GPU else {})
+    rows = _rows(512, 128) if ON_GPU else _rows(16, 8)
+    random_models.write_rows(scratch / "data/train.jsonl", rows)
+    random_models.write_rows(scratch / "data/test.jsonl", rows[:1])
+    exercise = Exercise(model, scratch / "data", scratch, on_gpu=ON_GPU)
 
     def peer(attention: str, **options: Any) -> Any:
         loading = {"dtype": "bfloat16", "attn_implementation": attention}
         return functools.partial(trainer, exercise, model_init_kwargs=loading, per_device_train_batch_size=8, **options)
 
-    has_flash = not tiny and importlib.util.find_spec("flash_attn")
+    has_flash = ON_GPU and importlib.util.find_spec("flash_attn")
     peers = {
         "Trainer, batch 8 grouped by length": peer("sdpa", train_sampling_strategy="group_by_length"),
         "Trainer, batch 8 without padding": peer("flash_attention_2" if has_flash else "sdpa", flatten=True),
     }
-    overrides = ["train.precision=bf16", f"data.max_seq_length={128 if tiny else 4096}", "train.batch_size=2"]
-    return contest("gpu-lora", exercise, overrides, peers, tuned=True)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        gpu_lora(Path(folder), tiny=True)
+    overrides = ["train.precision=bf16", f"data.max_seq_length={4096 if ON_GPU else 128}", "train.batch_size=2"]
+    return contest(row_name("gpu-lora"), exercise, overrides, peers, tuned=True)

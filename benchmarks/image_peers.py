@@ -18,7 +18,8 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 from benchmarks.compare import Work, compare, rate
-from benchmarks.image_work import class_folders, forked
+from benchmarks.image_work import forked
+from benchmarks.photo_set import class_folders
 from trainlane import host
 
 

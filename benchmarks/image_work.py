@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 
 from trainlane import client, console, host
 from trainlane.data.images import idx
@@ -44,20 +43,6 @@ def fashion_mnist() -> ImageSource:
     if not FASHION_MNIST.exists():
         sys.exit("Install Debian's dataset-fashion-mnist, or name a folder with its IDX files in FASHION_MNIST.")
     return idx.read(FASHION_MNIST)
-
-
-def encoded(image: Image.Image, kind: str, **options: Any) -> bytes:
-    stream = io.BytesIO()
-    image.save(stream, kind, **options)
-    return stream.getvalue()
-
-
-def class_folders(folder: Path, samples: list[tuple[bytes, int]], extension: str) -> Path:
-    for label in {label for _, label in samples}:
-        (folder / str(label)).mkdir(parents=True)
-    for number, (content, label) in enumerate(samples):
-        (folder / f"{label}/{number}.{extension}").write_bytes(content)
-    return folder
 
 
 def _run_share(rank: int, size: int) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from benchmarks.fine_tuners import Exercise, contest, trainer, trl
-from tests.tiny_models import write_rows
+from benchmarks.random_models import write_rows
 from trainlane.settings import load
 from trainlane.stages import language_model
 from trainlane.workspace import Workspace

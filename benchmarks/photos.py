@@ -11,8 +11,8 @@ from torchvision.io import decode_jpeg
 
 from benchmarks import image_peers
 from benchmarks.compare import compare
-from benchmarks.image_work import afresh, class_folders, forked, loaded, prepare, sharded
-from benchmarks.photo_set import photos
+from benchmarks.image_work import afresh, forked, loaded, prepare, sharded
+from benchmarks.photo_set import class_folders, photos
 from trainlane.data.order import permutation
 from trainlane.settings import load
 from trainlane.workspace.files import flush

@@ -14,8 +14,8 @@ from PIL import Image
 
 from benchmarks import counts
 from benchmarks.compare import compare
-from benchmarks.image_work import afresh, class_folders, encoded, fashion_mnist, forked, loaded, prepare, sharded
-from benchmarks.photo_set import photos
+from benchmarks.image_work import afresh, fashion_mnist, forked, loaded, prepare, sharded
+from benchmarks.photo_set import class_folders, encoded, photos
 from trainlane import console
 from trainlane.data.images.source import Labelled
 from trainlane.settings import Settings, load
