@@ -11,7 +11,13 @@ IMAGE ?= trainlane
 ACCELERATOR ?= cpu
 ENGINE ?= $(firstword $(shell command -v podman || command -v docker || command -v buildah) podman)
 
-.PHONY: run test test-cluster test-slurm test-fabric lint format pipeline docs image bench bench-gpu
+KIT ?= gpu-kit
+KIT_PYTHON ?= 3.12
+KIT_CUDA ?= 13
+DEVICE ?= cuda
+RESULTS ?= gpu-results
+
+.PHONY: run test test-cluster test-slurm test-fabric lint format pipeline docs image bench gpu-kit test-gpu bench-gpu
 
 run: $(VENV)/.installed
 	$(BIN)/trainlane run quickstart
@@ -52,8 +58,15 @@ image:
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(ROWS)
 
-bench-gpu: $(VENV)/.installed-bench
-	$(BIN)/python -m benchmarks gpu-resnet50 gpu-lora
+gpu-kit:
+	$(PYTHON) -m benchmarks.kit.gather $(KIT) --python $(KIT_PYTHON) --cuda $(KIT_CUDA)
+
+# These two use PYTHON's own packages and the kit's wheels, so they need no network. See docs/testing.md.
+test-gpu:
+	TRAINLANE_KIT_DEVICE=$(DEVICE) $(PYTHON) -m tests.gpu --kit $(KIT) --results "$(RESULTS)" $(CHECKS)
+
+bench-gpu:
+	TRAINLANE_KIT_DEVICE=$(DEVICE) $(PYTHON) -m benchmarks.kit --kit $(KIT) --results "$(RESULTS)" $(CHECKS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
