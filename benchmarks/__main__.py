@@ -28,6 +28,10 @@ ROWS = {
     "scale-reads": "scale.scale_reads",
     "scale-order": "scale.scale_order",
     "scale-cores": "scale.scale_cores",
+    "scale-report": "growth.report_scale",
+    "scale-conversation": "growth.conversation_length",
+    "oversized": "growth.oversized_inputs",
+    "busy-machine": "busy.busy_machine",
 }
 GPU_ROWS = {"gpu-resnet50": "gpu_images.resnet50", "gpu-lora": "gpu_lora.gpu_lora", "gpu-nvjpeg": "gpu_images.nvjpeg"}
 

@@ -113,6 +113,13 @@ def test_clean_keeps_a_dataset_that_prepare_has_reused(aged, used):
     assert dataset not in clean(lambda offered: True, workspace=aged.root) and dataset.exists()
 
 
+def test_clean_keeps_the_weights_that_a_scripts_option_names(aged, tmp_path):
+    main = samples.write(tmp_path / "code", {"main.py": ""}) / "main.py"
+    option = f"--init={aged.run('child').model}/model.safetensors"
+    steps.Stepwise(aged, "script", f"train.script={main} {option}", recipe="{}").through("plan")
+    assert clean(lambda offered: True, days=0, workspace=aged.root) == []
+
+
 def test_a_live_run_with_damaged_records_keeps_its_data(aged, used):
     live = steps.Stepwise(aged, "old", f"data.source={used.root.parent / 'old'}", "model.name=mnist-cnn")
     live.through("train")

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 
 import huggingface_hub.constants
 import pytest
@@ -53,6 +54,17 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, get):
     assert get()[1].path == source.path
     hub.status = 0
     assert (get("model.trust_remote_code=true")[1].path / "modeling.py").exists()
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_download_that_has_lost_a_file_is_fetched_again(hub, get, space, is_listed):
+    (file := get()[1].path / "tokenizer.json").unlink()
+    if not is_listed:
+        shutil.rmtree(space.downloads / ".listings", ignore_errors=True)
+    assert get()[1].transferred and file.exists()
+    shutil.rmtree(space.downloads / ".listings", ignore_errors=True)
+    hub.status = 503
+    assert not get()[1].transferred
 
 
 def test_the_revision_moves_only_when_a_branch_is_named(hub, get):

@@ -93,8 +93,8 @@ class Scenario:
 
     def plant(self):
         folders = [path for path in self._paths() if path.is_dir() and not path.is_symlink()]
-        # Hidden folders are ours throughout, a checkpoint is pruned as a whole, and a download with more is refused.
-        folders = [path for path in folders if not re.search(r"/\.|/step-|downloads/.", str(path))]
+        # Hidden folders are ours throughout, and a download that has gained a file is refused.
+        folders = [path for path in folders if not re.search(r"/\.|downloads/.", str(path))]
         file = self.random.choice(folders) / f"notes-{len(self.own_files)}.txt"
         file.write_bytes(self.own_files.setdefault(file, self.random.randbytes(20)))
 

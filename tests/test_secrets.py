@@ -18,6 +18,11 @@ VARIABLES = {
     "PGPASSWORD": SECRET,
     "AZURE_STORAGE_KEY": SECRET,
     "HF_TOKEN": SECRET,
+    "ALL_PROXY": f"http://user:2024/{SECRET}@127.0.0.1:9",
+    "AWS_SECRET_ACCESS_KEY": f"/{SECRET}/K7MDENG",
+    "DB_PASSWORD": f"${SECRET}",
+    "MY_SERVICE_KEY": SECRET,
+    "CONFIG": f'(config {{"password": "{SECRET}"}})',
     "STORE": f"AccountName=a;AccountKey={SECRET}",
     "DATABASE": f"postgresql://user:{SECRET}@db/main",
 }
@@ -26,6 +31,7 @@ CARRIED = [
     *(f"cluster.env.{name}={value}" for name, value in VARIABLES.items()),
     *(f"data.source=http://127.0.0.1:9/a.tgz?{name}={SECRET}" for name in ("jwt", "code", "sig", "api_key")),
     f"data.source=http://user:{SECRET}@127.0.0.1:9/a.tgz",
+    f"data.source=http://127.0.0.1:9/get?url=https%3A%2F%2Fh%2Fa%3Fsig%3D{SECRET}",
     f"model.name=http://127.0.0.1:9/model.tgz?Signature={SECRET}",
     f"model.weights=http://{SECRET}@127.0.0.1:9/w.pth",
     f"train.script=-m main --data=http://127.0.0.1:9/a?token={SECRET}",
@@ -38,6 +44,9 @@ REFUSED = [
     f"cluster.image=docker://user:{SECRET}@example.invalid/image",
     f"train.script=-m main --hf-token {SECRET}",
     f"train.script=-m main --db_password={SECRET}",
+    f"slurm.setup=export https_proxy=user:{SECRET}@proxy:3128",
+    f"train.script=-m main --proxy user:{SECRET}@proxy:3128",
+    f"cluster.pod_patch.metadata={{annotations: {{password: {SECRET}}}}}",
     f"slurm.setup=export WANDB_API_KEY={SECRET}",
     f"cluster.pod_patch={{spec: {{containers: [{{name: pytorch, env: [{{name: DB_PASS, value: {SECRET}}}]}}]}}}}",
     f"cluster.annotations.hook=https://example.invalid/?token={SECRET}",
@@ -159,7 +168,10 @@ def test_the_report_of_a_run_that_stored_one_does_not_show_it(space, digits):
         "cluster.env={GOOGLE_APPLICATION_CREDENTIALS: /run/key.json, HTTPS_PROXY: 'http://proxy:3128', PWD: here}",
         "train.script=-m main --tokenizer gpt2 --pad_token PAD --use_auth_token --sort-key=length --token $HF_TOKEN",
         "train.script=-m main --data https://example.invalid/a?design=2&author=me --max_new_tokens=4096",
-        "slurm.setup=export HF_TOKEN=$(cat ~/token)",
+        "train.script=-m main --checkpoint_key teacher --initializer_token toy --max_token 4096 data.answer_key=answer",
+        "train.script=-m main --missing-key layer1.0.weight --token /run/secrets/token",
+        "data.source=s3://lake/images/date_key=2026-01-01/",
+        "slurm.setup=export HF_TOKEN=$(cat ~/token) WANDB_API_KEY=$my_key",
         "cluster.volumes={/run/keys: {secret: {secretName: my-keys}}}",
         "cluster.tolerations=[{key: nvidia.com/gpu, value: present}]",
         "data.secret=my-data-connection",
@@ -167,3 +179,15 @@ def test_the_report_of_a_run_that_stored_one_does_not_show_it(space, digits):
 )
 def test_what_is_no_secret_passes(tmp_path, override):
     assert client.compile("quickstart", [override], image="image", output=tmp_path / "pipeline.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "step 1 ms/token=12.5 pass=0.93 acc_token=0.912 missing_key=fc.weight token=3.25",
+        "Arguments(hub_token=None) read /data/date_key=2026-01-01/part-0.parquet",
+        "{'eos_token': '</s>', 'label_key': 'label'} data.secret=my-connection",
+    ],
+)
+def test_an_ordinary_line_of_a_log_stays_as_it_is(line):
+    assert str(InputError(line)) == line

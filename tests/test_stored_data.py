@@ -42,7 +42,7 @@ def archive_of(folder):
     return samples.tar_bytes(samples.files_of(folder))
 
 
-@pytest.mark.parametrize("query", ["file={}.tar&token=t0ken", "key={}.tar&X-Amz-Signature=5ig", "author={}&sig=5ig"])
+@pytest.mark.parametrize("query", [f"{name}={{}}.tar&token=t0ken" for name in ("file", "key", "author", "exp", "st")])
 def test_two_signed_urls_of_one_path_never_share_a_download(space, web, tmp_path, query):
     web.put("/get", b"")
     urls = {}
@@ -174,6 +174,17 @@ def test_only_a_new_object_is_fetched_and_the_old_copy_can_be_cleaned(space, s3,
     assert clean(lambda offered: True, days=1, workspace=space.root) == []
     assert clean(lambda offered: True, days=0, workspace=space.root) == [first]
     assert {f"photos/{name}": content for name, content in samples.files_of(second).items()} == s3.objects
+
+
+def test_a_users_file_in_a_mirror_from_before_files_were_listed_is_not_cleaned(space, s3):
+    s3.objects = {"set/a": b"a"}
+    first = samples.write(fetch("s3://bucket/set", space).path, {"mine.csv": "mine"})
+    shutil.rmtree(space.downloads / ".listings", ignore_errors=True)
+    assert not fetch("s3://bucket/set", space).transferred
+    s3.objects["set/b"] = b"b"
+    fetch("s3://bucket/set", space)
+    assert clean(lambda offered: True, days=0, workspace=space.root) == [first]
+    assert samples.files_of(first) == {"mine.csv": b"mine"}
 
 
 def test_an_outdated_download_stays_while_a_dataset_reads_it_in_place(space, web):

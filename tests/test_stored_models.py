@@ -85,11 +85,44 @@ def test_weights_that_are_damaged_between_two_steps_are_not_published(moved, dig
     assert [model.version for model in client.models(workspace=moved.root)] == ["v0001", "v0002"]
 
 
-def test_a_model_from_before_digests_were_kept_is_scored_again_for_the_gate(moved, plain):
-    run = moved.run("plain")
+def without_digests(run):
+    """As version 0.1 left it."""
     state = json.loads((run.path / ".state/run.json").read_text())
     state.pop("model_files", None)
     (run.path / ".state/run.json").write_text(json.dumps(state))
+    return run
+
+
+def test_a_published_run_without_digests_is_held_to_those_of_its_version(moved, digits):
+    zero_half(without_digests(moved.run("second")).model / WEIGHTS)
+    ran = steps.run(moved, "second", f"data.source={digits}", *SMALL, *GATE, "train.seed=1", "gate.no_worse=false")
+    assert ran.result.gate.published == "models/quickstart/v0002" and "exporting" in ran.said("warning")
+
+
+def test_a_users_files_outlive_continuing_and_cleaning_a_run_without_digests(moved, digits):
+    mine = {"model/backup.safetensors": "mine", "checkpoints/step-000000002/converted.pt": "mine"}
+    run = without_digests(moved.run("plain"))
+    samples.write(run.path, mine)
+    longer = [
+        "train.seed=2",
+        "train.max_steps=4",
+        "train.keep_checkpoints=1",
+        "train.save_steps=1",
+        "train.eval_steps=1",
+    ]
+    steps.run(moved, "plain", f"data.source={digits}", *SMALL, *longer)
+    assert without_digests(run).path in clean(lambda offered: True, days=0, workspace=moved.root)
+    assert samples.files_of(run.path).keys() == mine.keys()
+
+
+def test_a_damaged_copy_of_a_published_model_is_not_trained_from(moved, plain, tmp_path):
+    zero_half(shutil.copytree(moved.models / "quickstart/current", tmp_path / "copy") / WEIGHTS)
+    ran = steps.run(moved, "child", *plain, f"model.weights={tmp_path}/copy/{WEIGHTS}", code=2)
+    assert "fails its checksum" in ran.said("error")
+
+
+def test_a_model_from_before_digests_were_kept_is_scored_again_for_the_gate(moved, plain):
+    run = without_digests(moved.run("plain"))
     cut(run.model / WEIGHTS)
     assert "are damaged" in steps.run(moved, "plain", *plain, code=1).said("error")
     shutil.rmtree(run.model)
@@ -132,16 +165,36 @@ def test_a_current_version_that_cannot_be_recovered_is_asked_for(moved, plain):
     assert steps.run(moved, "plain", *plain).result.gate.compared_with == "v0002"
 
 
-def test_a_script_that_saves_elsewhere_publishes_nothing(space, tmp_path):
-    script = """
-        import json, os
-        open("model.pt", "w").write("weights")
-        json.dump({"f1": 0.9}, open(os.environ["TRAINLANE_METRICS"], "w"))
+@pytest.fixture
+def script(space, tmp_path):
+    """Runs one that saves in a given place, unless the file is there, and reports a given score."""
+    text = """
+        import json, os, sys
+        if not os.path.exists(sys.argv[1]):
+            open(sys.argv[1], "w").write("weights")
+            os.chmod(sys.argv[1], 0o600)
+        json.dump({"f1": float(sys.argv[2])}, open(os.environ["TRAINLANE_METRICS"], "w"))
     """
-    samples.write(tmp_path / "code", {"main.py": textwrap.dedent(script)})
-    given = [f"train.script={tmp_path}/code/main.py", "gate.metric=f1"]
-    assert "TRAINLANE_OUTPUT" in steps.run(space, "run", *given, recipe="{}", code=2).said("error")
+    main = samples.write(tmp_path / "code", {"main.py": textwrap.dedent(text)}) / "main.py"
+    return lambda arguments, code=0: steps.run(
+        space, "run", f"train.script={main} {arguments}", "gate.metric=f1", "gate.min=0.5", recipe="{}", code=code
+    )
+
+
+def test_a_script_that_saves_elsewhere_publishes_nothing(space, script):
+    assert "TRAINLANE_OUTPUT" in script("model.pt 0.9", 2).said("error")
+    script("$TRAINLANE_OUTPUT/model.pt 0.3", 3)
+    for name in ("one", "two"):  # the weights that were rejected are still there
+        assert "TRAINLANE_OUTPUT" in script(f"{name}.pt 0.9", 2).said("error")
     assert not client.models(workspace=space.root)
+
+
+def test_a_script_does_not_find_its_damaged_model_again(space, script):
+    file = script("$TRAINLANE_OUTPUT/model.pt 0.9").run.model / "model.pt"
+    assert file.stat().st_mode & 0o060 == 0o060
+    file.write_text("wei")
+    assert script("$TRAINLANE_OUTPUT/model.pt 0.9").result.gate.published.endswith("v0001")
+    assert file.read_text() == "weights"
 
 
 def test_an_adapter_for_another_base_and_a_damaged_base_are_refused(space, tmp_path, web, applied):

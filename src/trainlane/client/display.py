@@ -20,7 +20,6 @@ from rich.text import Text
 
 from trainlane import console
 from trainlane.console import Event
-from trainlane.escaping import printable
 
 _PLAIN_SECONDS = 5
 
@@ -54,7 +53,7 @@ class Display:
             self._bar.start()
 
     def _line(self, text: str, style: str, indent: int) -> None:
-        text = printable(text)  # a user's script can write marked lines too
+        text = "".join(character if character.isprintable() else " " for character in text)
         if self._terminal:
             self._terminal.print(Padding(Text(text, style), (0, 0, 0, indent), expand=False))
         else:

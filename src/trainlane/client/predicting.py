@@ -50,7 +50,7 @@ def _of_run(run: RunFolder) -> _Model:
     if not run.model.exists():
         raise InputError(f"The run {run.name} has no model yet. Run it to its end first.")
     state = run.state()
-    stored.check_exported(run, state.model_files or {})
+    stored.check_exported(run, stored.recorded_files(run) or {})
     spec = JobSpec.peek(run.attempt(state.attempts[-1].name).spec) if state.attempts else None
     return _Model(run.model, Plan.load(run.plan).settings, run.workspace, spec.base_model if spec else "")
 

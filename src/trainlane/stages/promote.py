@@ -100,7 +100,7 @@ def _scored_files(run: RunFolder, settings: Settings) -> dict[str, str]:
         fix = "Have the task's `export` write into the folder that it is given."
         if settings.train.script:
             fix = f"Have the script save its model in the folder that {script_variables.OUTPUT} names."
-        raise InputError(f"There is no model to publish, as {run.model} is empty. {fix}")
+        raise InputError(f"There is no model to publish, as this run saved none in {run.model}. {fix}")
     if PROVENANCE in files:
         raise InputError(f"The model has a file {PROVENANCE}, a name that a published version needs. Rename it.")
     return files

@@ -11,7 +11,18 @@ from trainlane.errors import InputError
 from trainlane.workspace import RunFolder, Workspace, digests
 from trainlane.workspace.downloads import Download
 from trainlane.workspace.files import stamp_of
-from trainlane.workspace.models import ModelFolder
+from trainlane.workspace.models import PROVENANCE, ModelFolder, Provenance
+from trainlane.workspace.records import Result
+
+
+def recorded_files(run: RunFolder) -> dict[str, str] | None:
+    """The digests of a run's model. Version 0.1 kept them only in the version that the run published."""
+    state = run.state()
+    result = Result.peek_brief(run.result) if state.model_files is None else None
+    if result and result.gate and result.gate.published:
+        made = Provenance.peek(run.workspace.root / result.gate.published / PROVENANCE)
+        return made.files if made and (made.run, made.steps) == (run.name, state.trained_steps) else None
+    return state.model_files
 
 
 def check_exported(run: RunFolder, files: dict[str, str]) -> None:
@@ -31,14 +42,15 @@ def exported_files(run: RunFolder) -> dict[str, str]:
 
 
 def check(workspace: Workspace, path: Path) -> None:
-    """Refuse starting weights that lie in a damaged model of this workspace."""
-    match path.relative_to(workspace.root).parts if path.is_relative_to(workspace.root) else ():
-        case ["runs", name, "model", *_]:
-            run = RunFolder(workspace.root / "runs" / name)
-            check_exported(run, run.state().model_files or {})
-        case ["models", name, version, *_] if (models := ModelFolder(workspace, name)).exists():
-            if version in models.versions():
-                models.verified(version)
+    """Refuse starting weights that lie in a damaged model: a run's, a published one, or a copy of that."""
+    for folder in (path, *path.parents[:2]):  # as far up as from merged/model.safetensors
+        models = ModelFolder(workspace, folder.parent.name)
+        if folder.name == "model" and (run := RunFolder(folder.parent)).plan.is_file():
+            check_exported(run, recorded_files(run) or {})
+        elif models.path == folder.parent and models.exists() and folder.name in models.versions():
+            models.verified(folder.name)
+        elif (made := Provenance.peek(folder / PROVENANCE)) and (problem := digests.damage(folder, made.files)):
+            raise InputError(f"The model in {folder} cannot be used: {problem}. Copy it again.")
 
 
 def check_base_model(workspace: Workspace, path: Path) -> None:

@@ -5,7 +5,7 @@ from trainlane.errors import InputError, RunConflict
 from trainlane.launch.choose import launcher_for
 from trainlane.launch.restarts import run_job
 from trainlane.settings import Settings, dump
-from trainlane.stages import continuation, own_code, results
+from trainlane.stages import continuation, own_code, results, script_output, stored
 from trainlane.stages.pointers import DatasetPointer, Downloads, ModelPointer
 from trainlane.stages.step import step
 from trainlane.workspace import RunFolder, activity, digests
@@ -21,6 +21,7 @@ def train(ticket: str, downloads: str, data: DatasetPointer) -> ModelPointer:
         fetched = Downloads.model_validate_json(downloads)
         basis = continuation.check(run, settings, data.digest, fetched.base_model_digest)
         _keep_to_one_trainer(run, settings)
+        _note(run, model_files=stored.recorded_files(run))
         spec = JobSpec(
             stage="train",
             settings=settings.model_dump(mode="json"),
@@ -109,21 +110,24 @@ def _by_loop(run: RunFolder, settings: Settings, spec: JobSpec, basis: Basis, to
 
 def _by_script(run: RunFolder, settings: Settings, spec: JobSpec, basis: Basis) -> int:
     """Only the script knows when it is done, so it runs again after any change to what it is given."""
+    earlier = run.state()
+    reported = Outcome.peek(run.attempt(earlier.evaluated_by).outcome) if earlier.evaluated_by else None
     _refresh(run, settings)
-    last, steps = _last_training(run), run.state().trained_steps
+    last, steps, damage = _last_training(run), run.state().trained_steps, _damage(run)
     if steps is not None and run.model.exists() and last and last.train == settings.train:
-        evaluated_by = run.state().evaluated_by
-        has_metrics = evaluated_by and Outcome.peek(run.attempt(evaluated_by).outcome)
-        if not (problem := _damage(run) if has_metrics else "the record of its metrics is lost"):
+        if reported and not damage:
             console.note("the script has already run to its end")
-            if run.state().model_files is None:
+            if earlier.model_files is None:
                 _note(run, model_files=digests.of_model(run.model))
             return steps
-        console.warn(f"running the script again, because {problem}")
+        console.warn(f"running the script again, because {damage or 'the record of its metrics is lost'}")
+    if damage:
+        script_output.set_aside_changed(run, earlier.model_files or {})
     reopen(run, basis)
     _note(run, model_files=None)  # a script writes into the folder as it goes
     for folder in (run.model, run.checkpoints):
         folder.mkdir(exist_ok=True)
+    before = script_output.stamp(run)
     try:
         attempt, outcome = run_job(launcher_for(settings), run, spec)
     except Exception:
@@ -131,5 +135,8 @@ def _by_script(run: RunFolder, settings: Settings, spec: JobSpec, basis: Basis) 
         if not any(run.model.iterdir()) and not any(run.checkpoints.iterdir()):
             run.model.rmdir()
         raise
-    _note(run, trained_steps=outcome.step, evaluated_by=attempt.name, model_files=digests.of_model(run.model))
+    is_rescored = reported and (reported.evaluation != outcome.evaluation or earlier.model_files == {})
+    is_stale = is_rescored and script_output.stamp(run) == before
+    files = script_output.collect(run, is_stale=bool(is_stale))
+    _note(run, trained_steps=outcome.step, evaluated_by=attempt.name, model_files=files)
     return outcome.step

@@ -22,7 +22,7 @@ from trainlane import console
 from trainlane.training import metadata
 from trainlane.training.parallel import Parallel, local
 from trainlane.training.world import World
-from trainlane.workspace import AttemptFolder
+from trainlane.workspace import AttemptFolder, ownership
 from trainlane.workspace.files import flush, remove
 from trainlane.workspace.records import Record
 
@@ -128,7 +128,7 @@ class Checkpoints:
         losses = self.eval_losses
         best = min((step for step in steps if step in losses), key=losses.__getitem__, default=None)
         for step in steps[: -self._keep]:
-            if step != best:
+            if step != best and ownership.holds_only_a_checkpoint(self._run.checkpoint(step)):
                 remove(self._run.checkpoint(step))
 
     def restore(self) -> int:

@@ -24,7 +24,7 @@ from trainlane.training.loader import Loader
 from trainlane.training.monitor import Monitor
 from trainlane.training.parallel import Parallel, Replicated
 from trainlane.training.world import World
-from trainlane.workspace import AttemptFolder, digests
+from trainlane.workspace import AttemptFolder, digests, ownership
 from trainlane.workspace.files import seal, staged
 from trainlane.workspace.records import JobSpec, Outcome
 
@@ -100,9 +100,7 @@ class Stages:
                 f"{broken[0]} is not finite after step {self.monitor.beat.step}. Lower train.learning_rate."
             )
         earlier = self.attempt.run.state().model_files
-        with staged(
-            self.attempt.run.model, lambda name: name in earlier if earlier else ".safetensors" in name
-        ) as folder:
+        with staged(self.attempt.run.model, lambda name: ownership.is_exported(name, earlier)) as folder:
             self.task.export(parallel.model, weights, folder)
             seal(folder)
             self.monitor.enter("checksumming the export", slow=True)

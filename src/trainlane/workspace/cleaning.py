@@ -32,7 +32,8 @@ def _strings(value: Any) -> Iterator[str]:
 def _mentions(workspace: Workspace, record: Any, start: Path | None = None) -> set[Path]:
     """The folders that a record names, such as a job's dataset or the weights that it started from."""
     root = f"{workspace.root}/"
-    paths = (os.path.normpath((start or workspace.root) / text) for text in _strings(record) if "/" in text)
+    texts = (part for text in _strings(record) for part in {text, text.partition("=")[2]})  # as in --init=PATH
+    paths = (os.path.normpath((start or workspace.root) / text) for text in texts if "/" in text)
     heads = (path.removeprefix(root).split("/")[:2] for path in paths)
     return {workspace.root.joinpath(*parts) for parts in heads if len(parts) == 2 and parts[0] in _KINDS}
 

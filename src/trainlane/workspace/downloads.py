@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
 from trainlane import console
-from trainlane.workspace.files import files_in, staged, stamp_of, xxh128_of
+from trainlane.workspace.files import files_in, group_writable, staged, stamp_of, xxh128_of
 from trainlane.workspace.layout import Workspace
 from trainlane.workspace.records import Record
 
@@ -20,8 +20,8 @@ class Listing(Record):
     stamp: str  # while it is the same, the files need not be read again
 
 
-def _listing_of(folder: Path, origin: str) -> Listing:
-    names = list(files_in(folder))
+def _listing_of(folder: Path, origin: str, files: Iterable[str]) -> Listing:
+    names = list(files)
     stamp = stamp_of(folder, names)
     return Listing(origin=origin, files={name: _digest(folder / name) for name in names}, stamp=stamp)
 
@@ -54,8 +54,9 @@ class Download:
         return Listing.peek(self.record)
 
     def _save(self, listing: Listing) -> None:
-        self.record.parent.mkdir(parents=True, exist_ok=True)
-        listing.save(self.record)
+        with group_writable():  # even `predict` may get here
+            self.record.parent.mkdir(parents=True, exist_ok=True)
+            listing.save(self.record)
 
     def damage(self) -> str:
         """What is wrong with the first file that is not as it was downloaded. Empty when all are."""
@@ -73,24 +74,29 @@ class Download:
             self._save(listing.model_copy(update={"stamp": stamp}))
         return ""
 
-    def is_reusable(self, origin: str = "", *, receipt: Path | None = None, trust_unlisted: bool = False) -> bool:
-        """Whether it is there and whole, which then counts as a use.
-
-        Version 0.1 listed no files. Its download serves if nothing in it is newer than its `receipt`.
-        """
-        if not self.path.exists():
+    def is_reusable(self) -> bool:
+        """Whether it is there and whole, which then counts as a use."""
+        if not (self.path.exists() and self.record.exists()):
             return False
-        if not self.record.exists():
-            if is_adopted := trust_unlisted or (receipt is not None and self._is_older_than(receipt)):
-                self._save(_listing_of(self.path, origin))
-            return is_adopted
         if problem := self.damage():
             console.warn(f"fetching it again, because {problem}")
             return False
         os.utime(self.record)
         return True
 
-    def _is_older_than(self, receipt: Path) -> bool:
+    @property
+    def is_unlisted(self) -> bool:
+        """Version 0.1 listed no files, so its download has to be checked in another way, once."""
+        return self.path.exists() and not self.record.exists()
+
+    def adopt(self, origin: str = "", sizes: Mapping[str, int] | None = None) -> None:
+        """List an unlisted download, if it has files of these sizes. With none given, it is taken as it is."""
+        if sizes is None:
+            self._save(_listing_of(self.path, origin, files_in(self.path)))
+        elif all((self.path / n).is_file() and (self.path / n).stat().st_size == size for n, size in sizes.items()):
+            self._save(_listing_of(self.path, origin, sizes))
+
+    def is_older_than(self, receipt: Path) -> bool:
         limit = receipt.stat().st_mtime + _SLACK_SECONDS if receipt.exists() else 0
         return all(path.lstat().st_mtime <= limit for path in (self.path, *self.path.rglob("*")))
 
@@ -99,4 +105,4 @@ class Download:
         """Yield an empty folder that becomes the download if the block succeeds."""
         with staged(self.path) as staging:
             yield staging
-            self._save(_listing_of(staging, origin))
+            self._save(_listing_of(staging, origin, files_in(staging)))

@@ -112,13 +112,13 @@ class ModelFolder:
         """A version's record, once its files have been found to be those that were published."""
         try:
             made = self.provenance(version)
-            problem = digests.damage(self.path / version, made.files)
+            problem, fix = digests.damage(self.path / version, made.files), f"repeat the run {made.run}"
         except InputError as error:
-            problem = str(error).rstrip(".")
+            problem, fix = str(error).rstrip("."), "publish another with gate.no_worse=false"
         if problem:
             raise InputError(
-                f"The model {self.name} {version} cannot be used: {problem}. Restore the file, repeat the run that "
-                f"published it, or make another version current with `trainlane rollback {self.name}`."
+                f"The model {self.name} {version} cannot be used: {problem}. Restore the file, {fix}, "
+                f"or make another version current with `trainlane rollback {self.name}`."
             )
         return made
 

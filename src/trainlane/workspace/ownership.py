@@ -1,6 +1,7 @@
 """Tells the files that Trainlane wrote from those that a user has put among them."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from trainlane.workspace.downloads import Download
@@ -28,6 +29,18 @@ _OF_RUN = re.compile(
     re.DOTALL,
 )
 
+# For a run that has no list of its exported files.
+_OF_EXPORT = re.compile(
+    r"(merged/)?((adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|chat_template\.jinja|merges\.txt"
+    r"|((adapter_|generation_|tokenizer_)?config|trainlane|tokenizer|special_tokens_map|added_tokens|vocab)\.json"
+    r"|tokenizer\.model)"
+)
+
+
+def is_exported(name: str, listed: Collection[str] | None) -> bool:
+    """Whether our loop wrote this file of a run's model."""
+    return bool(_OF_EXPORT.fullmatch(name)) if listed is None else name in listed
+
 
 def datasets(workspace: Workspace) -> list[Path]:
     """Those that we wrote. A user may keep folders of their own beside them."""
@@ -40,13 +53,19 @@ def _foreign_in_run(run: RunFolder) -> list[str]:
     exported = state.model_files if state else None
     # What the run's own code wrote into the folders that it was given is the run's.
     has_script = bool(plan and plan.settings.get("train", {}).get("script"))
-    whole = ("code/", *(["checkpoints/"] if has_script else []), *(["model/"] if exported is None else []))
+    whole = ["code/"]
+    if has_script:
+        whole += ["checkpoints/"] if exported is not None else ["checkpoints/", "model/"]
     return [
         name
         for name in files_in(run.path)
-        if not (_OF_RUN.fullmatch(name) or name.startswith(whole))
-        and not (name.startswith("model/") and name.removeprefix("model/") in (exported or ()))
+        if not (_OF_RUN.fullmatch(name) or name.startswith(tuple(whole)))
+        and not (name.startswith("model/") and is_exported(name.removeprefix("model/"), exported))
     ]
+
+
+def holds_only_a_checkpoint(folder: Path) -> bool:
+    return all(_OF_RUN.fullmatch(f"checkpoints/{folder.name}/{name}") for name in files_in(folder))
 
 
 def foreign_files(workspace: Workspace, folder: Path) -> list[str]:

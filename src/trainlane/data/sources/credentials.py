@@ -48,10 +48,13 @@ def restore(address: str) -> str:
 
 def _refuse_the_rest(settings: Settings) -> None:
     for entry in settings.entries():
-        if entry.key != "data.chat_template" and redaction.masked(entry.value) != entry.value:
+        if entry.key != "data.chat_template" and (safe := redaction.masked(entry.value)) != entry.value:
+            shown = " ".join(map(str, safe)) if isinstance(safe, list) else str(safe)
+            start = max(shown.find(redaction.MASK) - 60, 0)
             advice = _ADVICE.get(str(entry.value)[:5], "Have it read from an environment variable instead")
             raise InputError(
-                f"{entry.key} holds what looks like a credential, and settings are stored in the open. {advice}. "
+                f"{entry.key} holds what looks like a credential ({shown[start : start + 100]}), and settings are "
+                f"stored in the open. {advice}. "
                 "On Kubernetes, put that in a secret, and name it in data.secret, model.secret or cluster.secrets."
             )
 

@@ -152,7 +152,14 @@ class Repository:
         origin = key_of("hub", self.name, part) if self.kind == "dataset" else ""  # adapters need their base for good
         partial = self.workspace.downloads / ".partial" / target.name  # whole files stay here for the next try
         with exclusive(target, f"downloading {self.name}"):
-            if download.is_reusable(origin, trust_unlisted=True):  # the hub may be out of reach by now
+            if download.is_unlisted:
+                try:
+                    sizes = {file.path: file.size for file in choose()}
+                except TrainlaneError:  # the hub is out of reach, or no longer has it
+                    download.adopt()
+                else:
+                    download.adopt(origin, sizes)
+            if download.is_reusable():
                 return target, False
             files = choose()
             done, progress = 0, console.Progress("downloading", sum(file.size for file in files))

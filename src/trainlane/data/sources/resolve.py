@@ -112,7 +112,7 @@ def _local(path: Path, address: str, workspace: Workspace, sha256: str | dict[st
         return Source(path, digest)
     download, origin = Download(workspace, digest[:20]), key_of("unpacked", address)
     with exclusive(download.path, "unpacking the same archive"):
-        if not download.is_reusable(origin):
+        if not download.is_reusable():
             with download.writing(origin) as staging:
                 archives.unpack(path, str(path), staging)
                 if content_digest(path, workspace) != digest:
@@ -124,7 +124,9 @@ def _listed_files(bases: list[str], workspace: Workspace, digests: dict[str, str
     key = key_of(digests)
     download, partial = Download(workspace, key), workspace.downloads / ".partial" / key
     with exclusive(download.path, "downloading the same files"):
-        if download.is_reusable(trust_unlisted=not download.record.exists() and not damage(download.path, digests)):
+        if download.is_unlisted and not damage(download.path, digests):
+            download.adopt()
+        if download.is_reusable():
             return Source(download.path, key)
         for name, digest in digests.items():
             http.download([f"{base.rstrip('/')}/{quote(name)}" for base in bases], partial / name, digest)
@@ -157,7 +159,9 @@ def _one_file(addresses: list[str], workspace: Workspace, sha256: str, unpack: b
         earlier, is_damaged = Download(workspace, known[:20]), False
         if known and earlier.path.exists() and (sha256 or receipt != before or (receipt and _is_current(receipt))):
             with exclusive(earlier.path, "unpacking the same archive"):
-                if earlier.is_reusable(origin, receipt=receipt_path):
+                if earlier.is_unlisted and earlier.is_older_than(receipt_path):
+                    earlier.adopt(origin)
+                if earlier.is_reusable():
                     return Source(earlier.path, known)
             is_damaged = True
         partial = workspace.downloads / ".partial" / key
@@ -165,7 +169,7 @@ def _one_file(addresses: list[str], workspace: Workspace, sha256: str, unpack: b
         download = Download(workspace, digest[:20])
         try:
             with exclusive(download.path, "unpacking the same archive"):
-                if (is_damaged and digest == known) or not download.is_reusable(origin):
+                if (is_damaged and digest == known) or not download.is_reusable():
                     with download.writing(origin) as staging:
                         _install(partial, address, staging, unpack)
         except InputError:

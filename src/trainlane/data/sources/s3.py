@@ -151,10 +151,6 @@ def _explain(address: str, error: Any) -> TrainlaneError:
     return TrainlaneError(f"The download of {address} failed: {error}")
 
 
-def _has_sizes(download: Download, objects: list[_Object]) -> bool:
-    return all((path := download.path / item.name).is_file() and path.stat().st_size == item.size for item in objects)
-
-
 def mirror(address: str, workspace: Workspace) -> tuple[Path, bool]:
     """The local file or folder, and whether anything was transferred."""
     client = connect()
@@ -171,14 +167,15 @@ def mirror(address: str, workspace: Workspace) -> tuple[Path, bool]:
             objects, file = _list(client, bucket, path)
             target = Download(workspace, key_of(key, [(item.name, item.etag, item.size) for item in objects]))
             with exclusive(target.path, "downloading the same objects"):
-                is_listed = target.record.exists()
-                if is_new := not target.is_reusable(key, trust_unlisted=not is_listed and _has_sizes(target, objects)):
+                if target.is_unlisted:
+                    target.adopt(key, {item.name: item.size for item in objects})
+                if is_new := not target.is_reusable():
                     if receipt and earlier:
                         _reuse(objects, receipt, earlier, partial)
                     _transfer(client, bucket, objects, target, partial)
         except (exceptions.BotoCoreError, exceptions.ClientError) as error:
             is_offline = isinstance(error, exceptions.EndpointConnectionError | exceptions.ConnectTimeoutError)
-            if not (is_offline and receipt and earlier and earlier.is_reusable(key, trust_unlisted=True)):
+            if not (is_offline and receipt and earlier and (earlier.is_unlisted or earlier.is_reusable())):
                 raise _explain(address, error) from None
             console.warn(f"cannot check {address} for changes (no connection); using the earlier download")
             return earlier.path / receipt.file, False
