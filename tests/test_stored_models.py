@@ -113,6 +113,8 @@ def test_a_users_files_outlive_continuing_and_cleaning_a_run_without_digests(mov
     steps.run(moved, "plain", f"data.source={digits}", *SMALL, *longer)
     assert without_digests(run).path in clean(lambda offered: True, days=0, workspace=moved.root)
     assert samples.files_of(run.path).keys() == mine.keys()
+    steps.run(moved, "plain", f"data.source={digits}", *SMALL, *longer)
+    assert samples.files_of(run.path).keys() > mine.keys()
 
 
 def test_a_damaged_copy_of_a_published_model_is_not_trained_from(moved, plain, tmp_path):
@@ -239,6 +241,13 @@ def test_a_run_with_a_gate_builds_its_report_once(moved, plain):
     with mock.patch.object(page, "of_run", wraps=page.of_run) as of_run:
         report = steps.run(moved, "plain", *plain).run.report
     assert of_run.call_count == 1 and "The gate passed" in report.read_text()
+
+
+def test_a_lost_history_does_not_let_a_rerun_undo_a_rollback(moved, digits, applied):
+    (moved.models / "quickstart/history.log").write_text("")
+    client.rollback("quickstart", workspace=moved.root)
+    steps.run(moved, "second", f"data.source={digits}", *SMALL, *GATE, "train.seed=1")
+    assert applied(moved, "quickstart") == "models/quickstart/v0001"
 
 
 def test_a_rerun_after_a_rollback_says_which_version_is_current(moved, digits):

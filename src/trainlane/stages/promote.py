@@ -59,8 +59,8 @@ def _judge_and_publish(run: RunFolder, new: Provenance, models: ModelFolder, set
         new.verdict = gate.by_current(run, new, models)
     if not new.verdict.passed:
         return new.verdict
-    models.begin()
     version = same[-1][0] if same else models.next_version()
+    models.begin(version)
     new.replaces, new.verdict.published = models.current_version(), run.workspace.portable(models.path / version)
     _write_version(run, new, models, version)
     make_current(models, version, settings)

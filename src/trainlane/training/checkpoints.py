@@ -22,8 +22,9 @@ from trainlane import console
 from trainlane.training import metadata
 from trainlane.training.parallel import Parallel, local
 from trainlane.training.world import World
-from trainlane.workspace import AttemptFolder, ownership
-from trainlane.workspace.files import flush, remove
+from trainlane.workspace import AttemptFolder
+from trainlane.workspace.files import carry_over, files_in, flush, remove
+from trainlane.workspace.layout import is_of_checkpoint
 from trainlane.workspace.records import Record
 
 _COMPLETE = "complete.json"
@@ -114,6 +115,7 @@ class Checkpoints:
                 Complete(step=step, files=files, scaler=scaler).save(staging / _COMPLETE)
                 flush(staging)
                 self._attempt.check_lease()
+                carry_over(target, staging, is_of_checkpoint)
                 remove(target)
                 staging.rename(target)
                 flush(target.parent)
@@ -128,7 +130,7 @@ class Checkpoints:
         losses = self.eval_losses
         best = min((step for step in steps if step in losses), key=losses.__getitem__, default=None)
         for step in steps[: -self._keep]:
-            if step != best and ownership.holds_only_a_checkpoint(self._run.checkpoint(step)):
+            if step != best and all(map(is_of_checkpoint, files_in(self._run.checkpoint(step)))):
                 remove(self._run.checkpoint(step))
 
     def restore(self) -> int:
@@ -147,6 +149,7 @@ class Checkpoints:
                 break
             if is_first:  # set aside, so that it neither counts as a recent one nor is lost
                 aside = folder.rename(folder.with_name(f"damaged-{folder.name}-{int(time.time())}"))
+                carry_over(aside, folder, is_of_checkpoint)
                 console.warn(f"skipping the damaged checkpoint {folder.name}: {problem}. It is kept as {aside}")
         return self.step
 

@@ -115,6 +115,14 @@ def remove(folder: Path) -> None:
     shutil.rmtree(aside, ignore_errors=True)
 
 
+def carry_over(old: Path, new: Path, is_obsolete: Callable[[str], bool]) -> None:
+    """Copy into a folder what it lacks of the one that it replaces."""
+    for name in files_in(old):
+        if not is_obsolete(name) and not os.path.lexists(new / name):
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(old / name, new / name, follow_symlinks=False)
+
+
 @contextlib.contextmanager
 def staged(target: Path, is_obsolete: Callable[[str], bool] = lambda name: False) -> Iterator[Path]:
     """Yield an empty folder that takes the name `target` only if the block succeeds.
@@ -128,10 +136,7 @@ def staged(target: Path, is_obsolete: Callable[[str], bool] = lambda name: False
     staging.mkdir(parents=True)
     try:
         yield staging
-        for name in files_in(target):
-            if not is_obsolete(name) and not os.path.lexists(staging / name):
-                (staging / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(target / name, staging / name, follow_symlinks=False)
+        carry_over(target, staging, is_obsolete)
         remove(target)
         staging.rename(target)
         flush(target.parent)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import time
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from trainlane.errors import InputError, TrainlaneError
+from trainlane.workspace.files import files_in
 from trainlane.workspace.records import Lease, RunState
 
 VARIABLE = "TRAINLANE_WORKSPACE"
@@ -16,6 +18,7 @@ SHARED_HOST = "TRAINLANE_LOCAL_JOB"  # set for nodes that all run on one machine
 MOUNT = "/workspace"  # where pods see the claim
 DEFAULT_VOLUME = "trainlane"
 DEFAULT_IMAGE = "trainlane"
+CHECKPOINT_FILES = r"\.metadata.*|__\d+_\d+\.distcp|complete\.json"
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,10 @@ def new_name(prefix: str) -> str:
     return f"{prefix}{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
 
 
+def is_of_checkpoint(name: str) -> bool:
+    return bool(re.fullmatch(CHECKPOINT_FILES, name))
+
+
 def _rows(content: bytes) -> list[dict[str, Any]]:
     rows = []
     for line in content.splitlines():
@@ -116,7 +123,10 @@ class RunFolder:
         return self.checkpoints / f"step-{step:09}"
 
     def checkpoint_steps(self) -> list[int]:
-        return sorted(int(path.name.removeprefix("step-")) for path in self.checkpoints.glob("step-" + "[0-9]" * 9))
+        """A folder in which only a user's own files are left is none."""
+        folders = {path: list(files_in(path)) for path in self.checkpoints.glob("step-" + "[0-9]" * 9)}
+        ours = (path for path, names in folders.items() if not names or any(map(is_of_checkpoint, names)))
+        return sorted(int(path.name.removeprefix("step-")) for path in ours)
 
     def has_progress(self) -> bool:
         return self.model.exists() or bool(self.checkpoint_steps())

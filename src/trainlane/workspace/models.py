@@ -5,7 +5,7 @@ import re
 import secrets
 import time
 from collections.abc import Iterator
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pydantic import field_validator
@@ -90,8 +90,7 @@ class ModelFolder:
     def require_current(self) -> str | None:
         """The same, but None only where it is certain that no version has been current."""
         version = self.current_version()
-        is_unused = self._history.is_file() and not self._history.stat().st_size and not self.current.exists()
-        if version is None and not is_unused and self.exists():
+        if version is None and self.exists() and not all(self._pending(other).exists() for other in self.versions()):
             raise InputError(
                 f"{self.current} is missing, and nothing tells which version it was. "
                 f"Choose one with `trainlane rollback {self.name} {self.versions()[-1]}`."
@@ -122,11 +121,13 @@ class ModelFolder:
             )
         return made
 
-    def begin(self) -> None:
-        """An empty history tells a model that has had no current version from one that has lost its link."""
-        if not self.versions():
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._history.touch()
+    def _pending(self, version: str) -> Path:
+        return self.path / f".{version}.pending"
+
+    def begin(self, version: str) -> None:
+        """Mark a version as unfinished until it becomes current, as its copy to S3 may yet fail."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._pending(version).touch()
 
     def _link(self, version: str) -> None:
         """A reader sees the old link or the new. It is relative, so it holds wherever the workspace is mounted."""
@@ -146,13 +147,13 @@ class ModelFolder:
         self._link(version)
         with self._history.open("a") as history:
             print(time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), version, file=history)
+        self._pending(version).unlink(missing_ok=True)
         flush(self._history)
         flush(self.path)
 
     def has_been_current(self, version: str) -> bool:
-        """Where the history is lost, a later version that replaced it still shows that."""
-        later = (self.readable(other) for other in self.versions())
-        return version in (self.current_version(), *self.history()) or any(m and m.replaces == version for m in later)
+        current = self.current_version()
+        return version == current or (current is not None and not self._pending(version).exists())
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:

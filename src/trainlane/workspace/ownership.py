@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainlane.workspace.downloads import Download
 from trainlane.workspace.files import files_in
-from trainlane.workspace.layout import RunFolder, Workspace
+from trainlane.workspace.layout import CHECKPOINT_FILES, RunFolder, Workspace
 from trainlane.workspace.records import Plan, RunState
 
 _KEY = re.compile(r"[0-9a-f]{20}")
@@ -21,7 +21,7 @@ _OF_RUN = re.compile(
             r"settings\.yaml|result\.json|report\.html|metrics\.jsonl|\.state/.+|\.model\..+/.+",
             rf"logs/pipeline\.log|logs/(train|evaluate)-\d+/({_OF_ATTEMPT})",
             r"logs/slurm/(\d+\.log|job\.sh|(job|submission|ending|allocations)\.json)",
-            r"checkpoints/(damaged-|\.)?step-\d{9}(-\d+|\..+)?/(\.metadata.*|__\d+_\d+\.distcp|complete\.json)",
+            rf"checkpoints/(damaged-|\.)?step-\d{{9}}(-\d+|\..+)?/({CHECKPOINT_FILES})",
             r"tensorboard/events\.out\.tfevents\..+\.trainlane-\w+",
             _TEMPORARY,
         ]
@@ -62,10 +62,6 @@ def _foreign_in_run(run: RunFolder) -> list[str]:
         if not (_OF_RUN.fullmatch(name) or name.startswith(tuple(whole)))
         and not (name.startswith("model/") and is_exported(name.removeprefix("model/"), exported))
     ]
-
-
-def holds_only_a_checkpoint(folder: Path) -> bool:
-    return all(_OF_RUN.fullmatch(f"checkpoints/{folder.name}/{name}") for name in files_in(folder))
 
 
 def foreign_files(workspace: Workspace, folder: Path) -> list[str]:
