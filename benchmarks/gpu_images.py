@@ -19,7 +19,7 @@ _BATCH, _BATCHES, _TURN_STEPS = (256, 20, 80) if ON_GPU else (2, 10, 2)
 
 
 def _rank_with_nvjpeg(attempt: Path, steps: int, pipe: Connection) -> None:
-    from trainlane.tasks.image import on_device
+    from trainlane.tasks.image_classification import on_device
 
     decode = on_device.decode_crops
 

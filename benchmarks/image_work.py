@@ -27,7 +27,7 @@ from trainlane.settings import Settings
 from trainlane.settings.sections.cluster import Cluster
 from trainlane.stages import download, shard
 from trainlane.tasks.base import Context
-from trainlane.tasks.image.task import ImageClassification
+from trainlane.tasks.image_classification.task import ImageClassification
 from trainlane.training.loader import Loader
 from trainlane.training.world import World
 from trainlane.workspace import Workspace

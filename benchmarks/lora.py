@@ -13,7 +13,6 @@ import torch
 from benchmarks.fine_tuners import Exercise, contest, trainer, trl
 from benchmarks.random_models import write_rows
 from trainlane.settings import load
-from trainlane.stages import language_model
 from trainlane.workspace import Workspace
 
 ROWS = 16  # two of TRL's default batches
@@ -28,7 +27,10 @@ def _exercise(scratch: Path) -> Exercise:
         rows = [{"prompt": problem["question"], "completion": problem["answer"]} for problem in problems]
     write_rows(scratch / "data/train.jsonl", rows)
     write_rows(scratch / "data/test.jsonl", rows[:1])
-    model = os.environ.get("TRAINLANE_SMOLLM") or language_model.download(load("lora"), Workspace.at(scratch)).path
+    recipe = load("lora")
+    model = (
+        os.environ.get("TRAINLANE_SMOLLM") or recipe.spec.preparation.download_model(recipe, Workspace.at(scratch)).path
+    )
     return Exercise(Path(model).resolve(), scratch / "data", scratch)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.image_work import fashion_mnist
-from trainlane.tasks.image import models
+from trainlane.tasks.image_classification import models
 
 BATCH = 64
 UNTIMED_STEPS = 10

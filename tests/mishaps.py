@@ -117,7 +117,7 @@ def note_samples(attempt, rank):
     """Keep the numbers of the samples that each step really trained on. `samples_by_step` reads them."""
     import torch
 
-    from trainlane.tasks.image.task import ImageClassification as Task
+    from trainlane.tasks.image_classification.task import ImageClassification as Task
 
     collate, loss, enter, now = Task.collate, Task.loss, Monitor.enter, {}
 

@@ -8,7 +8,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # a real rank sets it before these imports
 for module in (
     "torch._dynamo",
     "trainlane.tasks.causal_lm.task",
-    "trainlane.tasks.image.task",
+    "trainlane.tasks.image_classification.task",
     "trainlane.training.loop",
     "trainlane.training.rank",
     "trainlane.training.sharded",

@@ -38,7 +38,7 @@ JSON = {
     "provenance.json": "trainlane.workspace.models:Provenance",
     "manifest.json": "trainlane.data.shards.format:Manifest",
     "complete.json": "trainlane.training.checkpoints:Complete",
-    "config.json": "trainlane.tasks.image.task:Config",
+    "config.json": "trainlane.tasks.image_classification.task:Config",
     "trainlane.json": "trainlane.tasks.causal_lm.exported:Card",
     "runs --json": "trainlane.client:RunSummary",
     "models --json": "trainlane.client:ModelVersion",

@@ -15,7 +15,8 @@ from trainlane.data.sources import fetch
 from trainlane.data.sources import hub as client
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.settings import load
-from trainlane.stages import base_model, language_model
+from trainlane.tasks.causal_lm import preparation as language_model
+from trainlane.tasks.image_classification import preparation as image_model
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
 NEEDED = {
@@ -41,8 +42,10 @@ def hub(monkeypatch):
 @pytest.fixture
 def get(space):
     def get(*overrides):
-        settings = language_model.check(language_model.locate(load("lora", overrides), space, [space.root]), space)
-        return settings.model.revision, language_model.download(settings, space)
+        settings = language_model.check_model(
+            language_model.locate(load("lora", overrides), space, [space.root]), space
+        )
+        return settings.model.revision, language_model.download_model(settings, space)
 
     return get
 
@@ -134,7 +137,7 @@ def test_a_datasets_folder_or_file_is_fetched_again_only_when_it_changes(hub, sp
 
 def test_an_image_models_weights_come_by_its_name_on_the_hub(hub, space):
     def weights(address):
-        return base_model.download(load("photos", [f"model.weights={address}"]), space).path.read_bytes()
+        return image_model.download_model(load("photos", [f"model.weights={address}"]), space).path.read_bytes()
 
     first = hub.push("some/resnet", {"model.safetensors": b"first", "pytorch_model.bin": b"spare", "README.md": b""})
     assert weights("hf://some/resnet") == b"first" and hub.sent == ["model.safetensors"]

@@ -12,8 +12,8 @@ from trainlane.data.order import Order, mix
 from trainlane.data.shards.reader import SplitReader
 from trainlane.settings import load
 from trainlane.tasks.base import Context
-from trainlane.tasks.image import on_device, transforms
-from trainlane.tasks.image.task import ImageClassification
+from trainlane.tasks.image_classification import on_device, transforms
+from trainlane.tasks.image_classification.task import ImageClassification
 from trainlane.training.loader import Loader
 from trainlane.training.world import World
 from trainlane.workspace import Workspace

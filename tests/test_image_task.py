@@ -10,8 +10,8 @@ from trainlane.data.order import mix
 from trainlane.errors import InputError
 from trainlane.settings import load
 from trainlane.tasks.base import Context
-from trainlane.tasks.image import BUILT_IN_MODELS, models, transforms
-from trainlane.tasks.image.task import ImageClassification
+from trainlane.tasks.image_classification import BUILT_IN_MODELS, models, transforms
+from trainlane.tasks.image_classification.task import ImageClassification
 
 SEEDS = mix(np.arange(400))
 

@@ -115,7 +115,7 @@ def test_ranks_that_take_turns_at_being_slow_do_not_put_the_blame_on_the_network
 
 
 def slow_second_rank(attempt, rank):
-    from trainlane.tasks.image.task import ImageClassification as Task
+    from trainlane.tasks.image_classification.task import ImageClassification as Task
 
     loss = Task.loss
     Task.loss = lambda *arguments: time.sleep(0.5 * rank) or loss(*arguments)

@@ -16,7 +16,7 @@ from tests.command import ROOT
 from tests.ranks import largest_difference, without_dropout
 from trainlane import client
 from trainlane.data.shards.reader import SplitReader
-from trainlane.tasks.image.task import ImageClassification
+from trainlane.tasks.image_classification.task import ImageClassification
 
 SETTINGS = [
     *("data.source=digits", "data.image_size=8", "data.augment=crop-flip", "model.name=mnist-cnn"),

@@ -9,7 +9,7 @@ from tests import mishaps, samples
 from tests.ranks import job, largest_difference, without_dropout
 from trainlane.data.shards.format import MANIFEST, Manifest
 from trainlane.settings.sections.train import Train
-from trainlane.tasks.image.task import ImageClassification
+from trainlane.tasks.image_classification.task import ImageClassification
 from trainlane.training import optim
 
 PLAIN = ["model.name=mnist-cnn", "train.optimizer=sgd", "train.epochs=2", "data.augment=crop-flip"]

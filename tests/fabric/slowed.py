@@ -6,8 +6,8 @@ import time
 from torch import nn
 
 from trainlane.api import Task
-from trainlane.tasks.image import models
-from trainlane.tasks.image.batches import Batcher
+from trainlane.tasks.image_classification import models
+from trainlane.tasks.image_classification.batches import Batcher
 
 _make_batch = Batcher.__call__
 

@@ -25,7 +25,7 @@ def showing_graphs(*_):
 
 
 def showing_nvjpeg(*_):
-    from trainlane.tasks.image import on_device
+    from trainlane.tasks.image_classification import on_device
 
     decode = on_device.decode_crops
 

@@ -12,9 +12,8 @@ from trainlane.client.request import Overrides, Recipe, in_workspace, settings_o
 from trainlane.data.sources import credentials
 from trainlane.errors import InputError
 from trainlane.settings import Settings
-from trainlane.settings.fields import TEXT
 from trainlane.settings.load import as_parameter, find_recipe, suggest
-from trainlane.stages import base_model, download, gate, plan, shard
+from trainlane.stages import download, gate, plan, shard
 from trainlane.stages.locate import locate
 from trainlane.stages.step import already_running
 from trainlane.workspace import RunFolder, Workspace
@@ -64,9 +63,9 @@ def prepare(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path 
     settings, _, variables = _resolve(recipe, overrides, space)
     with shown_on_stderr(), credentials.provided(variables):
         console.step("download")
-        downloads = download.fetch_all(
-            base_model.check(settings) if settings.model.weights or settings.kind == TEXT else settings, space
-        )
+        if settings.model.weights:  # they may be named, and need an address
+            settings = settings.spec.preparation.check_model(settings, None)
+        downloads = download.fetch_all(settings, space)
         console.step("shard")
         return shard.make_dataset(settings, space, downloads).path
 

@@ -8,8 +8,8 @@ from typing import Any
 from trainlane.client.here import find_run
 from trainlane.client.request import explained
 from trainlane.errors import InputError
-from trainlane.settings.fields import TEXT
 from trainlane.stages import stored
+from trainlane.tasks import registry
 from trainlane.tasks.ask import MAX_TOKENS, ask
 from trainlane.workspace import RunFolder, Workspace, digests
 from trainlane.workspace.models import PROVENANCE, ModelFolder, Provenance
@@ -86,10 +86,12 @@ def predict(
     if max_tokens < 1:
         raise InputError(f"An answer cannot be limited to {max_tokens} tokens. Give 1 or more.")
     model = _find_model(run, workspace)
-    task = model.settings["task"]
-    if model.settings["train"].get("script") or (":" in task and not task.startswith("trainlane.")):
-        raise InputError(f"Your own code made the model in {model.folder}, so only that knows how to apply it.")
-    if task == TEXT and model.settings["model"].get("method") != "full":
+    task, has_script = model.settings["task"], bool(model.settings["train"].get("script"))
+    spec = registry.spec_for(task, has_script=has_script)
+    if not spec.can_predict:
+        maker = f"The task {task}" if task in registry.TASKS and not has_script else "Your own code"
+        raise InputError(f"{maker} made the model in {model.folder}, so only that knows how to apply it.")
+    if spec.has_base_model and model.settings["model"].get("method") != "full":
         stored.check_base_model(model.workspace, model.workspace.root / model.base_model)
-    answers: list[dict[str, Any]] = ask("predict", task, str(model.folder), list(map(str, inputs)), max_tokens)
+    answers: list[dict[str, Any]] = ask("predict", spec.trainer, str(model.folder), list(map(str, inputs)), max_tokens)
     return answers

@@ -17,7 +17,7 @@ from trainlane.launch import diagnose, restarts
 from trainlane.launch.base import job_for
 from trainlane.settings import Settings, dump
 from trainlane.settings.fields import IMAGE
-from trainlane.stages import base_model, continuation, download, results, shard, train
+from trainlane.stages import continuation, download, results, shard, train
 from trainlane.stages.locate import locate
 from trainlane.stages.pointers import Downloads
 from trainlane.stages.step import claim
@@ -91,7 +91,8 @@ class DropIn:
             settings = settings.replace(cluster={"env": {"OUTPUT_DIR": str(self._output)}})
             settings = settings.model_copy(update={"task": _CLASSIC})
         try:
-            settings = base_model.check(locate(settings, workspace, [Path.cwd()]))
+            settings = locate(settings, workspace, [Path.cwd()])
+            settings = settings.spec.preparation.check_model(settings, None)
         except InputError as error:
             raise self._translation.reworded(error) from None
         fetched = download.fetch_all(settings, workspace)

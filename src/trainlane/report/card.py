@@ -8,10 +8,8 @@ from trainlane.escaping import printable
 from trainlane.redaction import safe_line
 from trainlane.report.words import moment
 from trainlane.settings import Settings, dump
-from trainlane.settings.fields import IMAGE, TEXT
 from trainlane.workspace.models import PROVENANCE, Provenance
 
-_PIPELINE_TAGS = {IMAGE: "image-classification", TEXT: "text-generation"}
 _SHOWN_CLASSES = 50
 
 
@@ -22,12 +20,7 @@ def _code(value: object) -> str:
 
 def model_card(name: str, version: str, made: Provenance) -> str:
     settings = Settings.model_validate(made.settings)
-    front: dict[str, object] = {"tags": ["trainlane"]}
-    if settings.task in _PIPELINE_TAGS:
-        front["pipeline_tag"] = _PIPELINE_TAGS[settings.task]
-    if settings.task == TEXT:
-        front["base_model"] = settings.model.name
-        front["library_name"] = "transformers" if settings.model.method == "full" else "peft"
+    front = {"tags": ["trainlane"], **settings.spec.card_metadata(settings)}
     facts = {
         "Model": _code(settings.model.name),
         "Data": f"{_code(settings.data.source)}, digest {_code(made.dataset_digest)}",

@@ -4,11 +4,12 @@ from trainlane import console
 from trainlane.report import learning, speed, words
 from trainlane.report.facts import Facts
 from trainlane.report.words import Statement
+from trainlane.tasks import registry
 from trainlane.workspace import nccl_log
 from trainlane.workspace.models import superseded
 from trainlane.workspace.observations import Level, merged
 
-_MAIN_SCORES = ("accuracy", "perplexity", "loss")
+_MAIN_SCORES = ("accuracy", "perplexity", "loss")  # of a user's own code
 _FABRIC_CHECKS = ("rdma", "transport", "slow-node", "variables", "interfaces")
 
 
@@ -19,7 +20,9 @@ def statements(facts: Facts) -> list[Statement]:
 
 def main_score(facts: Facts) -> str | None:
     """The name of the figure that the run is judged by."""
-    names = (facts.settings.get("gate.metric"), *_MAIN_SCORES, *sorted(facts.scores.keys() - {"samples"}))
+    spec = registry.builtin(str(facts.settings.get("task")))
+    main = list(spec.metrics)[:1] if spec else []
+    names = (facts.settings.get("gate.metric"), *main, *_MAIN_SCORES, *sorted(facts.scores.keys() - {"samples"}))
     return next((name for name in names if name in facts.scores), None)
 
 

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from trainlane.settings.text import typed
+from trainlane.tasks.registry import TASK_OF_MODALITY
 
-IMAGE = "image-classification"
-TEXT = "causal-lm"
+# Each kind of data goes by the name of its first task, which stored datasets have in their keys.
+IMAGE, TEXT = TASK_OF_MODALITY["images"], TASK_OF_MODALITY["text"]
 
 
 class Section(BaseModel):
@@ -22,13 +23,17 @@ class Section(BaseModel):
     )
 
 
-def setting(default: Any, help: str, *, only: str = "", free: bool = False, old: str = "", **limits: Any) -> Any:
+def setting(
+    default: Any, help: str, *, only: str = "", free: bool = False, keyed: bool = False, old: str = "", **limits: Any
+) -> Any:
     """Declare a setting.
 
-    `only` names the one task that it applies to. `free` lets it change when a run is continued.
+    `only` names the one kind of data that it applies to. `free` lets it change when a run is continued.
+    `keyed` says that it shapes the shards, and so is part of a dataset's key.
     `old` lists the flags and variables that stand for it in the drop-in commands.
     """
-    return Field(default, description=help, json_schema_extra={"only": only, "free": free, "old": old}, **limits)
+    marks: dict[str, Any] = {"only": only, "free": free, "keyed": keyed, "old": old}
+    return Field(default, description=help, json_schema_extra=marks, **limits)
 
 
 def parse_size(value: Any) -> Any:

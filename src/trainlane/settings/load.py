@@ -16,9 +16,9 @@ from trainlane import console
 from trainlane.errors import InputError
 from trainlane.escaping import KFP_SYNTAX, escape_kfp_syntax
 from trainlane.settings import limits
-from trainlane.settings.fields import TEXT
 from trainlane.settings.schema import Settings
 from trainlane.settings.text import MAX_BYTES, parse_override, parse_yaml
+from trainlane.tasks import registry
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 
@@ -133,11 +133,8 @@ def _merge(layers: Sequence[Mapping[str, Any]], *, warn: bool) -> dict[str, Any]
                     items[item] = value
             else:
                 flat[key] = dict(value) if isinstance(value, dict) else value  # a copy, as its items may be set
-    # What suits small images would exhaust the memory, and wreck the weights.
-    if flat.get("task") == TEXT or flat.get("data.kind") == "text":
-        rate = 2e-5 if flat.get("model.method") == "full" else 2e-4
-        own = {"train.batch_size": 1, "train.learning_rate": rate}
-        flat |= {key: value for key, value in own.items() if flat.get(key) is None}
+    spec = registry.spec_for(str(flat.get("task") or registry.DEFAULT_TASK), str(flat.get("data.kind") or "auto"))
+    flat |= {key: value for key, value in spec.defaults(flat).items() if flat.get(key) is None}
     nested: dict[str, Any] = {}
     for key, value in flat.items():
         section, _, name = key.rpartition(".")
@@ -168,7 +165,7 @@ def _validate(values: dict[str, Any], asked: Collection[str]) -> Settings:
             raise InputError(f"{entry.key} applies to adapters, and model.method is full. Remove it.")
     if settings.model.method == "qlora" and settings.train.parallelism != "ddp":
         raise InputError("4-bit weights cannot be sharded. Set train.parallelism=ddp, or model.method=lora.")
-    if not settings.model.name and (settings.kind == TEXT or not settings.has_own_code):
+    if not settings.model.name and (settings.spec.has_base_model or not settings.has_own_code):
         raise InputError("model.name is not set. Give it in the recipe, or add model.name=... to the overrides.")
     limits.check(settings)
     return settings
@@ -197,8 +194,9 @@ def load(
 
 def _values(settings: Settings, *, brief: bool) -> dict[str, Any]:
     values = settings.model_dump(mode="json", exclude_defaults=brief)
-    if settings.kind == TEXT:  # whose defaults for these are its own
-        values.setdefault("train", {}).update(settings.train.model_dump(include={"batch_size", "learning_rate"}))
+    for key in settings.spec.defaults({}):  # left out, they would not be the schema's
+        section, _, name = key.partition(".")
+        values.setdefault(section, {})[name] = getattr(getattr(settings, section), name)
     return values
 
 

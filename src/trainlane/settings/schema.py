@@ -9,7 +9,7 @@ from pydantic import field_validator, model_validator
 from pydantic.fields import FieldInfo
 
 from trainlane.errors import InputError
-from trainlane.settings.fields import IMAGE, TEXT, Section, setting
+from trainlane.settings.fields import TEXT, Section, setting
 from trainlane.settings.sections.cluster import Cluster
 from trainlane.settings.sections.data import Data
 from trainlane.settings.sections.gate import Gate
@@ -18,6 +18,8 @@ from trainlane.settings.sections.monitor import Monitor
 from trainlane.settings.sections.network import Network
 from trainlane.settings.sections.slurm import Slurm
 from trainlane.settings.sections.train import Train
+from trainlane.tasks import registry
+from trainlane.tasks.spec import TaskSpec
 
 FILES = "files"  # the kind of data that is left as it is, for a user's script to read
 
@@ -31,12 +33,14 @@ class Entry:
     field: FieldInfo
     only: str
     free: bool
+    keyed: bool
     old: list[str]  # its flags and variables in the drop-in commands
 
 
 class Settings(Section):
     task: str = setting(
-        IMAGE, f"What the model learns: `{IMAGE}`, `{TEXT}`, or [your own](own-code.md) `module:Class`."
+        registry.DEFAULT_TASK,
+        f"What the model learns: `{'`, `'.join(registry.TASKS)}`, or [your own](own-code.md) `module:Class`.",
     )
     data: Data = Data()
     model: Model = Model()
@@ -51,8 +55,9 @@ class Settings(Section):
     @field_validator("task")
     @classmethod
     def _names_a_task(cls, task: str) -> str:
-        if task not in (IMAGE, TEXT) and not re.fullmatch(r"\w+(\.\w+)*:\w+", task):
-            raise ValueError(f"should be '{IMAGE}', '{TEXT}', or your own as module:Class, such as my_task:MyTask")
+        if task not in registry.TASKS and not re.fullmatch(r"\w+(\.\w+)*:\w+", task):
+            names = ", ".join(map(repr, registry.TASKS))
+            raise ValueError(f"should be {names}, or your own as module:Class, such as my_task:MyTask")
         return task
 
     @model_validator(mode="after")
@@ -61,7 +66,7 @@ class Settings(Section):
         train = self.train
         if train.script and ":" in self.task:
             raise InputError(f"train.script replaces the loop that would run the task {self.task}. Remove one of them.")
-        if not self.has_own_code and (train.code or train.files or self.kind != self.task):
+        if not self.has_own_code and (train.code or train.files or self.spec is not registry.builtin(self.task)):
             key = "train.code" if train.code else "train.files" if train.files else "data.kind"
             raise InputError(f"{key} applies to your own task or train.script, and this run has neither. Remove it.")
         if self.kind == FILES and not train.script:
@@ -73,11 +78,20 @@ class Settings(Section):
         return bool(self.train.script) or ":" in self.task
 
     @property
+    def spec(self) -> TaskSpec:
+        has_script = bool(self.train.script)
+        kind = FILES if has_script and not self.data.source else self.data.kind
+        return registry.spec_for(self.task, kind, has_script=has_script)
+
+    @property
     def kind(self) -> str:
         """The built-in task whose data and settings this run has, or `FILES`."""
-        if self.train.script and not self.data.source:
-            return FILES
-        return {"images": IMAGE, "text": TEXT, "files": FILES}.get(self.data.kind, TEXT if self.task == TEXT else IMAGE)
+        return registry.TASK_OF_MODALITY.get(self.spec.modality, FILES)
+
+    def dataset_options(self) -> dict[str, Any]:
+        """The settings that shape this run's shards."""
+        keyed = (entry for entry in self.entries() if entry.keyed and entry.only in ("", self.kind))
+        return {entry.key.partition(".")[2]: entry.value for entry in keyed}
 
     def entries(self) -> Iterator[Entry]:
         """Every setting. Each takes on what its section declares."""
@@ -86,12 +100,12 @@ class Settings(Section):
             fields = type(section).model_fields if isinstance(section, Section) else {"": outer}
             for inner, field in fields.items():
                 marks = [item.json_schema_extra for item in (field, outer)]
-                only, free, old = (
+                only, free, keyed, old = (
                     next((mark[kind] for mark in marks if isinstance(mark, dict) and mark[kind]), "")
-                    for kind in ("only", "free", "old")
+                    for kind in ("only", "free", "keyed", "old")
                 )
                 key, value = (f"{name}.{inner}", getattr(section, inner)) if inner else (name, section)
-                yield Entry(key, value, field, str(only), bool(free), str(old).split())
+                yield Entry(key, value, field, str(only), bool(free), bool(keyed), str(old).split())
 
     def replace(self, **sections: dict[str, Any]) -> Self:
         """A copy with some fields changed: `replace(train={"epochs": 2})`."""

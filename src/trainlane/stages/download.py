@@ -5,7 +5,7 @@ import contextlib
 from trainlane.data.sources import SYNTHETIC, credentials, fetch, tell
 from trainlane.launch.kubernetes import here
 from trainlane.settings import Settings
-from trainlane.stages import base_model, stored
+from trainlane.stages import stored
 from trainlane.stages.pointers import Downloads
 from trainlane.stages.step import step
 from trainlane.workspace import Workspace
@@ -33,7 +33,7 @@ def fetch_all(settings: Settings, workspace: Workspace) -> Downloads:
         tell(data.source, source)
         downloads = Downloads(data=workspace.portable(source.path), data_digest=source.digest)
     with secrets_of(settings, settings.model.secret):
-        weights = base_model.download(settings, workspace)
+        weights = settings.spec.preparation.download_model(settings, workspace)
     if weights:
         stored.check(workspace, weights.path)
         downloads.base_model, downloads.base_model_digest = workspace.portable(weights.path), weights.digest

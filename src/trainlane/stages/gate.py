@@ -11,14 +11,11 @@ from trainlane.errors import InputError
 from trainlane.launch.choose import launcher_for
 from trainlane.launch.restarts import run_job
 from trainlane.settings import Settings
-from trainlane.settings.fields import IMAGE, TEXT
 from trainlane.settings.load import suggest
 from trainlane.settings.sections.gate import Gate
 from trainlane.workspace import RunFolder
 from trainlane.workspace.models import ModelFolder, Provenance
 from trainlane.workspace.records import JobSpec, Verdict, scalars
-
-_METRICS = {IMAGE: ("accuracy", "top5_accuracy", "loss"), TEXT: ("perplexity", "loss")}
 
 
 def settled(settings: Settings, recipe_file: Path | None) -> Settings:
@@ -26,8 +23,11 @@ def settled(settings: Settings, recipe_file: Path | None) -> Settings:
     gate = settings.gate
     if not gate.metric:
         return settings
-    if settings.task in _METRICS and not settings.train.script:
-        _require(gate.metric, list(_METRICS[settings.task]))
+    if metrics := settings.spec.metrics:
+        _require(gate.metric, list(metrics))
+        if gate.better == "auto" and gate.higher_is_better != (metrics[gate.metric] == "higher"):
+            settings = settings.replace(gate={"better": metrics[gate.metric]})
+            gate = settings.gate
     if gate.no_worse and gate.higher_is_better is None:
         raise InputError(f"Is a higher or a lower {gate.metric} better? Set gate.better to higher or lower.")
     name = recipe_file.stem if recipe_file else settings.model.name.rstrip("/").rpartition("/")[2]
@@ -101,7 +101,7 @@ def by_current(run: RunFolder, new: Provenance, models: ModelFolder) -> Verdict:
 def _obstacle(new: Provenance, current: Provenance) -> str:
     if new.settings["task"] != current.settings["task"]:
         return "their tasks differ"
-    if Settings.model_validate(new.settings).kind == TEXT and new.base_model_digest != current.base_model_digest:
+    if Settings.model_validate(new.settings).spec.has_base_model and new.base_model_digest != current.base_model_digest:
         return "their base models differ"
     if new.dataset_digest == current.dataset_digest:
         return ""

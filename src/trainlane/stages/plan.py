@@ -13,7 +13,7 @@ from trainlane.launch.slurm.launcher import admit
 from trainlane.settings import dump, load
 from trainlane.settings.load import find_recipe
 from trainlane.settings.text import split_overrides
-from trainlane.stages import base_model, continuation, gate
+from trainlane.stages import continuation, gate
 from trainlane.stages.download import secrets_of
 from trainlane.stages.locate import locate
 from trainlane.stages.placement import place
@@ -58,7 +58,7 @@ def plan(recipe: str, overrides: str, name: str, form: Mapping[str, Any]) -> str
         run = workspace.run(run_name(name, recipe_file))
         settings = place(settings, run)
         with secrets_of(settings, settings.model.secret):
-            settings = base_model.check(settings)
+            settings = settings.spec.preparation.check_model(settings, workspace)
         if run.submission.exists():  # asking Slurm may take long, so other runs must not wait for it
             with claim(run, wait=1):
                 admit(run, settings)

@@ -1,18 +1,13 @@
 """Writes the downloaded data as shards, unless the workspace already has them."""
 
-import functools
-from collections.abc import Callable
 from pathlib import Path
 
 from trainlane import console
-from trainlane.data.images.prepare import Preparation
 from trainlane.data.shards.format import Manifest
 from trainlane.data.shards.store import Dataset
 from trainlane.data.sources import Source
-from trainlane.data.text import prepare as text
 from trainlane.errors import InputError
 from trainlane.settings import Settings
-from trainlane.settings.fields import TEXT
 from trainlane.settings.schema import FILES
 from trainlane.stages import shard_job, stored
 from trainlane.stages.pointers import DatasetPointer, Downloads
@@ -45,21 +40,13 @@ def make_dataset(settings: Settings, workspace: Workspace, downloads: Downloads)
             "There is nothing to shard, as the script reads its own data. Set data.source, and unset data.kind."
         )
     source = Source(workspace.root / downloads.data, downloads.data_digest)
-    key_now: Callable[[], str]
-    write: Callable[[Path], Manifest]
-    if settings.kind == TEXT:
-        model = workspace.root / downloads.base_model
-        key_now = functools.partial(text.dataset_key, source, settings, model)
-        write = functools.partial(text.write, source, settings, model)
-    else:
-        images = Preparation(source, settings, workspace)
-        key_now, write = images.key, images.write
-    key = key_now()
+    writer = settings.spec.preparation.dataset(source, workspace.root / downloads.base_model, settings, workspace)
+    key = writer.key()
 
     def write_unchanged(into: Path) -> Manifest:
         with stored.unchanged(source, settings.data.source, workspace):
-            manifest = write(into)
-        if key_now() != key:  # a tokenizer, or images that a table names elsewhere
+            manifest = writer.write(into)
+        if writer.key() != key:  # a tokenizer, or images that a table names elsewhere
             raise stored.changed(source)
         return manifest
 

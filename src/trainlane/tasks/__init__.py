@@ -1,4 +1,4 @@
-"""What is particular to a kind of model. The loop knows a task only through `tasks.base.Task`.
+"""What is particular to a kind of model, in one directory for each task.
 
-Importing this package imports no torch, so steps can use `tasks.ask`.
+The steps know a task only through its `spec.TaskSpec`, and the loop through `base.Task`. `registry` lists them.
 """

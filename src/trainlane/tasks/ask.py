@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ MAX_TOKENS = 256  # in a prediction, unless the user says otherwise
 
 
 def ask(question: str, *arguments: Any) -> Any:
-    """Call one of the functions below, with JSON values."""
+    """Call one of the functions below, or any as `module:function`, with JSON values."""
     done = subprocess.run(
         host.quick_python(__name__),
         input=json.dumps([question, arguments]),
@@ -37,31 +38,20 @@ def gpus() -> tuple[str, int]:
     return "amd" if torch.version.hip else "nvidia", torch.cuda.device_count()
 
 
-def weights_url(name: str, weights: str) -> str:
-    from trainlane.tasks.image import models
-
-    return models.weights_url(name, weights)
-
-
-def check_language_model(folder: str, targets: list[str]) -> None:
-    from trainlane.tasks.causal_lm import models
-
-    models.check(Path(folder), targets)
-
-
-def predict(task: str, folder: str, inputs: list[str], max_tokens: int) -> list[dict[str, Any]]:
+def predict(trainer: str, folder: str, inputs: list[str], max_tokens: int) -> list[dict[str, Any]]:
     import torch
 
-    from trainlane.tasks.base import Predicting, task_class
+    from trainlane.tasks.base import Predicting
+    from trainlane.tasks.own import trainer_class
 
     with torch.no_grad():
-        return cast(Predicting, task_class(task)).predict(Path(folder), inputs, max_tokens)
+        return cast(Predicting, trainer_class(trainer)).predict(Path(folder), inputs, max_tokens)
 
 
 def _main() -> None:
     question, arguments = json.load(sys.stdin)
     try:
-        reply = [0, globals()[question](*arguments)]
+        reply = [0, (globals().get(question) or pkgutil.resolve_name(question))(*arguments)]
     except Exception as error:
         if not (known := explain(error)):
             raise

@@ -1,7 +1,6 @@
 """The protocol between the one training loop and a kind of model."""
 
-import importlib
-import sys
+import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -13,20 +12,13 @@ from torch import Tensor, nn
 
 from trainlane.data.shards.format import Manifest
 from trainlane.data.shards.reader import Samples
-from trainlane.errors import InputError
 from trainlane.settings import Settings
-from trainlane.settings.fields import IMAGE, TEXT
-from trainlane.workspace import RunFolder
 
 Batch = dict[str, Tensor]  # it is moved to the device, except for names that start with `cpu_`
 Totals = dict[str, Tensor]
 Seeds = NDArray[np.uint64]
 
 _CPU = torch.device("cpu")
-_TASKS = {
-    IMAGE: "trainlane.tasks.image.task:ImageClassification",
-    TEXT: "trainlane.tasks.causal_lm.task:CausalLanguageModelling",
-}
 
 
 @dataclass(frozen=True)
@@ -98,21 +90,17 @@ class Watching(Protocol):
     def logged(self, model: nn.Module, row: dict[str, Any]) -> None: ...
 
 
-def task_class(name: str, run: RunFolder | None = None) -> type[Task]:
-    """A user's module is looked for first in the run's copy of their code."""
-    module, _, attribute = _TASKS.get(name, name).partition(":")
-    if module.startswith("trainlane."):
-        ours: type[Task] = getattr(importlib.import_module(module), attribute)
-        return ours
-    if run:
-        sys.path.insert(0, str(run.code))
-    try:
-        found = getattr(importlib.import_module(module), attribute, None)
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"task: {name} needs the module {error.name}, which this node lacks. "
-            "Install it in the image, or put it in the folder that train.code names."
-        ) from None
-    from trainlane.tasks.own import adapt  # which builds on this module
+class PlainBatches(Protocol):
+    """Batches as users' own tasks and scripts get them."""
 
-    return adapt(name, found)
+    shape: tuple[int, ...]  # of one sample
+
+    def collate(self, samples: Samples, seeds: Seeds | None) -> Batch: ...
+
+    def finish(self, batch: Batch) -> Batch:
+        """The part that is done on the device."""
+
+
+def plain_batches(context: Context) -> PlainBatches:
+    batches: PlainBatches = pkgutil.resolve_name(context.settings.spec.plain_batches)(context)
+    return batches

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trainlane import console
 from trainlane.tasks.base import Batch, Context
-from trainlane.tasks.image.task import ImageClassification
+from trainlane.tasks.image_classification.task import ImageClassification
 
 _COLUMNS = (
     "epoch,batch,samples,percent_done,loss,seconds,learning_rate,accuracy,"

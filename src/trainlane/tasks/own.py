@@ -1,7 +1,9 @@
 """The small class that users derive their tasks from, and its fit to the loop's wider protocol."""
 
 import abc
+import importlib
 import random
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,8 +16,8 @@ from torch import Tensor, nn
 from trainlane.data.shards.reader import Samples
 from trainlane.errors import InputError
 from trainlane.settings import Settings
+from trainlane.tasks import base
 from trainlane.tasks.base import Batch, Context, Seeds, Totals
-from trainlane.tasks.batches import batches_for
 from trainlane.tasks.norms import statistics_for
 
 _SIZE = "cpu_samples"
@@ -57,7 +59,7 @@ class Adapted:
         self._name = context.settings.task
         if missing := sorted(self.own.__abstractmethods__):
             raise InputError(f"The task {self._name} needs to define {' and '.join(missing)}.")
-        self._batches, self._task = batches_for(context), self.own()
+        self._batches, self._task = base.plain_batches(context), self.own()
         self._task.settings, self._task.classes = context.settings, context.manifest.classes
         self._task.shape, self._task.base_model = self._batches.shape, context.base_model
 
@@ -106,7 +108,23 @@ class Adapted:
         return self._task.load(folder)
 
 
-def adapt(name: str, found: object) -> type[Adapted]:
-    if not (isinstance(found, type) and issubclass(found, Task)):
+def trainer_class(name: str, code: Path | None = None) -> type[base.Task]:
+    """The class that a spec names, in the loop's protocol. A user's module is looked for first in `code`."""
+    module, _, attribute = name.partition(":")
+    is_ours = module.startswith("trainlane.")
+    if code and not is_ours:
+        sys.path.insert(0, str(code))
+    try:
+        found = getattr(importlib.import_module(module), attribute, None)
+    except ModuleNotFoundError as error:
+        if is_ours:
+            raise
+        raise InputError(
+            f"task: {name} needs the module {error.name}, which this node lacks. "
+            "Install it in the image, or put it in the folder that train.code names."
+        ) from None
+    if isinstance(found, type) and issubclass(found, Task):
+        return type(found.__name__, (Adapted,), {"own": found})
+    if not (is_ours and isinstance(found, type)):
         raise InputError(f"task: {name} should be a class that derives from trainlane.api.Task.")
-    return type(found.__name__, (Adapted,), {"own": found})
+    return found

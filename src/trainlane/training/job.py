@@ -15,8 +15,7 @@ from trainlane.data.shards.format import MANIFEST, Manifest
 from trainlane.data.shards.reader import SplitReader
 from trainlane.errors import InputError
 from trainlane.settings.schema import FILES
-from trainlane.tasks.base import Batch, Context, Task
-from trainlane.tasks.batches import Images, Tokens, batches_for
+from trainlane.tasks.base import Batch, Context, PlainBatches, Task, plain_batches
 from trainlane.training import loader
 from trainlane.training.metrics import MetricsLog
 from trainlane.training.script import Script
@@ -29,7 +28,7 @@ class Loader:
 
     batch_sampler = None  # Lightning reads it from whatever has a `sampler`
 
-    def __init__(self, script: Script, split: str, batches: Images | Tokens) -> None:
+    def __init__(self, script: Script, split: str, batches: PlainBatches) -> None:
         self._script, self._batches, self._is_training = script, batches, split == "train"
         reader, train = SplitReader(Path(script.variables[script_variables.DATASET]), split), script.settings.train
         size = script.spec.global_batch if self._is_training else train.batch_size * script.world.size
@@ -107,12 +106,12 @@ class Job:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of one sample: (channels, height, width), or (tokens,) at most."""
-        return batches_for(self._context).shape
+        return plain_batches(self._context).shape
 
     def loader(self, split: Literal["train", "eval"]) -> Loader:
         if split not in ("train", "eval"):
             raise InputError(f"The script asks for the split {split!r}. There are 'train' and 'eval'.")
-        return Loader(self._script, split, batches_for(self._context))
+        return Loader(self._script, split, plain_batches(self._context))
 
     def print(self, *values: object) -> None:
         """Show a line to whoever follows the run. Only rank 0 does."""

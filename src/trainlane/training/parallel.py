@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainlane.settings import Settings
-from trainlane.settings.fields import TEXT
 from trainlane.tasks.base import Batch
 from trainlane.training.world import World
 
@@ -79,7 +78,7 @@ class Parallel(abc.ABC):
 
     def scaler(self) -> torch.GradScaler:
         # The loop's passes divide by samples, and a sample of text has a term for each token.
-        terms = self._settings.data.max_seq_length if self._settings.kind == TEXT else 1
+        terms = self._settings.spec.loss_terms(self._settings)
         start = 2.0 ** (17 - terms.bit_length())
         return torch.GradScaler(self._world.device.type, start, enabled=self._world.dtype == torch.float16)
 

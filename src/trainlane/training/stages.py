@@ -17,8 +17,8 @@ from trainlane.data.shards.reader import SplitReader
 from trainlane.data.sources import SYNTHETIC
 from trainlane.errors import TrainlaneError
 from trainlane.settings import Settings
-from trainlane.settings.fields import TEXT
-from trainlane.tasks.base import Compared, Context, task_class
+from trainlane.tasks.base import Compared, Context
+from trainlane.tasks.own import trainer_class
 from trainlane.training.evaluation import evaluate
 from trainlane.training.loader import Loader
 from trainlane.training.monitor import Monitor
@@ -40,10 +40,10 @@ class Stages:
         self.dataset = root / self.spec.dataset
         base_model = root / self.spec.base_model if self.spec.base_model else None
         self.manifest = Manifest.load(self.dataset / MANIFEST)
-        if self.settings.kind == TEXT:
+        if self.settings.spec.has_base_model:
             os.environ["HF_HUB_OFFLINE"] = "1"  # for a model's own code too
         context = Context(self.settings, self.manifest, base_model, world.device, world.dtype)
-        self.task = task_class(self.settings.task, attempt.run)(context)
+        self.task = trainer_class(self.settings.spec.trainer, attempt.run.code)(context)
         # Of another run's model, only the metrics are wanted.
         self._compared = self.task if isinstance(self.task, Compared) and not self.spec.model else None
 

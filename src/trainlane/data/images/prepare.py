@@ -13,13 +13,9 @@ from trainlane.workspace import Workspace
 from trainlane.workspace.files import key_of
 
 _REVISION = 1  # raise it when the same input starts to give other shards
-_SETTINGS = {
-    *("format", "classes", "image_field", "label_field", "max_unreadable"),
-    *("shard_size", "eval_fraction", "max_samples", "max_eval_samples", "seed"),
-}
 
 
-class Preparation:
+class ImageWriter:
     def __init__(self, source: Source, settings: Settings, workspace: Workspace) -> None:
         self._source, self._settings, self._workspace = source, settings, workspace
         self._naming = Naming.of(settings.data, workspace)
@@ -36,7 +32,7 @@ class Preparation:
             named = (str(file) for split in (self._listed.train, self._listed.eval) if split for file in split.images)
             outside = [file for file in named if not file.startswith(f"{source.path}/") or "/." in file]
             beyond = files_digest(source.path, outside, self._workspace, purpose="listed")
-        used = self._settings.data.model_dump(include=_SETTINGS)
+        used = self._settings.dataset_options()
         return key_of(self._settings.kind, _REVISION, source.digest, beyond, used, list(self._naming.mapping.items()))
 
     def _relative(self, text: str) -> str:

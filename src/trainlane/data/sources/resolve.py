@@ -73,6 +73,17 @@ def local_path(address: str, folders: Sequence[Path]) -> Path:
     raise InputError(f"{places} does not exist.{suggest(first.name, beside) or ' Check the path.'}")
 
 
+def settle_path(key: str, address: str, workspace: Workspace, folders: Sequence[Path], hint: str = "") -> str:
+    """A setting's address, with a local path checked and written so that every step finds the same files."""
+    if not address or address == SYNTHETIC or is_remote(address):
+        return address
+    try:
+        path = local_path(address, folders)
+    except InputError as error:
+        raise InputError(f"{key}: {error}{hint}") from None
+    return address if address.startswith("sample://") else workspace.portable(path)
+
+
 def fetch(
     address: str,
     workspace: Workspace,

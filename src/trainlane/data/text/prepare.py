@@ -25,16 +25,12 @@ _BATCH_CORES = 16  # the tokenizer takes some 200 bytes for each character
 _CHUNK_TOKENS = 1 << 18
 _NAMED_DROPS = 3
 _REVISION = 1  # raise it when the same input starts to give other shards
-_KEYED = {
-    "format", "shard_size", "eval_fraction", "max_samples", "max_eval_samples", "seed",
-    "text_field", "prompt_field", "response_field", "max_seq_length", "packing", "chat_template",
-}  # fmt: skip
 
 
 def dataset_key(source: Source, settings: Settings, model: Path) -> str:
     # A single file's digest leaves out its name, which decides how it is read.
     extension = files.extension(source.path) if source.path.is_file() else ""
-    options = settings.data.model_dump(include=_KEYED)
+    options = settings.dataset_options()
     return key_of(settings.kind, _REVISION, source.digest, extension, tokenizer_digest(model), options)
 
 

@@ -34,30 +34,37 @@ class Data(Section):
         "parquet",
         "arrow",
         "text",
-    ] = setting("auto", "How the source is laid out.", free=True)
+    ] = setting("auto", "How the source is laid out.", free=True, keyed=True)
     kind: Literal["auto", "images", "text", "files"] = setting(
         "auto",
         "What your own task or script gets. `auto` is `images`, but `text` for `causal-lm`; "
         "`files` is the source as it is.",
     )
-    classes: list[str] = setting([], "Class names for a format that holds only numbers.", only=IMAGE)
+    classes: list[str] = setting([], "Class names for a format that holds only numbers.", only=IMAGE, keyed=True)
     class_map: str = setting("", "A file of `class_name label_id` lines.", only=IMAGE, free=True)
-    image_field: str = setting("", "The column or tar member that holds the image. Unset: detected.", only=IMAGE)
-    label_field: str = setting("", "The column or tar member that holds the label. Unset: detected.", only=IMAGE)
+    image_field: str = setting(
+        "", "The column or tar member that holds the image. Unset: detected.", only=IMAGE, keyed=True
+    )
+    label_field: str = setting(
+        "", "The column or tar member that holds the label. Unset: detected.", only=IMAGE, keyed=True
+    )
     max_unreadable: float = setting(
         0,
         "Unreadable images that may be skipped: a share of all if under 1, else a number.",
         only=IMAGE,
         free=True,
         ge=0,
+        keyed=True,
     )
-    shard_size: Size = setting(10**9, "The size at which a new shard begins.", ge=1024)
-    eval_fraction: float = setting(0.1, "The share held out when the source has no evaluation split.", gt=0, lt=1)
+    shard_size: Size = setting(10**9, "The size at which a new shard begins.", ge=1024, keyed=True)
+    eval_fraction: float = setting(
+        0.1, "The share held out when the source has no evaluation split.", gt=0, lt=1, keyed=True
+    )
     max_samples: int | None = setting(
-        None, "Train on at most this many samples, chosen at random.", old="--max_samples", ge=1
+        None, "Train on at most this many samples, chosen at random.", old="--max_samples", ge=1, keyed=True
     )
-    max_eval_samples: int | None = setting(None, "Evaluate on at most this many samples.", ge=1)
-    seed: int = setting(0, "Seeds the shuffle in the shards, the held-out split and subsets.", ge=0)
+    max_eval_samples: int | None = setting(None, "Evaluate on at most this many samples.", ge=1, keyed=True)
+    seed: int = setting(0, "Seeds the shuffle in the shards, the held-out split and subsets.", ge=0, keyed=True)
     image_size: int | None = setting(
         None, "The side of the model's input. Unset: a small image's own size, else 224.", only=IMAGE, ge=4
     )
@@ -70,11 +77,13 @@ class Data(Section):
     decoder: Literal["cpu", "gpu"] = setting(
         "cpu", "Where training decodes JPEGs. `gpu` is nvJPEG, for nodes with few cores.", only=IMAGE, free=True
     )
-    text_field: str = setting("", "The field that holds plain text. Unset: detected.", only=TEXT)
-    prompt_field: str = setting("", "The field that holds the prompt. Unset: detected.", only=TEXT)
-    response_field: str = setting("", "The field that holds the response. Unset: detected.", only=TEXT)
+    text_field: str = setting("", "The field that holds plain text. Unset: detected.", only=TEXT, keyed=True)
+    prompt_field: str = setting("", "The field that holds the prompt. Unset: detected.", only=TEXT, keyed=True)
+    response_field: str = setting("", "The field that holds the response. Unset: detected.", only=TEXT, keyed=True)
     chat_template: str = setting(
-        "", "A Jinja chat template, or its file. Unset: the tokenizer's own.", only=TEXT, free=True
+        "", "A Jinja chat template, or its file. Unset: the tokenizer's own.", only=TEXT, free=True, keyed=True
     )
-    max_seq_length: int = setting(1024, "Tokens in one training sample.", only=TEXT, old="MAX_SEQ_LENGTH", ge=8)
-    packing: bool = setting(True, "Fill each training sample with several rows.", only=TEXT)
+    max_seq_length: int = setting(
+        1024, "Tokens in one training sample.", only=TEXT, old="MAX_SEQ_LENGTH", ge=8, keyed=True
+    )
+    packing: bool = setting(True, "Fill each training sample with several rows.", only=TEXT, keyed=True)

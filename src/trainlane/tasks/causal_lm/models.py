@@ -56,9 +56,9 @@ def _config(folder: Path, trusted: bool) -> Any:
     return config
 
 
-def check(folder: Path, targets: Sequence[str]) -> None:
+def check(folder: str | Path, targets: Sequence[str]) -> None:
     """Judge a model by its configuration, before its weights are fetched."""
-    config = _config(folder, trusted=False)
+    config = _config(Path(folder), trusted=False)
     if targets:
         with torch.device("meta"):
             _targets(AutoModelForCausalLM.from_config(config, trust_remote_code=False), targets)

@@ -19,9 +19,9 @@ from trainlane.errors import InputError
 from trainlane.settings.fields import IMAGE
 from trainlane.tasks.ask import MAX_TOKENS
 from trainlane.tasks.base import Batch, Context, Seeds, Totals
-from trainlane.tasks.image import models
-from trainlane.tasks.image.batches import Batcher
-from trainlane.tasks.image.transforms import Normalise, Preprocessing
+from trainlane.tasks.image_classification import models
+from trainlane.tasks.image_classification.batches import Batcher
+from trainlane.tasks.image_classification.transforms import Normalise, Preprocessing
 from trainlane.tasks.norms import statistics_for
 from trainlane.workspace.records import Record
 

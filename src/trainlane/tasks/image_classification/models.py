@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from trainlane.errors import InputError
 from trainlane.settings.load import suggest
-from trainlane.tasks.image import BUILT_IN_MODELS
+from trainlane.tasks.image_classification import BUILT_IN_MODELS
 
 
 def _convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:

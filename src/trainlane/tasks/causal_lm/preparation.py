@@ -1,14 +1,17 @@
-"""The language model that fine-tuning starts from: a folder, an address, or a name on the hub."""
+"""Before fine-tuning: the base model (a folder, an address, or a name on the hub), and the tokenised dataset."""
 
 import importlib.util
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trainlane import console
+from trainlane.data.shards.format import Manifest
 from trainlane.data.sources import Source, fetch, hub, is_remote, local_path, tell
 from trainlane.data.sources.local import unwrap
+from trainlane.data.text import prepare
 from trainlane.data.text.corpus import check_options
 from trainlane.data.text.model_folder import CONFIG, context_length, needed_files, read_config
 from trainlane.errors import InputError
@@ -16,6 +19,23 @@ from trainlane.settings import Settings
 from trainlane.settings.text import MAX_BYTES
 from trainlane.tasks.ask import ask
 from trainlane.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class _TextWriter:
+    source: Source
+    settings: Settings
+    model: Path
+
+    def key(self) -> str:
+        return prepare.dataset_key(self.source, self.settings, self.model)
+
+    def write(self, into: Path) -> Manifest:
+        return prepare.write(self.source, self.settings, self.model, into)
+
+
+def dataset(source: Source, model: Path, settings: Settings, workspace: Workspace) -> _TextWriter:
+    return _TextWriter(source, settings, model)
 
 
 def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) -> Settings:
@@ -50,9 +70,11 @@ def _template(given: str, folders: Sequence[Path]) -> str:
     return text
 
 
-def check(settings: Settings, workspace: Workspace) -> Settings:
+def check_model(settings: Settings, workspace: Workspace | None) -> Settings:
     """Refuse what would fail later, from the model's configuration alone, and pin a hub model's commit."""
     model = settings.model
+    if workspace is None:  # the download follows at once, and makes its own checks
+        return settings
     if model.method == "qlora" and not importlib.util.find_spec("bitsandbytes"):
         raise InputError("model.method=qlora needs bitsandbytes. Install it with: pip install 'trainlane[qlora]'")
     if is_remote(model.name):
@@ -65,7 +87,7 @@ def check(settings: Settings, workspace: Workspace) -> Settings:
     config = _checked_config(settings, folder)
     is_usual = "auto_map" not in config and str(config.get("architectures")).endswith(("CausalLM']", "LMHeadModel']"))
     if (settings.lora.target_modules or not is_usual) and not model.trust_remote_code:  # asking takes seconds
-        ask("check_language_model", str(folder), settings.lora.target_modules)
+        ask(f"{__package__}.models:check", str(folder), settings.lora.target_modules)
     return settings
 
 
@@ -93,7 +115,7 @@ def _checked_config(settings: Settings, folder: Path) -> dict[str, Any]:
     return config
 
 
-def download(settings: Settings, workspace: Workspace) -> Source:
+def download_model(settings: Settings, workspace: Workspace) -> Source:
     name, with_code = settings.model.name, settings.model.trust_remote_code
     if hub.NAME.fullmatch(name):
         repository, commit = _pinned(settings, workspace)

@@ -13,8 +13,8 @@ from trainlane.data.shards.reader import Samples
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 from trainlane.tasks.base import Seeds
-from trainlane.tasks.image import on_device, transforms
-from trainlane.tasks.image.transforms import Draws, Preprocessing
+from trainlane.tasks.image_classification import on_device, transforms
+from trainlane.tasks.image_classification.transforms import Draws, Preprocessing
 
 _CACHED_BYTES = 1 << 20
 

@@ -19,7 +19,7 @@ from trainlane.data.sources import SYNTHETIC
 from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.tasks.base import Seeds
-from trainlane.tasks.image import BUILT_IN_MODELS, models
+from trainlane.tasks.image_classification import BUILT_IN_MODELS, models
 
 _MEAN, _STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # ImageNet's, which pretrained weights expect
 _CROP_TRIES = 10

@@ -9,7 +9,7 @@ from torch.nn import functional
 from trainlane.data.images import jpeg
 from trainlane.data.shards.reader import Samples
 from trainlane.tasks.base import Seeds
-from trainlane.tasks.image import transforms
+from trainlane.tasks.image_classification import transforms
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

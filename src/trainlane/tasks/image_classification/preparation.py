@@ -1,49 +1,53 @@
-"""The model that training starts from: checked in planning, and fetched in the download step."""
+"""Before training an image model: its name is checked, its starting weights fetched, and its dataset written."""
 
 import contextlib
-import os
 import re
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from trainlane.data.sources import Source, fetch, hub, tell
+from trainlane.data.images.prepare import ImageWriter
+from trainlane.data.sources import Source, fetch, hub, settle_path, tell
 from trainlane.data.sources.local import entries
 from trainlane.errors import InputError
-from trainlane.launch.kubernetes import here
 from trainlane.settings import Settings
-from trainlane.settings.fields import TEXT
-from trainlane.stages import language_model
 from trainlane.tasks.ask import ask
-from trainlane.tasks.image import BUILT_IN_MODELS
+from trainlane.tasks.image_classification import BUILT_IN_MODELS
 from trainlane.workspace import Workspace
-from trainlane.workspace.layout import VARIABLE
 
 
-def names_weights(weights: str) -> bool:
+def _is_torchvision_name(weights: str) -> bool:
     return bool(re.fullmatch(r"DEFAULT|IMAGENET\w+", weights, re.IGNORECASE))
 
 
-def check(settings: Settings) -> Settings:
-    """Refuse an unknown model, and pin its weights: to an address for torchvision's, to a commit for the hub's."""
-    if settings.kind == TEXT:
-        # Only a step knows its workspace. Elsewhere the download follows at once, and makes its own checks.
-        is_step = VARIABLE in os.environ or here.is_step()
-        return language_model.check(settings, Workspace.of_step()) if is_step else settings
+def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) -> Settings:
+    weights = settings.model.weights
+    if _is_torchvision_name(weights):
+        return settings
+    hint = f" For the hub, write hf://{weights}" if "/" in weights and hub.NAME.fullmatch(weights) else ""
+    return settings.replace(model={"weights": settle_path("model.weights", weights, workspace, folders, hint)})
+
+
+def check_model(settings: Settings, workspace: Workspace | None) -> Settings:
+    """Refuse an unknown model, and replace torchvision's name for its weights by their address."""
     model = settings.model
-    is_named = names_weights(model.weights)
+    is_named = _is_torchvision_name(model.weights)
     if settings.has_own_code and not is_named:  # the name is the user's to interpret
         return settings
     if model.name in BUILT_IN_MODELS:
         if is_named:
             raise InputError(f"torchvision has no weights for {model.name}. Give model.weights a file.")
         return settings
-    url = ask("weights_url", model.name, model.weights if is_named else "")
+    url = ask(f"{__package__}.models:weights_url", model.name, model.weights if is_named else "")
     return settings.replace(model={"weights": url}) if is_named else settings
 
 
-def download(settings: Settings, workspace: Workspace) -> Source | None:
-    if settings.kind == TEXT:
-        return language_model.download(settings, workspace)
+def download_model(settings: Settings, workspace: Workspace) -> Source | None:
     return _weights(settings.model.weights, workspace) if settings.model.weights else None
+
+
+def dataset(source: Source, model: Path, settings: Settings, workspace: Workspace) -> ImageWriter:
+    return ImageWriter(source, settings, workspace)
 
 
 def _from_hub(name: str, revision: str, workspace: Workspace) -> Source:

@@ -1,0 +1,75 @@
+"""What the settings, the steps, the gate and the report need to know of a task. None of it needs torch."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+if TYPE_CHECKING:  # the settings import this module
+    from trainlane.data.shards.format import Manifest
+    from trainlane.data.sources import Source
+    from trainlane.settings import Settings
+    from trainlane.workspace import Workspace
+
+Modality = Literal["images", "text", "files"]
+
+
+class DatasetWriter(Protocol):
+    def key(self) -> str:
+        """A hash of all that determines the dataset's bytes, as it is now."""
+
+    def write(self, into: Path) -> Manifest:
+        """Fill an empty folder with the shards."""
+
+
+class Preparation(Protocol):
+    """A task's part in the steps before training. A module with these functions is one."""
+
+    def locate(self, settings: Settings, workspace: Workspace, folders: Sequence[Path]) -> Settings:
+        """Find the model's local files in `folders`, and name them so that every step finds the same."""
+
+    def check_model(self, settings: Settings, workspace: Workspace | None) -> Settings:
+        """Refuse a model that cannot be trained, and pin its version. Without a workspace, fetch nothing."""
+
+    def download_model(self, settings: Settings, workspace: Workspace) -> Source | None:
+        """The starting weights, if there are any."""
+
+    def dataset(self, source: Source, model: Path, settings: Settings, workspace: Workspace) -> DatasetWriter:
+        """`model` is where the starting weights lie."""
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    """Code is named rather than imported, so that checking a recipe stays quick and needs no torch.
+
+    Attributes:
+        modality: The kind of data. It decides which settings apply, and tasks of one modality share datasets.
+        trainer: The `module:Class` that the ranks train, a `base.Task` or a `trainlane.api.Task`.
+        preparation_module: The module that is this task's `Preparation`.
+        plain_batches: The `module:Class` that gives a user's own code batches of this modality.
+        metrics: What the evaluation reports, the main one first, and which way is better. Empty if only the code knows.
+        defaults: Given the settings so far under dotted keys, the defaults that replace the schema's.
+        has_base_model: Whether `model.name` is a model that is downloaded, and without which the result means nothing.
+        can_predict: Whether the trainer has `predict`.
+        loss_terms: The most terms that one sample adds to the loss.
+        card_metadata: The model card's front matter.
+    """
+
+    modality: Modality
+    trainer: str
+    preparation_module: str
+    plain_batches: str
+    metrics: Mapping[str, Literal["higher", "lower"]] = field(default_factory=dict)
+    defaults: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda given: {}
+    has_base_model: bool = False
+    can_predict: bool = False
+    loss_terms: Callable[[Settings], int] = lambda settings: 1
+    card_metadata: Callable[[Settings], dict[str, Any]] = lambda settings: {}
+
+    @property
+    def preparation(self) -> Preparation:
+        module: Preparation = pkgutil.resolve_name(self.preparation_module)
+        return module
