@@ -34,9 +34,11 @@ def run(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = WORK
     result = client.run(recipe, overrides or (), workspace=workspace, name=name)
     folder = find_run(result.name, workspace)
     minutes, seconds = divmod(round(time.monotonic() - began), 60)
-    typer.secho(f"\n{result.name} {result.status} in {f'{minutes} min ' * bool(minutes)}{seconds} s", bold=True)
-    resumed = f", continued from step {result.resumed_from_step:,}" * bool(result.resumed_from_step)
-    samples, steps = result.evaluation.get("samples"), f"{console.count(result.steps, 'step')} on " * bool(result.steps)
+    took = f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
+    typer.secho(f"\n{result.name} {result.status} in {took}", bold=True)
+    resumed = f", continued from step {result.resumed_from_step:,}" if result.resumed_from_step else ""
+    samples = result.evaluation.get("samples")
+    steps = f"{console.count(result.steps, 'step')} on " if result.steps else ""
     published = result.gate.published if result.gate else None
     rows = {
         "evaluation": console.headline(result.evaluation) + (f" on {samples:,} samples" if samples else ""),

@@ -21,11 +21,11 @@ _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 def _show(diagnosis: Diagnosis) -> None:
     for where, finding in reversed(merged(diagnosis.findings)):  # the gravest last, where the eye is
         level = typer.style(f"{finding.level:<8}", fg=_COLOURS[finding.level])
-        where = f" ({where})" * (bool(where) and len(diagnosis.environments) > 1)
-        text = f"{finding.message}{where}" + f"\nfix: {finding.fix}" * bool(finding.fix)
+        where = f" ({where})" if where and len(diagnosis.environments) > 1 else ""
+        text = f"{finding.message}{where}" + (f"\nfix: {finding.fix}" if finding.fix else "")
         typer.echo(level + text.replace("\n", "\n" + " " * 8))
     if diagnosis.environment:
-        print("\nThe ranks" + " of node 0" * (len(diagnosis.environments) > 1) + " would get:")
+        print("\nThe ranks" + (" of node 0" if len(diagnosis.environments) > 1 else "") + " would get:")
     for name, value in diagnosis.environment.items():
         print(f"  {name}={shlex.quote(value)}")
 

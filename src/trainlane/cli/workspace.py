@@ -57,7 +57,7 @@ def logs(
 def stop(run: Run, workspace: Workspace = WORKSPACE) -> None:
     """Have a run save and end. The same name continues it."""
     step = client.stop(run, workspace=workspace)
-    print(f"stopped {run}" + f"; step {step:,} is saved" * bool(step))
+    print(f"stopped {run}" + (f"; step {step:,} is saved" if step else ""))
 
 
 @app.command()

@@ -56,7 +56,7 @@ class Connection:
             raise InputError("No pipeline server is known. Give --endpoint, or set KF_PIPELINES_ENDPOINT.")
         is_ours = self.endpoint == found
         is_workbench = self.endpoint == _with_scheme(workbench.get("api_endpoint", ""))
-        self._dashboard = workbench.get("public_api_endpoint", "").rstrip("/") * is_workbench
+        self._dashboard = workbench.get("public_api_endpoint", "").rstrip("/") if is_workbench else ""
         self._pages = self._dashboard.replace("/external/elyra/", "/external/pipelinesSdk/") or self.endpoint
         # This pod's own token goes only to the server that this pod was given.
         file = Path(variables.get("KF_PIPELINES_SA_TOKEN_PATH", _ACCOUNT / "token")) if is_ours else None

@@ -54,7 +54,8 @@ def drive(arguments: dict[str, str], variables: dict[str, str], log: Path) -> No
             with contextlib.suppress(OSError), log.open("a", encoding="utf-8") as file:
                 file.write(line)
             if event := console.parse(line):
-                errors += [event] * (event.kind == "error")
+                if event.kind == "error":
+                    errors.append(event)
                 display.show(event)
                 if signals and event.kind == "step":  # the signal fell between two steps
                     os.killpg(process.pid, signal.SIGTERM)

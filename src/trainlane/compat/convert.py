@@ -48,8 +48,9 @@ def convert(root: Path, output: Path) -> None:
         raise InputError(f"{folder} has labels up to {highest}, but only {len(classes)} classes are named.")
     for name in splits:
         _check_replaceable(output / name)
-    for warning in (*source.warnings, *[f"{folder} has no test_batch"] * ("test" not in splits)):
-        console.warn(warning)
+    console.warn(*source.warnings)
+    if "test" not in splits:
+        console.warn(f"{folder} has no test_batch")
     for name, split in splits.items():
         _write(split, classes, output / name)
 

@@ -108,7 +108,7 @@ def convert(path: Path) -> Imported:
     manifest_program.carry(container, draft)
     manifest_pod.carry_resources(container.section("resources"), draft)
     for name in job.unread():
-        draft.note(f"{name}: no setting stands for it" + "; cluster.pod_patch can" * (".template." in name))
+        draft.note(f"{name}: no setting stands for it" + ("; cluster.pod_patch can" if ".template." in name else ""))
     try:
         settings = load("{}", form=draft.values)
     except InputError as error:
@@ -118,6 +118,6 @@ def convert(path: Path) -> Imported:
         draft.note(f"{', '.join(secret)}: a credential was left out; put it in a secret")
         settings = load("{}", form=safe)
     notes = [safe_line(" ".join(note.split())) for note in draft.notes]
-    head = [f"Imported from {' '.join(path.name.split())}.", *["To check, or not carried over:"] * bool(notes)]
+    head = [f"Imported from {' '.join(path.name.split())}.", *(["To check, or not carried over:"] if notes else [])]
     comments = "".join(f"# {line}\n" for line in (*head, *(f"- {note}" for note in notes)))
     return Imported(yaml.reader.Reader.NON_PRINTABLE.sub("?", comments) + dump(settings, brief=True), notes)

@@ -117,7 +117,7 @@ def _fine_tuning(given: Mapping[str, str], is_here: bool) -> Translation:
     values = made.values
     if "data.source" not in values and not is_here:
         made.notes.append("TRAINING_DATA_PATH is not set: give data.source")
-    for name in ("MODEL_NAME_OR_PATH", *["TRAINING_DATA_PATH"] * is_here):
+    for name in ["MODEL_NAME_OR_PATH", "TRAINING_DATA_PATH"] if is_here else ["MODEL_NAME_OR_PATH"]:
         if KEYS[name] not in values:
             raise InputError(f"{name} is not set. Fine-tuning needs MODEL_NAME_OR_PATH and TRAINING_DATA_PATH.")
     has_adapters = made.switch("PEFT_METHOD_ENABLED", "PEFT_METHOD" in given) and values.get("model.method") != "full"
@@ -163,7 +163,9 @@ def _offloads(path: Path, notes: list[str]) -> bool:
 def _script(given: Mapping[str, str], output: str) -> Translation:
     made = Translation(given)
     made.take(lambda key: key.startswith(_NOT_FOR_A_SCRIPT))
-    left_out = ["PEFT_METHOD_ENABLED", *["QUANTIZATION_ENABLED"] * (not made.switch("QUANTIZATION_ENABLED", False))]
+    left_out = ["PEFT_METHOD_ENABLED"]
+    if not made.switch("QUANTIZATION_ENABLED", False):
+        left_out.append("QUANTIZATION_ENABLED")
     if not made.switch("PEFT_METHOD_ENABLED", True):
         left_out += [old for old, key in KEYS.items() if key == "model.method" or key.startswith("lora.")]
     command = [given["TRAINING_SCRIPT"], "--output_dir", output]

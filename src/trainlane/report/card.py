@@ -31,7 +31,8 @@ def model_card(name: str, version: str, made: Provenance) -> str:
     }
     if made.classes:
         more = len(made.classes) - _SHOWN_CLASSES
-        facts["Classes"] = ", ".join(map(_code, made.classes[:_SHOWN_CLASSES])) + f" and {more:,} more" * (more > 0)
+        shown = ", ".join(map(_code, made.classes[:_SHOWN_CLASSES]))
+        facts["Classes"] = f"{shown} and {more:,} more" if more > 0 else shown
     lines = [
         f"---\n{yaml.safe_dump(front)}---\n",
         f"# {name} {version}\n",

@@ -48,14 +48,14 @@ def tables(runs: Sequence[Facts]) -> tuple[Table, Table]:
     results = [["status", *(facts.status for facts in runs)], *_rows(scores)]
     results += _rows([_figures(facts, runs[0]) for facts in runs])
     digests = {facts.data_digest for facts in runs if facts.scores}
-    note = "The runs had different data, so their scores may not be comparable." * (len(digests) > 1)
+    note = "The runs had different data, so their scores may not be comparable." if len(digests) > 1 else ""
     inputs = [
         {key: words.setting_text(value) for key, value in facts.settings.items()}
         | {f"{name} version": text for survey in facts.surveys[:1] for name, text in survey.versions.items()}
         for facts in runs
     ]
     differing = [row for row in _rows(inputs) if len(set(row[1:])) > 1]
-    same = "The settings are the same." * (not differing)
+    same = "" if differing else "The settings are the same."
     return Table(["Run", *_names(runs)], results, note), Table(["Setting", *_names(runs)], differing, same)
 
 

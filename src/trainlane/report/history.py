@@ -24,13 +24,13 @@ def attempts(facts: Facts) -> Table:
         share = useful_share([attempt]) if has_steps else None
         rows.append(
             [
-                attempt.name + " (the published model)" * bool(spec and spec.model),
+                attempt.name + (" (the published model)" if spec and spec.model else ""),
                 words.moment(attempt.started),
                 words.duration(attempt.ended - attempt.started) if attempt.ended else "",
                 str(attempt.world_size),
                 nccl_log.summarize(transports)[0] if transports else "",
-                f"{attempt.first_step:,} to {attempt.last_step:,}" * has_steps,
-                f"{attempt.steps_lost:,}" * has_steps,
+                f"{attempt.first_step:,} to {attempt.last_step:,}" if has_steps else "",
+                f"{attempt.steps_lost:,}" if has_steps else "",
                 "" if share is None else f"{share:.0%}",
                 f"{attempt.cause}: {attempt.message}" if attempt.message else attempt.cause,
             ]
@@ -65,7 +65,7 @@ def data_notes(facts: Facts) -> list[tuple[str, str]]:
         for name, split in manifest.splits.items()
     )
     stored = console.size(sum(split.bytes for split in manifest.splits.values()))
-    classes = f" in {len(manifest.classes):,} classes" * bool(manifest.classes)
+    classes = f" in {len(manifest.classes):,} classes" if manifest.classes else ""
     notes = [("note", note) for note in (f"{sizes} samples{classes}, {stored}", *manifest.notes)]
     return notes + [("warning", warning.replace("SOURCE/", f"{source}/")) for warning in manifest.warnings]
 

@@ -86,7 +86,7 @@ def doubt(evaluation: dict[str, Any]) -> str:
 def weakest_classes(evaluation: dict[str, Any]) -> Table:
     rows = sorted((row for row in _per_class(evaluation) if is_number(row["accuracy"])), key=lambda r: r["accuracy"])
     shown = [[str(row["class"]), f"{row['accuracy']:.1%}", f"{row['samples']:,}"] for row in rows[:10]]
-    return Table(["Class", "Accuracy", "Samples"], shown, f"The weakest 10 of {len(rows):,}." * (len(rows) > 10))
+    return Table(["Class", "Accuracy", "Samples"], shown, f"The weakest 10 of {len(rows):,}." if len(rows) > 10 else "")
 
 
 def generations(evaluation: dict[str, Any]) -> list[dict[str, str]]:

@@ -100,13 +100,13 @@ def hardware(facts: Facts) -> Table:
                 _cell([columns.get(f"disk_{way}_bytes_per_s") for way in ("read", "write")], _totals),
                 "\n".join(f"{name} {_cell(pair, _totals)}" for name, pair in busy),
                 _cell(errors, lambda found: f"{sum(c.total for c in found):,.0f}")
-                or "unavailable" * bool(survey.ports),
+                or ("unavailable" if survey.ports else ""),
             ]
         )
     header = ["Node", "GPUs", "GPU use", "GPU memory, peak", "GPU power", "Use of cores", "Memory, peak"]
     header += ["Disk read / written", "Sent / received", "RDMA errors"]
     note = f"{len(rows)} of {len(facts.surveys):,} nodes. All have their samples beside their logs."
-    return Table(header, rows, note * (len(rows) < len(facts.surveys))).trimmed()
+    return Table(header, rows, note if len(rows) < len(facts.surveys) else "").trimmed()
 
 
 def _averaged(columns: list[Column]) -> Points:

@@ -50,7 +50,7 @@ def _tiles(facts: Facts) -> dict[str, str]:
     shown = [key for key in dict.fromkeys([name, f"base_{name}", "loss"]) if key and key in facts.scores]
     tiles = {words.label(key): words.score(key, facts.scores[key]) for key in shown} | {
         f"{facts.unit}/s": words.number(rate) if rate else "",
-        "steps": f"{facts.steps:,}" * bool(facts.steps),
+        "steps": f"{facts.steps:,}" if facts.steps else "",
         "training time": words.duration(facts.training_seconds) if facts.training_seconds else "",
         "of it on kept steps": f"{share:.0%}" if share else "",
     }

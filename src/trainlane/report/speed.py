@@ -8,6 +8,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trainlane import console
 from trainlane.report.words import Statement, duration
 from trainlane.workspace.observations import Activity, TimeSplit, numbered
 
@@ -71,7 +72,7 @@ def limit(splits: Sequence[TimeSplit], settings: Mapping[str, Any], *, is_tcp: b
             text += f" That includes {waiting:.0%} in which ranks waited for whichever was slowest."
         advice = _compute_advice(settings)
     if (steps := min(split.steps for split in splits)) < _FEW_STEPS:
-        text += f" This rests on only {steps} timed step{'s' * (steps > 1)}."
+        text += f" This rests on only {console.count(steps, 'timed step')}."
     total = sum(splits[0].seconds.values())
     for activity, sentence in _PAUSES.items():
         if (spent := splits[0].seconds.get(activity, 0)) > max(_LIMITING * total, 10):

@@ -38,7 +38,7 @@ def _result(facts: Facts) -> Statement:
     restarts = sum(attempt.cause != "finished" for attempt in facts.trainings)
     text = f"Trained for {steps}" if facts.steps else "Ran to its end"
     text += f" on {console.count(result.world_size, 'rank')}"
-    text += f", with {console.count(restarts, 'restart')}" * bool(restarts)
+    text += f", with {console.count(restarts, 'restart')}" if restarts else ""
     headline = "Not yet judged" if result.status == "unfinished" else result.status.capitalize()
     if name := main_score(facts):
         figure = f"{words.label(name)} {words.score(name, facts.scores[name])}"
@@ -95,7 +95,7 @@ def _sent(facts: Facts, ending: str) -> float | None:
 
 def _counters(facts: Facts) -> tuple[str, bool]:
     """What the counters say to the ranks' claim, and whether they bear it out."""
-    part = f" on the first {len(facts.hardware)} nodes" * (len(facts.hardware) < len(facts.surveys))
+    part = f" on the first {len(facts.hardware)} nodes" if len(facts.hardware) < len(facts.surveys) else ""
     if any(transport.kind == "rdma" for transport in facts.transports):
         if (sent := _sent(facts, "_rdma_sent_bytes_per_s")) is None:
             return " The RDMA port counters are unavailable.", True
@@ -108,4 +108,4 @@ def _counters(facts: Facts) -> tuple[str, bool]:
     moved = [
         f"{console.size(n)} sent on {name}" for name in sorted(used) if (n := _sent(facts, f"{name}_tx_bytes_per_s"))
     ]
-    return f" The counters show {' and '.join(moved)}{part}." * bool(moved), True
+    return f" The counters show {' and '.join(moved)}{part}." if moved else "", True

@@ -41,7 +41,7 @@ def _row(entry: Entry) -> str:
     text = field.description or ""
     if get_origin(field.annotation) is Literal:
         text += f" One of {', '.join(f'`{choice}`' for choice in get_args(field.annotation))}."
-    marks = [*["fixed"] * (not entry.free), *[f"{entry.only} only"] * bool(entry.only)]
+    marks = [*(["fixed"] if not entry.free else []), *([f"{entry.only} only"] if entry.only else [])]
     if entry.old:
         marks.append(f"was {', '.join(f'`{name}`' for name in entry.old)}")
     if marks:

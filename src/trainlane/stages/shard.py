@@ -54,7 +54,7 @@ def make_dataset(settings: Settings, workspace: Workspace, downloads: Downloads)
     manifest = dataset.manifest
     train, evaluation = manifest.splits["train"], manifest.splits["eval"]
     classes = f", {len(manifest.classes):,} classes" if manifest.classes else ""
-    packs = " packs" * bool(manifest.details.get("packed"))
+    packs = " packs" if manifest.details.get("packed") else ""
     console.note(
         f"{'reusing' if dataset.reused else 'wrote'} {train.samples:,} training{packs} and {evaluation.samples:,} "
         f"evaluation samples{classes}, {console.size(train.bytes + evaluation.bytes)}"

@@ -58,7 +58,7 @@ class Classic(ImageClassification):
             *(f"{self._right.item() / max(self._seen, 1):.4f}", *self._gpu()),
             *(f"{psutil.cpu_percent():.0f}", row["memory_bytes"] // 10**6),
         )
-        console.write(f"{_COLUMNS}\n" * self._is_first + ",".join(map(str, cells)) + "\n")
+        console.write((f"{_COLUMNS}\n" if self._is_first else "") + ",".join(map(str, cells)) + "\n")
         self._is_first, self._right, self._seen = False, self._right * 0, 0
         if step + 1 == per_epoch and train.save_epochs:
             _save(model, Path(self._settings.cluster.env["OUTPUT_DIR"], f"model_epoch_{epoch}.pth"))

@@ -162,7 +162,7 @@ def _devices(group: Sequence[Transport]) -> list[str]:
 def _what(group: Sequence[Transport]) -> str:
     devices = _devices(group)
     text = " and ".join(dict.fromkeys(t.network for t in group))
-    text += f" over {', '.join(devices[:8])}{' and more' * (len(devices) > 8)}" if devices else ""
+    text += f" over {', '.join(devices[:8])}{' and more' if len(devices) > 8 else ''}" if devices else ""
     if group[0].kind == "tcp":
         return text
     direct, channels = sum(t.gpudirect_channels for t in group), sum(t.channels for t in group)

@@ -177,7 +177,7 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
     ordered = sorted(set(numbers))
     runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
     spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"{noun}{'s' * (len(ordered) > 1)} {spans}"
+    return f"{noun}{'s' if len(ordered) > 1 else ''} {spans}"
 
 
 def merged(findings: Iterable[Finding]) -> list[tuple[str, Finding]]:

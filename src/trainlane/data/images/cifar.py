@@ -133,5 +133,5 @@ def read(variant: Variant, folder: Path) -> ImageSource:
     elif (folder / variant.meta).is_file():
         classes = [_text(name) for name in _unpickle(folder / variant.meta, variant.names_key)[0]]
     count = len(_batches(folder, variant.train))
-    partial = [f"{folder} has {count} of CIFAR-10's 5 training batches"] * (variant is CIFAR10 and count < 5)
+    partial = [f"{folder} has {count} of CIFAR-10's 5 training batches"] if variant is CIFAR10 and count < 5 else []
     return ImageSource(train, split(variant.test), classes, partial)

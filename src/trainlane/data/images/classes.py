@@ -89,7 +89,7 @@ class Naming:
 
 def _some(names: list[str]) -> str:
     shown = ", ".join(f"'{name}'" for name in names[:5])
-    return f"{console.count(len(names), 'class', 'classes')} ({shown}{', ...' * (len(names) > 5)})"
+    return f"{console.count(len(names), 'class', 'classes')} ({shown}{', ...' if len(names) > 5 else ''})"
 
 
 def review(classes: list[str], train: Ids, evaluation: Ids) -> list[str]:

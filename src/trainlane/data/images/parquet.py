@@ -108,5 +108,5 @@ def read(place: Path, data: Data, scratch: Path) -> ImageSource:
     warnings = [f"left out {console.count(len(missing), 'row')} without a label, such as {row}" for row in missing[:1]]
     keys = list(map(str, range(len(reader.classes)))) if reader.classes else in_order(train_labels + held_labels)
     evaluation = labelled(held_out, held_labels, keys) if held_out else None
-    notes = [f"not used: {', '.join(layout.unused[:10])}"] * bool(layout.unused)
+    notes = [f"not used: {', '.join(layout.unused[:10])}"] if layout.unused else []
     return ImageSource(labelled(train, train_labels, keys), evaluation, reader.classes or keys, warnings, notes)

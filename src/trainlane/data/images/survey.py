@@ -77,7 +77,7 @@ def allowed(tolerance: float, total: int) -> int:
 
 def check_unreadable(unreadable: list[str], tolerance: float, total: int) -> None:
     if len(unreadable) > allowed(tolerance, total):
-        more = [f"... and {len(unreadable) - _SHOWN:,} more"] * (len(unreadable) > _SHOWN)
+        more = [f"... and {len(unreadable) - _SHOWN:,} more"] if len(unreadable) > _SHOWN else []
         raise InputError(
             f"{len(unreadable):,} of {console.count(total, 'image')} cannot be read. Mend or remove them, or "
             f"set data.max_unreadable={len(unreadable)} to skip them.",
@@ -111,9 +111,8 @@ def conclude(survey: Survey, shared: Iterable[tuple[str, str]]) -> tuple[ImageDe
     )
     warnings = []
     if skipped:
-        warnings.append(
-            f"skipped {console.count(len(skipped), 'unreadable image')}: {'for one, ' * (len(skipped) > 1)}{skipped[0]}"
-        )
+        example = f"for one, {skipped[0]}" if len(skipped) > 1 else skipped[0]
+        warnings.append(f"skipped {console.count(len(skipped), 'unreadable image')}: {example}")
     if pairs:
         warnings.append(
             f"the training split also holds {console.count(len(pairs), 'evaluation image')}, which flatters the "

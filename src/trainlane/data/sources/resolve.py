@@ -115,8 +115,8 @@ def _is_packed(file: Path, name: str) -> bool:
 def _local(path: Path, address: str, workspace: Workspace, sha256: str | dict[str, str], unpack: bool) -> Source:
     if sha256 and (matches(path) or isinstance(sha256, dict) != path.is_dir()):
         raise InputError(f"data.sha256 takes one checksum for a file, and one for each name in a folder ({path}).")
-    for name, expected in sha256.items() if isinstance(sha256, dict) else [("", sha256)] * bool(sha256):
-        if (found := content_digest(local_path(str(path / name), [path]), workspace)) != expected:
+    for name, expected in (sha256 if isinstance(sha256, dict) else {"": sha256}).items():
+        if expected and (found := content_digest(local_path(str(path / name), [path]), workspace)) != expected:
             raise InputError(f"{path / name} has the wrong checksum: its SHA-256 is {found}, not {expected}.")
     digest = content_digest(path, workspace)
     if not (unpack and path.is_file() and _is_packed(path, str(path))):

@@ -20,15 +20,16 @@ def preview(tokenizer: Tokenizer, document: Document) -> str:
             text = f"{text[:_SHOWN]} ... {text[-_SHOWN:]}"
         text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
         parts.append(f"[[{text}]]" if trained else text)
-    return "".join(parts[:4]) + " ..." * (len(parts) > 4)
+    return "".join(parts[:4]) + (" ..." if len(parts) > 4 else "")
 
 
 def notes(corpus: Corpus, details: TextDetails, shown: str) -> list[str]:
     train = details.splits["train"]
-    how = " through the chat template" * details.chat
+    how = " through the chat template" if details.chat else ""
     lines = [
         f"{count(train.rows, 'training row')} ({', '.join(corpus.shape.fields)}){how}: {count(train.tokens, 'token')}, "
-        f"{train.targets:,} trained on" + f", packed to {details.fill:.1%} of {details.max_seq_length}" * details.packed
+        f"{train.targets:,} trained on"
+        + (f", packed to {details.fill:.1%} of {details.max_seq_length}" if details.packed else "")
     ]
     if not corpus.layout.eval:
         lines.append(f"the source has no evaluation split, so {count(corpus.available['eval'], 'row')} held out")
@@ -43,7 +44,9 @@ def notes(corpus: Corpus, details: TextDetails, shown: str) -> list[str]:
 def warnings(corpus: Corpus, details: TextDetails) -> list[str]:
     lines = []
     if unused := corpus.layout.unused:
-        lines.append(f"{count(len(unused), 'file')} not used: {', '.join(unused[:5])}" + ", ..." * (len(unused) > 5))
+        lines.append(
+            f"{count(len(unused), 'file')} not used: {', '.join(unused[:5])}" + (", ..." if len(unused) > 5 else "")
+        )
     for split, counts in details.splits.items():
         of = f"of {count(corpus.sizes[split], SPLIT_NAMES[split] + ' row')}"
         if counts.cut:

@@ -73,8 +73,7 @@ def _torchvision_weights(name: str) -> Any:
         raise InputError(
             f"Unknown model.name '{name}'.{suggest(name, [*known, *BUILT_IN_MODELS])} "
             f"Choose one of torchvision's classifiers, or {', '.join(BUILT_IN_MODELS)}."
-            + " A hub model's weights go in model.weights, as hf://OWNER/NAME."
-            * ("/" in name)
+            + (" A hub model's weights go in model.weights, as hf://OWNER/NAME." if "/" in name else "")
         )
     return torchvision.models.get_model_weights(name)
 

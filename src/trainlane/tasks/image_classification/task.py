@@ -82,7 +82,8 @@ class ImageClassification:
         if self._context.base_model:
             has_new_head = models.load_starting_weights(model, self._context.base_model)
             if os.environ.get("RANK") == "0":
-                console.note("starting from model.weights" + ", with a new last layer for these classes" * has_new_head)
+                head = ", with a new last layer for these classes" if has_new_head else ""
+                console.note(f"starting from model.weights{head}")
         return self._arrange(model)
 
     def collate(self, samples: Samples, seeds: Seeds | None) -> Batch:
