@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 # pip compiles on one core, and no editable package. Each step and rank would where Python may not write its cache.
 # Some packages hold files for other versions of Python, which pip passes over too.
-INSTALL := $(BIN)/pip install -qq --no-compile -e
+INSTALL := $(BIN)/pip install -qq --no-compile -c constraints.txt -e
 COMPILE := $(BIN)/python -m compileall -qq -j0 $(VENV)/lib src/trainlane components pipelines || true
 
 IMAGE ?= trainlane
@@ -51,6 +51,7 @@ pipeline: $(VENV)/.installed
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m trainlane.settings.reference > docs/settings.md
+	$(BIN)/python docs/api.py > docs/api.md
 
 image:
 	$(ENGINE) build -f images/Containerfile --build-arg ACCELERATOR=$(ACCELERATOR) -t $(IMAGE) .
@@ -71,13 +72,13 @@ bench-gpu:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into $(VENV). The first time, this takes a few minutes."
 	$(INSTALL) .
 	@$(COMPILE)
 	@touch $@
 
-$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into $(VENV), with the development tools."
 	$(INSTALL) '.[dev]'
 	@$(COMPILE)

@@ -5,6 +5,7 @@ Runs are cut down to a few samples and go through `tests.steps`. A run that need
 
 import json
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -24,7 +25,7 @@ from trainlane.settings import load, shipped_recipes
 from trainlane.workspace import Workspace
 from trainlane.workspace.layout import VARIABLE
 
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PAGES = {path.name: path for path in (*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md")))}
 # Tests of their own run these pages' examples, which need real nodes or special files. Here they are only parsed.
 RUN_ELSEWHERE = {
     "fine-tuning.md": "test_hub",
@@ -111,6 +112,10 @@ def test_recipes(page, tmp_path):
     for recipe in blocks(page, "yaml"):
         (tmp_path / "recipe.yaml").write_text(recipe)
         assert yaml.safe_load(client.render(tmp_path / "recipe.yaml"))["kind"] == "PyTorchJob"
+
+
+def test_the_api_reference_is_current():
+    assert PAGES["api.md"].read_text() == runpy.run_path(ROOT / "docs/api.py")["page"](), "run `make docs`"
 
 
 def test_the_readmes_python(kfp_server, monkeypatch):

@@ -1,9 +1,13 @@
 import compileall
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+
+from packaging.requirements import Requirement
 
 from tests.command import ROOT, result
 
@@ -37,6 +41,15 @@ def test_the_wheel_holds_everything_and_runs_the_quickstart(tmp_path, space):
     recorded = result(space.run("first"))
     assert (recorded["world_size"], recorded["evaluation"]["samples"]) == (2, 1000)
     assert recorded["evaluation"]["accuracy"] >= 0.83
+
+
+def test_each_dependency_has_a_tested_version_within_its_range():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    needs = {need.name: need for need in map(Requirement, project["dependencies"] + extras["qlora"] + extras["s3"])}
+    pinned = dict(re.findall(r"(?m)^([\w-]+)==(\S+)$", (ROOT / "constraints.txt").read_text()))
+    assert pinned.keys() == needs.keys() - {"torch", "torchvision"}
+    assert [name for name, version in pinned.items() if version not in needs[name].specifier] == []
 
 
 def test_the_command_and_the_steps_import_no_torch():

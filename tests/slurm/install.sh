@@ -28,7 +28,7 @@ fi
 
 [ "${1:-}" != programs ] || exit 0
 
-inputs=$(find src/trainlane components pipelines pyproject.toml images/trainlane.def -type f ! -name '*.pyc' -print0 |
+inputs=$(find src/trainlane components pipelines pyproject.toml constraints.txt images/trainlane.def -type f ! -name '*.pyc' -print0 |
   sort -z | xargs -0 cat | md5sum)
 if [ "$(cat "$W/image.inputs")" != "$inputs" ]; then
   rm -f "$W/image.inputs"

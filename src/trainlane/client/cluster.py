@@ -29,7 +29,22 @@ def _manifest(settings: Settings, workspace: Workspace, name: str) -> str:
 
 
 def render(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "workspace", name: str = "") -> str:
-    """The training job as its launcher would send it. `auto` is taken to mean a pipeline on a cluster."""
+    """Render the training job as its launcher would send it. Nothing is contacted.
+
+    The launcher `auto` is taken to mean a pipeline on a cluster.
+
+    Args:
+        recipe: A shipped recipe's name, a YAML file, or YAML text.
+        overrides: Settings that outrank the recipe's: a mapping such as `{"train.epochs": 3}`, or `key=value` items.
+        workspace: The folder for downloads, datasets, runs and published models.
+        name: The run's name.
+
+    Returns:
+        A manifest, a batch script or local commands.
+
+    Raises:
+        InputError: A setting or an input is wrong.
+    """
     settings = settings_of(recipe, overrides)
     if settings.cluster.launcher == "auto":
         settings = settings.replace(cluster={"launcher": "pytorchjob"})
@@ -89,7 +104,21 @@ def compile(
     volume: str = "",
     output: str | Path = "pipeline.yaml",
 ) -> Path:
-    """Write a pipeline that needs no arguments, and that older servers accept."""
+    """Write a pipeline that needs no arguments, and that older servers accept.
+
+    Args:
+        recipe: A shipped recipe's name, a YAML file, or YAML text.
+        overrides: Settings that outrank the recipe's: a mapping such as `{"train.epochs": 3}`, or `key=value` items.
+        image: The Trainlane image. By default `cluster.image`.
+        volume: The PVC that holds the workspace. By default `cluster.volume`, else `trainlane`.
+        output: The `.yaml` file to write.
+
+    Returns:
+        That file.
+
+    Raises:
+        InputError: A setting is wrong or holds a secret, or no image is named.
+    """
     path = Path(output)
     if path.suffix not in (".yaml", ".yml") or not path.parent.is_dir():
         raise InputError(f"Cannot write {path}. Name a .yaml file in a folder that exists.")
@@ -113,7 +142,27 @@ def setup(
     sriov_functions: int = 8,
     mtu: int = 9000,
 ) -> str:
-    """The claim, the Role and its binding, as YAML for `kubectl apply`. On request, a runtime and networks too."""
+    """Render what a namespace needs: the PVC, a Role and its binding. Nothing is contacted.
+
+    Args:
+        namespace: By default, that of `kubectl apply`.
+        volume: The PVC's name.
+        size: The PVC's size.
+        storage_class: A class that offers ReadWriteMany.
+        service_accounts: Those that run the steps. By default a new one, `trainlane`.
+        secrets: The secrets that the steps may read.
+        trainjob: Whether to add a TrainingRuntime, for Kubeflow Trainer.
+        sriov: Ports to add a node policy and a network for, each as `PORT=SUBNET[,vlan=N]`.
+        sriov_namespace: The SR-IOV operator's namespace.
+        sriov_functions: Virtual functions for each port.
+        mtu: The ports' MTU.
+
+    Returns:
+        YAML for `kubectl apply`.
+
+    Raises:
+        InputError: A name, a size or a port is not valid.
+    """
     objects = namespace_setup.objects(
         namespace=namespace,
         volume=volume,

@@ -33,7 +33,22 @@ def _resolve(recipe: Recipe, overrides: Overrides, space: Workspace) -> tuple[Se
 
 @in_workspace()
 def run(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "workspace", name: str = "") -> Result:
-    """Run the whole pipeline from this machine. The same name again continues that run."""
+    """Run the whole pipeline from this machine.
+
+    Args:
+        recipe: A shipped recipe's name, a YAML file, or YAML text.
+        overrides: Settings that outrank the recipe's: a mapping such as `{"train.epochs": 3}`, or `key=value` items.
+        workspace: The folder for downloads, datasets, runs and published models.
+        name: The run's name. The same name again continues that run, and an empty one makes a new run.
+
+    Returns:
+        What the run's `result.json` holds.
+
+    Raises:
+        InputError: A setting or an input is wrong.
+        Rejected: The gate refused the model.
+        TrainlaneError: The run failed, or was stopped.
+    """
     space = Workspace.at(workspace)
     settings, file, variables = _resolve(recipe, overrides, space)
     folder = run_for(space, settings, name, file)
@@ -58,7 +73,20 @@ def run(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "w
 
 @in_workspace()
 def prepare(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "workspace") -> Path:
-    """Only download and shard. Gives the dataset's folder."""
+    """Only download and shard.
+
+    Args:
+        recipe: A shipped recipe's name, a YAML file, or YAML text.
+        overrides: Settings that outrank the recipe's: a mapping such as `{"train.epochs": 3}`, or `key=value` items.
+        workspace: The folder for downloads, datasets, runs and published models.
+
+    Returns:
+        The dataset's folder.
+
+    Raises:
+        InputError: A setting or an input is wrong.
+        TrainlaneError: The download or the sharding failed.
+    """
     space = Workspace.at(workspace)
     settings, _, variables = _resolve(recipe, overrides, space)
     with shown_on_stderr(), credentials.provided(variables):

@@ -46,7 +46,19 @@ def _saved(text: str, page: str, path: Path | None) -> Page:
 
 @in_workspace()
 def report(run: str | Path, *, workspace: str | Path = "workspace", output: str | Path | None = None) -> Page:
-    """Write a run's report again, from what its folder now holds. The run may still be going."""
+    """Write a run's report again, from what its folder now holds. The run may still be going.
+
+    Args:
+        run: A run's name, or its folder.
+        workspace: The folder for downloads, datasets, runs and published models.
+        output: The `.html` file to write. By default the run's `report.html`.
+
+    Returns:
+        The page.
+
+    Raises:
+        InputError: There is no such run.
+    """
     from trainlane.report import page  # jinja2 would slow every other command
 
     facts = Facts(find_run(run, workspace))
@@ -58,7 +70,19 @@ def report(run: str | Path, *, workspace: str | Path = "workspace", output: str 
 def compare(
     runs: Sequence[str | Path], *, workspace: str | Path = "workspace", output: str | Path | None = None
 ) -> Page:
-    """Set runs side by side: their results, their speed, and the settings that differ."""
+    """Set runs side by side: their results, their speed, and the settings that differ.
+
+    Args:
+        runs: Two or more runs' names or folders.
+        workspace: The folder for downloads, datasets, runs and published models.
+        output: An `.html` file to write, if any.
+
+    Returns:
+        The page.
+
+    Raises:
+        InputError: A run does not exist, or fewer than two are named.
+    """
     from trainlane.report import page
 
     if isinstance(runs, str | Path) or len(runs) < 2:
@@ -76,7 +100,21 @@ def doctor(
     here: bool = False,
     sysfs: str | Path | None = None,
 ) -> Diagnosis:
-    """Check the nodes that the recipe would get, or only this machine. Faults are findings, and raise nothing."""
+    """Check the nodes that the recipe would get, without training.
+
+    Args:
+        recipe: A shipped recipe's name, a YAML file, or YAML text.
+        overrides: Settings that outrank the recipe's: a mapping such as `{"train.epochs": 3}`, or `key=value` items.
+        workspace: The folder for downloads, datasets, runs and published models.
+        here: Whether to check only this machine, and start no job.
+        sysfs: A folder that stands for /sys. It implies `here`.
+
+    Returns:
+        The findings. A fault of a node is among them, and raises nothing.
+
+    Raises:
+        InputError: A setting or an input is wrong.
+    """
     space = Workspace.at(workspace)
     settings, variables = credentials.separate(settings_of(recipe, overrides, [Path.cwd(), space.root]))
     if here or sysfs is not None:

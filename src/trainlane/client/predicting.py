@@ -81,8 +81,21 @@ def _find_model(name: str | Path, workspace: str | Path) -> _Model:
 def predict(
     run: str | Path, inputs: list[str], *, workspace: str | Path = "workspace", max_tokens: int = MAX_TOKENS
 ) -> list[dict[str, Any]]:
-    """Apply a run's model, or a published one. Each answer has `input` and `output`. For an image it also has
-    `probabilities`, and for a prompt `cut`, which is true where the model had not finished."""
+    """Apply a run's model, or a published one.
+
+    Args:
+        run: A run or a published model: `NAME`, `runs/NAME`, `models/NAME`, `NAME/VERSION`, or a folder.
+        inputs: Image files, or prompts.
+        workspace: The folder for downloads, datasets, runs and published models.
+        max_tokens: The longest answer to a prompt.
+
+    Returns:
+        For each input, its `input` and `output`. An image also has `probabilities`, and a prompt `cut`, which is true
+        where the model had not finished.
+
+    Raises:
+        InputError: The model is missing, ambiguous or damaged, or an input cannot be read.
+    """
     if max_tokens < 1:
         raise InputError(f"An answer cannot be limited to {max_tokens} tokens. Give 1 or more.")
     model = _find_model(run, workspace)

@@ -44,14 +44,34 @@ def _predecessor(folder: ModelFolder, version: str) -> str:
 
 @explained()
 def models(*, workspace: str | Path = "workspace") -> list[ModelVersion]:
-    """Every version of every published model."""
+    """List the published models.
+
+    Args:
+        workspace: The folder for downloads, datasets, runs and published models.
+
+    Returns:
+        Every version of each, the oldest first.
+    """
     folders = ModelFolder.all_in(Workspace.at(workspace))
     return [_describe(folder, version) for folder in folders for version in folder.versions()]
 
 
 @in_workspace()
 def rollback(name: str, version: str = "", *, workspace: str | Path = "workspace") -> ModelVersion:
-    """Make another version the current one: by default, the one that the current one replaced."""
+    """Make another version of a published model the current one.
+
+    Args:
+        name: The model's name.
+        version: Such as `v0002` or `2`. By default the one that the current version replaced.
+        workspace: The folder for downloads, datasets, runs and published models.
+
+    Returns:
+        The version that is now current.
+
+    Raises:
+        InputError: There is no such version, or it is damaged.
+        TrainlaneError: The copy to S3 failed, so nothing has changed.
+    """
     space = Workspace.at(workspace)
     known = {folder.name: folder for folder in ModelFolder.all_in(space)}
     if name not in known:

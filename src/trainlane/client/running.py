@@ -43,12 +43,32 @@ def _summary(run: RunFolder) -> RunSummary:
 
 @explained()
 def runs(*, workspace: str | Path = "workspace") -> list[RunSummary]:
-    """The workspace's runs, the latest last."""
+    """List the workspace's runs.
+
+    Args:
+        workspace: The folder for downloads, datasets, runs and published models.
+
+    Returns:
+        Their summaries, the latest last.
+    """
     return sorted(map(_summary, Workspace.at(workspace).runs()), key=lambda run: run.changed)
 
 
 def logs(run: str | Path, *, node: int = 0, follow: bool = False, workspace: str | Path = "workspace") -> Iterator[str]:
-    """A node's lines from each attempt in turn. With `follow`, until the run ends."""
+    """Read a node's log from each of a run's attempts in turn.
+
+    Args:
+        run: A run's name, or its folder.
+        node: Whose log to read. Nodes count from 0.
+        follow: Whether to go on until the run ends.
+        workspace: The folder for downloads, datasets, runs and published models.
+
+    Returns:
+        An iterator over the lines.
+
+    Raises:
+        InputError: There is no such run or node.
+    """
     folder = find_run(run, workspace)
     positions: dict[Path, int] = {}
     while True:
@@ -76,7 +96,19 @@ def logs(run: str | Path, *, node: int = 0, follow: bool = False, workspace: str
 
 @in_workspace()
 def stop(run: str | Path, *, workspace: str | Path = "workspace") -> int:
-    """Have a run save and end, and wait for that. Gives its last saved step, or 0."""
+    """Have a run save and end, and wait for that.
+
+    Args:
+        run: A run's name, or its folder.
+        workspace: The folder for downloads, datasets, runs and published models.
+
+    Returns:
+        Its last saved step, or 0.
+
+    Raises:
+        InputError: The run does not exist, or is not running.
+        TrainlaneError: It has not ended within its grace period.
+    """
     folder = find_run(run, workspace)
     if not activity.is_live(folder):
         raise InputError(f"The run {folder.name} is not running. Its status is {activity.status(folder)}.")

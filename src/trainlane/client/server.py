@@ -37,11 +37,22 @@ class PipelineRun:
     _connection: Connection = field(repr=False, compare=False)
 
     def state(self) -> str:
-        """KFP's word for it, in lower case: pending, running, succeeded, failed, canceled and so on."""
+        """Ask the server for the run's state.
+
+        Returns:
+            KFP's word for it, in lower case: pending, running, succeeded, failed, canceled and so on.
+
+        Raises:
+            TrainlaneError: The server cannot be reached.
+        """
         return _state(patiently(self._get, 30))
 
     def wait(self) -> None:
-        """Follow the run to its end, and raise unless it succeeded. Interrupting this leaves it running."""
+        """Follow the run to its end. Interrupting this leaves it running.
+
+        Raises:
+            TrainlaneError: The run did not succeed.
+        """
         shown, pause = "", 0.25
         with shown_on_stderr():
             while (state := _state(run := patiently(self._get))) not in _ENDED:
@@ -92,6 +103,17 @@ class Server:
     """A Kubeflow Pipelines server. In an OpenShift AI workbench it needs no arguments."""
 
     def __init__(self, endpoint: str = "", *, token: str = "", ca_bundle: str | Path = "", namespace: str = "") -> None:
+        """Nothing is contacted until the first call.
+
+        Args:
+            endpoint: By default `KF_PIPELINES_ENDPOINT`, else the workbench's.
+            token: A bearer token. By default `TRAINLANE_TOKEN`, else the workbench's.
+            ca_bundle: A file with the certificates to trust.
+            namespace: Yours on a multi-user server. By default this pod's.
+
+        Raises:
+            InputError: No server is known, or the CA bundle is not a file.
+        """
         self._connection = Connection(endpoint, token, ca_bundle, namespace)
 
     def submit(
@@ -105,7 +127,25 @@ class Server:
         experiment: str = _EXPERIMENT,
         service_account: str = "",
     ) -> PipelineRun:
-        """Check the settings, then start one run. The same name again continues that run."""
+        """Check the settings, then start one run.
+
+        Args:
+            recipe: A shipped recipe's name, a YAML file, or YAML text.
+            overrides: Settings that outrank the recipe's: a mapping such as `{"train.epochs": 3}`, or `key=value`
+                items.
+            image: The Trainlane image. By default `cluster.image`.
+            volume: The PVC that holds the workspace. By default `cluster.volume`, else `trainlane`.
+            name: The run's name. The same name again continues that run, and an empty one makes a new run.
+            experiment: The KFP experiment. It is created if it is missing.
+            service_account: The steps' service account. By default the server chooses.
+
+        Returns:
+            The run on the server.
+
+        Raises:
+            InputError: A setting is wrong or holds a secret, or the server refuses the request.
+            TrainlaneError: The server cannot be reached.
+        """
         name = run_name(name, find_recipe(str(recipe)))
         with _request(recipe, overrides, image, volume, name) as request, self._client() as client:
             run = client.run_pipeline(
@@ -128,7 +168,26 @@ class Server:
         experiment: str = _EXPERIMENT,
         service_account: str = "",
     ) -> Schedule:
-        """Start a run at these times, one at a time. Each gets a folder whose name begins with `name`."""
+        """Start a run again and again, one at a time.
+
+        Args:
+            recipe: A shipped recipe's name, a YAML file, or YAML text.
+            overrides: Settings that outrank the recipe's: a mapping such as `{"train.epochs": 3}`, or `key=value`
+                items.
+            cron: When, in the server's time zone, such as `0 2 * * *`.
+            name: The schedule's name, and the start of each run's.
+            image: The Trainlane image. By default `cluster.image`.
+            volume: The PVC that holds the workspace. By default `cluster.volume`, else `trainlane`.
+            experiment: The KFP experiment. It is created if it is missing.
+            service_account: The steps' service account. By default the server chooses.
+
+        Returns:
+            The schedule.
+
+        Raises:
+            InputError: A setting or the times are wrong, or the name is taken.
+            TrainlaneError: The server cannot be reached.
+        """
         cron = for_kfp(cron)
         if not name:
             raise InputError("A schedule needs a name.")
@@ -148,7 +207,14 @@ class Server:
         return _schedule(made, self._connection)
 
     def schedules(self) -> list[Schedule]:
-        """All the server's schedules in this namespace."""
+        """List the server's schedules.
+
+        Returns:
+            All those in this namespace.
+
+        Raises:
+            TrainlaneError: The server cannot be reached.
+        """
         found: list[Schedule] = []
         token = ""
         with self._client() as client:
@@ -159,15 +225,39 @@ class Server:
                     return found
 
     def pause(self, schedule: str) -> None:
-        """Start no more runs of the schedule with this name or id. A run that has begun goes on."""
+        """Start no more runs of a schedule. A run that has begun goes on.
+
+        Args:
+            schedule: A schedule's name or id.
+
+        Raises:
+            InputError: No schedule has that name, or several do.
+            TrainlaneError: The server cannot be reached.
+        """
         self._change(schedule, lambda client: client.disable_recurring_run)
 
     def resume(self, schedule: str) -> None:
-        """Undo `pause`. Times that were missed are not made up for."""
+        """Undo `pause`. Times that were missed are not made up for.
+
+        Args:
+            schedule: A schedule's name or id.
+
+        Raises:
+            InputError: No schedule has that name, or several do.
+            TrainlaneError: The server cannot be reached.
+        """
         self._change(schedule, lambda client: client.enable_recurring_run)
 
     def delete(self, schedule: str) -> None:
-        """Remove the schedule with this name or id. Its runs' folders stay."""
+        """Remove a schedule. Its runs' folders stay.
+
+        Args:
+            schedule: A schedule's name or id.
+
+        Raises:
+            InputError: No schedule has that name, or several do.
+            TrainlaneError: The server cannot be reached.
+        """
         self._change(schedule, lambda client: client.delete_recurring_run)
 
     def _change(self, name: str, action: Callable[[Any], Callable[[str], object]]) -> None:

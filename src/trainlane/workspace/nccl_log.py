@@ -145,7 +145,8 @@ def summarize(transports: Sequence[Transport]) -> tuple[str, str]:
         return "Mixed RDMA and TCP", text
     if tcp:
         return "TCP" + (f" over {', '.join(_devices(tcp))}" if 0 < len(_devices(tcp)) < 3 else ""), text
-    return rdma[0].network + " with GPUDirect" * all(t.gpudirect_channels == t.channels for t in rdma), text
+    is_direct = all(t.gpudirect_channels == t.channels for t in rdma)
+    return f"{rdma[0].network} with GPUDirect" if is_direct else rdma[0].network, text
 
 
 def _who(group: Sequence[Transport], everyone: Sequence[Transport]) -> str:

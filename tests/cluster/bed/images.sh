@@ -57,8 +57,8 @@ refresh() {
 python=$(readlink "$W/rootfs/usr/bin/python3")
 [ -d "$VENV/lib/$python" ] || die "Pods run Debian's $python on the packages of $VENV, so make that with $python."
 script=$(md5sum <"$BED/images.sh")
-sources=$(find src/trainlane components pipelines pyproject.toml README.md LICENSE images/Containerfile .dockerignore \
-  -name __pycache__ -prune -o -type f -print0 | sort -z | xargs -0 md5sum | md5sum)
+sources=$(find src/trainlane components pipelines pyproject.toml constraints.txt README.md LICENSE images/Containerfile \
+  .dockerignore -name __pycache__ -prune -o -type f -print0 | sort -z | xargs -0 md5sum | md5sum)
 exec 3>&2
 refresh busybox "$script"
 refresh base "$script"
