@@ -15,9 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.tiny_models import write_rows
-from trainlane.data.text import json_rows
+from trainlane.data.io import json_rows
+from trainlane.data.io.streams import MAX_ROW
 from trainlane.data.text.corpus import Corpus
-from trainlane.data.text.streams import MAX_ROW
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 

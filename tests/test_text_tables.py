@@ -10,8 +10,8 @@ import pytest
 
 from tests.capped import capped
 from trainlane.data.images import parquet
+from trainlane.data.io.streams import MAX_ROW
 from trainlane.data.text import rows
-from trainlane.data.text.streams import MAX_ROW
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 

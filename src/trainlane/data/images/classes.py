@@ -8,9 +8,9 @@ import numpy as np
 
 from trainlane import console
 from trainlane.data.images.source import class_name, is_number
+from trainlane.data.io.streams import lines
 from trainlane.data.order import Ids
 from trainlane.data.sources import local_path
-from trainlane.data.text.streams import lines
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 from trainlane.workspace import Workspace

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from trainlane.data.images.source import ImageSource, Labelled, Pixels
+from trainlane.data.io.compression import CORRUPTION, open_plain
 from trainlane.data.parallel import ordered_map
-from trainlane.data.sources.compression import CORRUPTION, open_plain
 from trainlane.errors import InputError
 
 _NAME = re.compile(r"(?:.*-)?(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(?:\.gz)?", re.IGNORECASE)

@@ -11,7 +11,8 @@ from typing import Any, BinaryIO
 from trainlane import console
 from trainlane.data.images import columns
 from trainlane.data.images.source import MAX_FILE_BYTES, File, ImageSource, Part, class_name, in_order, labelled
-from trainlane.data.text import columnar, files
+from trainlane.data.io import columnar
+from trainlane.data.text import files
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 

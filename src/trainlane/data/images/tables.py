@@ -11,8 +11,8 @@ from trainlane import console
 from trainlane.data.images import columns, splits
 from trainlane.data.images.folders import subfolders
 from trainlane.data.images.source import ImageSource, class_name, in_order, is_image, labelled
+from trainlane.data.io import csv_rows
 from trainlane.data.sources.local import entries, walk
-from trainlane.data.text import csv_rows
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 

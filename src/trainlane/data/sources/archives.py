@@ -12,8 +12,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO, cast
 
 from trainlane import console
+from trainlane.data.io.compression import CORRUPTION, open_plain
 from trainlane.data.sources import tars
-from trainlane.data.sources.compression import CORRUPTION, open_plain
 from trainlane.errors import InputError
 
 MAX_ENTRIES = 50_000_000

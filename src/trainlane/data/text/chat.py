@@ -18,7 +18,7 @@ from typing import NamedTuple
 from trainlane.data.text import template
 from trainlane.data.text.shapes import Example, Message, Span
 from trainlane.data.text.tokenizer import Tokenizer
-from trainlane.data.text.worker import Worker
+from trainlane.data.worker import Worker
 from trainlane.errors import InputError
 
 MAX_WITHOUT_EXCERPTS = 1000  # messages

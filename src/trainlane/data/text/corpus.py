@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trainlane import console
+from trainlane.data.io.streams import Row
 from trainlane.data.sources import SYNTHETIC
 from trainlane.data.text import files, rows, shapes
 from trainlane.data.text.shapes import Example
-from trainlane.data.text.streams import Row
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainlane.data.io.streams import encoding_of, first_bytes
 from trainlane.data.sources.local import unwrap, walk
-from trainlane.data.text.streams import encoding_of, first_bytes
 from trainlane.errors import InputError
 
 _EXTENSIONS = {

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainlane.data.text import columnar, csv_rows, json_rows
-from trainlane.data.text.streams import MAX_ROW, Row, lines
+from trainlane.data.io import columnar, csv_rows, json_rows
+from trainlane.data.io.streams import MAX_ROW, Row, lines
 
 _PASSAGE = 1 << 16  # characters
 

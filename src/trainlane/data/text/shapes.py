@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from trainlane.data.io.streams import Row
 from trainlane.data.text.sample import IGNORED, Document, ShapeName
-from trainlane.data.text.streams import Row
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainlane.data.text.shapes import Message
 from trainlane.data.text.tokenizer import Tokenizer
-from trainlane.data.text.worker import Worker, cpu_limit
+from trainlane.data.worker import Worker, cpu_limit
 from trainlane.errors import InputError
 
 MAX_MEMORY = 512 << 20

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
-from trainlane.data.sources.compression import CORRUPTION, open_plain
+from trainlane.data.io.compression import CORRUPTION, open_plain
 from trainlane.errors import InputError
 
 MAX_ROW = 1 << 24  # characters

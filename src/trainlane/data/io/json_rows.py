@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from trainlane.data.text.streams import MAX_ROW, Row, lines, too_long
+from trainlane.data.io.streams import MAX_ROW, Row, lines, too_long
 from trainlane.errors import InputError
 
 _STEP = 1 << 16

@@ -15,8 +15,8 @@ from typing import IO, Any
 import numpy as np
 
 from trainlane import console
-from trainlane.data.text.streams import first_bytes, import_arrow, open_bytes
-from trainlane.data.text.worker import Worker
+from trainlane.data.io.streams import first_bytes, import_arrow, open_bytes
+from trainlane.data.worker import Worker
 from trainlane.errors import InputError
 
 # Each limit is this much, and so many times the file's size.
@@ -82,7 +82,7 @@ class Table:
 
     def _measure(self, count: int, columns: Columns, max_row: int, unit: str) -> int:
         """Check the file in batches of `count` rows, and tell how many rows may be held at once."""
-        from trainlane.data.text.row_sizes import sizes  # it imports pyarrow
+        from trainlane.data.io.row_sizes import sizes  # it imports pyarrow
 
         if self._format == "parquet":
             _check_content(self._path, _ROW_OVERHEAD * self.parquet().metadata.num_rows, self._stat.st_size)

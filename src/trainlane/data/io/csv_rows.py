@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from trainlane.data.text.streams import MAX_ROW, Row, lines, too_long
+from trainlane.data.io.streams import MAX_ROW, Row, lines, too_long
 from trainlane.errors import InputError
 
 IsHeader = Callable[[Sequence[str]], bool]

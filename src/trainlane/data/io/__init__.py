@@ -1,0 +1,1 @@
+"""Reads text, compressed files, CSV, JSON, Parquet and Arrow, for every modality."""
