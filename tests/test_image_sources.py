@@ -275,6 +275,16 @@ def test_a_mapping_file_numbers_the_classes(space, tmp_path, content):
     assert both(dataset) == (TRAIN, EVAL) and manifest(dataset).classes == ["dog", "cat"]
 
 
+def test_a_table_and_a_mapping_file_in_a_code_page(space, tmp_path):
+    table = TABLES["plain"].replace("cat", "bête").encode("cp1252")
+    folder = write(tmp_path / "in", LOOSE | {"labels.csv": table})
+    write(tmp_path, {"map": "dog 0\nbête 1\n".encode("cp1252")})
+    option = f"data.class_map={tmp_path}/map"
+    refused(folder, space, r"labels.csv, line \d is not UTF-8.*data\.encoding")
+    refused(folder, space, r"map, line 2 is not UTF-8.*data\.encoding", option)
+    assert manifest(prepared(folder, space, option, "data.encoding=cp1252")).classes == ["dog", "bête"]
+
+
 def test_a_mapping_file_may_merge_classes_leave_gaps_and_name_numbers(space, tmp_path, digits):
     folder, option = write(tmp_path / "in", tree() | {"train/big cat/7.png": dot(7)}), f"data.class_map={tmp_path}/map"
     write(tmp_path, {"map": "cat 1\nbig cat 1\ndog 3\n"})

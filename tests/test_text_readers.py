@@ -19,6 +19,7 @@ from trainlane.data.io import json_rows
 from trainlane.data.io.streams import MAX_ROW
 from trainlane.data.text.corpus import Corpus
 from trainlane.errors import InputError
+from trainlane.settings import load
 from trainlane.settings.sections.data import Data
 
 PAIRS = [("Who is Bond?", "007"), ("Café, or tea?", "NA"), ("Two\nlines", 'Say "hi"'), ("Price?", "1.50")]
@@ -127,6 +128,55 @@ def test_the_cause_is_named_for(read, name):
     content, message = BROKEN[name]
     with pytest.raises(InputError, match=message):
         read(name, content)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "text",
+    ["a", "café", "\x1b[0m\x01", *("x" * size + "😀" for size in (*range(508, 513), *range(1018, 1025)))],
+    ids=len,
+)
+def test_unicode_is_read_however_short_and_wherever_its_first_kilobyte_ends(read, encoding, text):
+    assert contents(read("a.txt", text.encode(encoding))) == [text]
+
+
+@pytest.mark.parametrize("text", ["a\ncafé\n", "ab\ncafé\n", "ab\nGröße\n" * 200, "a" * 2000 + "\nété"], ids=len)
+def test_a_code_page_is_never_taken_for_utf_16(read, text):
+    with pytest.raises(InputError, match=r"line 2 is not UTF-8.*data\.encoding"):
+        read("a.txt", text.encode("latin-1"))
+
+
+def test_a_stray_nul_is_not_taken_for_utf_16(read):
+    with pytest.raises(InputError, match=r"line 1 holds a NUL.*data\.encoding"):
+        read("a.txt", "a\0b,c\nhello there\n")
+
+
+@pytest.mark.parametrize("saved_as", ["cp1252", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["plain.csv", "plain.jsonl", "misnamed.txt"])
+def test_the_declared_encoding_applies_to_files_without_a_mark(read, name, saved_as):
+    assert contents(read(name, SAME[name].encode(saved_as), encoding="cp1252")) == PAIRS
+
+
+@pytest.mark.parametrize("encoding", ["shift_jis", "utf-16-le"])
+def test_plain_text_in_a_declared_encoding(read, encoding):
+    assert contents(read("a.txt", "日本語\n東京\n".encode(encoding), encoding=encoding)) == ["日本語", "東京"]
+
+
+def test_bytes_outside_the_declared_encoding_are_refused_with_their_line(read):
+    with pytest.raises(InputError, match=r"line 2 is not CP1252.*data\.encoding"):
+        read("a.txt", b"a\n\x81\n", encoding="cp1252")
+
+
+@pytest.mark.parametrize("encoding", ["ansi-ish", "hex", "rot13", "idna", "undefined"])
+def test_an_encoding_must_be_one_of_pythons_for_text(encoding):
+    with pytest.raises(InputError, match=r"(?s)data\.encoding.*Python's text encodings"):
+        load("lora", [f"data.encoding={encoding}"])
+
+
+def test_the_encoding_is_in_a_datasets_key_only_when_set():
+    unset = load("lora").dataset_options()
+    assert "encoding" not in unset
+    assert load("lora", ["data.encoding=cp1252"]).dataset_options() == unset | {"encoding": "cp1252"}
 
 
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl.gz", b'{"text": "'), ("a.csv.gz", b"text\n")])
@@ -239,7 +289,7 @@ def test_json_is_read_alike_wherever_its_parts_end(tmp_path_factory, texts, inde
     path.write_text("\n".join(json.dumps(value, indent=indent) for value in values))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_rows, "_STEP", 7)
-        assert [row.fields for row in json_rows.read(path)] == rows
+        assert [row.fields for row in json_rows.read(path, "")] == rows
 
 
 @given(st.sampled_from(["plain.csv", "plain.jsonl", "array.jsonl"]), st.integers(0, 150), st.binary(max_size=4))

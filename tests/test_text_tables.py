@@ -29,7 +29,7 @@ def write(path, **columns):
 
 
 def lengths(path):
-    return [len(row.fields["text"]) for row in rows.read(path, path.suffix[1:], bool)]
+    return [len(row.fields["text"]) for row in rows.read(path, path.suffix[1:], bool, "")]
 
 
 def in_one_list(values):
@@ -107,4 +107,4 @@ def test_a_csv_row_is_limited_over_all_its_lines(tmp_path):
     cell = '"' + ("a" * 1_000_000 + "\n") * 9 + '"'
     (path := tmp_path / "a.csv").write_bytes(gzip.compress(f"text,b\n{cell},b\n{cell},{cell}\n".encode(), 1))
     with pytest.raises(InputError, match="line 12 starts a row of over 16,777,216 characters"):
-        list(rows.read(path, "csv", lambda cells: "text" in cells))
+        list(rows.read(path, "csv", lambda cells: "text" in cells, ""))

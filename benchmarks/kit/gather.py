@@ -20,7 +20,7 @@ LIMIT = 64 << 20
 _PRESENT = {
     *("filelock", "huggingface_hub", "jinja2", "numpy", "nvidia-ml-py", "peft", "pillow", "psutil", "pyarrow"),
     *("pyyaml", "requests", "rich", "safetensors", "tensorboard", "torch", "torchvision", "transformers", "typer"),
-    "xxhash",
+    *("charset-normalizer", "xxhash"),
 }
 _ALONE = {"bitsandbytes", "simplejpeg"}  # their needs would bring a second torch and numpy
 _PLATFORMS = ["manylinux1_x86_64", "manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 29))]

@@ -8,6 +8,7 @@ import yaml
 
 from trainlane.compat import manifest_pod, manifest_program
 from trainlane.compat.manifest_fields import Draft, Fields
+from trainlane.data.io.streams import encoding_of
 from trainlane.errors import InputError
 from trainlane.redaction import masked, safe_line
 from trainlane.settings import dump, load
@@ -30,7 +31,7 @@ def _documents(path: Path) -> list[Any]:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise InputError(f"{path} is larger than 1 MiB. Put the PyTorchJob in a file of its own.")
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = content.decode(encoding_of(content))
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise InputError(f"{path} is not a file. Name the YAML file of a PyTorchJob.") from None
     except UnicodeError:

@@ -91,7 +91,10 @@ class Settings(Section):
     def dataset_options(self) -> dict[str, Any]:
         """The settings that shape this run's shards."""
         keyed = (entry for entry in self.entries() if entry.keyed and entry.only in ("", self.kind))
-        return {entry.key.partition(".")[2]: entry.value for entry in keyed}
+        options = {entry.key.partition(".")[2]: entry.value for entry in keyed}
+        if not self.data.encoding:  # datasets that are older than this setting keep their keys
+            del options["encoding"]
+        return options
 
     def entries(self) -> Iterator[Entry]:
         """Every setting. Each takes on what its section declares."""

@@ -21,13 +21,13 @@ _LONGEST_LINE = 4096
 _LINE = re.compile(r"""(?:"(?P<quoted>.+)"|(?P<name>.*?[^\s,;:|=]))[\s,;:|=]+"?(?P<label>[0-9]+)"?""")
 
 
-def read_map(path: Path) -> dict[str, int]:
+def read_map(path: Path, encoding: str) -> dict[str, int]:
     """Lines of `class_name label_id`. Several names may share a number, which merges their classes."""
     if path.is_dir():
         raise InputError(f"data.class_map: {path} is a folder. Name a file of 'class_name label_id' lines.")
     mapping: dict[str, int] = {}
     may_be_header = True
-    for number, line in enumerate(lines(path, _LONGEST_LINE), 1):
+    for number, line in enumerate(lines(path, encoding, _LONGEST_LINE), 1):
         text = line.strip().strip(",;|\x1a \t")
         match = _LINE.fullmatch(text)
         if not text or text.startswith("# " if match else "#"):
@@ -59,7 +59,8 @@ class Naming:
     def of(cls, data: Data, workspace: Workspace) -> "Naming":
         if data.classes and data.class_map:
             raise InputError("data.classes and data.class_map both name the classes. Remove one.")
-        return cls(data.classes, read_map(local_path(data.class_map, [workspace.root])) if data.class_map else {})
+        mapping = read_map(local_path(data.class_map, [workspace.root]), data.encoding) if data.class_map else {}
+        return cls(data.classes, mapping)
 
     def _names(self) -> list[str]:
         names: list[list[str]] = [[] for _ in range(max(self.mapping.values(), default=-1) + 1)]

@@ -39,7 +39,7 @@ def _columns(cells: Sequence[str], data: Data) -> tuple[str, str] | None:
 
 def _entries(table: Path, data: Data) -> Iterator[_Entry]:
     """Nothing, where the table has no such columns."""
-    rows = csv_rows.read(table, lambda cells: _columns(cells, data) is not None)
+    rows = csv_rows.read(table, lambda cells: _columns(cells, data) is not None, data.encoding)
     first = next(rows, None)
     if first is None or (found := _columns(list(first.fields), data)) is None:
         return

@@ -15,12 +15,12 @@ _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
 
 
-def _find_header(path: Path, is_header: IsHeader) -> tuple[int, str, bool]:
+def _find_header(path: Path, is_header: IsHeader, encoding: str) -> tuple[int, str, bool]:
     """How many lines precede the header, its delimiter, and whether spaces follow the delimiter.
 
     The header is known by its field names. Counting delimiters would be misled by the commas of prose.
     """
-    start = [line[:65536] for line in itertools.islice(lines(path), _TITLE_LINES)]
+    start = [line[:65536] for line in itertools.islice(lines(path, encoding), _TITLE_LINES)]
     delimiters = "\t" + _DELIMITERS if ".tsv" in path.name.lower() else _DELIMITERS
     found = []
     for number, line in enumerate(start):
@@ -36,14 +36,14 @@ def _find_header(path: Path, is_header: IsHeader) -> tuple[int, str, bool]:
     return number, delimiter, bool(start) and 0 < start[number].count(delimiter) == start[number].count(delimiter + " ")
 
 
-def read(path: Path, is_header: IsHeader) -> Iterator[Row]:
+def read(path: Path, is_header: IsHeader, encoding: str) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW)
-    skipped, delimiter, spaced = _find_header(path, is_header)
+    skipped, delimiter, spaced = _find_header(path, is_header, encoding)
     where, size = "", 0
 
     def body() -> Iterator[str]:
         nonlocal size
-        for line in itertools.islice(lines(path), skipped, None):
+        for line in itertools.islice(lines(path, encoding), skipped, None):
             size += len(line)
             if size > MAX_ROW:  # quoted cells let a row run over any number of lines
                 raise too_long(where)

@@ -42,8 +42,8 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique, parse_float=_Decimal)
 class _Cursor:
     """A place in a file, of which only the current value is in memory."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._parts = path, lines(path, _STEP, split_long=True)
+    def __init__(self, path: Path, encoding: str) -> None:
+        self._path, self._parts = path, lines(path, encoding, _STEP, split_long=True)
         self._text, self._at, self._line = "", 0, 1
 
     @property
@@ -108,8 +108,8 @@ class _Cursor:
             return row
 
 
-def read(path: Path) -> Iterator[Row]:
-    cursor = _Cursor(path)
+def read(path: Path, encoding: str) -> Iterator[Row]:
+    cursor = _Cursor(path, encoding)
     while cursor.peek():
         if not cursor.take("["):
             yield cursor.row()

@@ -1,6 +1,5 @@
-"""Opens data files whatever their compression and Unicode encoding."""
+"""Opens data files whatever their compression and encoding."""
 
-import codecs
 import contextlib
 import io
 import os
@@ -9,17 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
+from charset_normalizer.utils import identify_sig_or_bom
+
 from trainlane.data.io.compression import CORRUPTION, open_plain
 from trainlane.errors import InputError
 
 MAX_ROW = 1 << 24  # characters
 
-_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _NOT_TEXT = re.compile("[\udc80-\udcff]")
 
 
@@ -58,35 +53,51 @@ def first_bytes(path: Path) -> bytes:
         return stream.read(1024)
 
 
-def encoding_of(start: bytes) -> str:
-    if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
-        return marked
-    for name, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
+def encoding_of(start: bytes, declared: str = "") -> str:
+    """The encoding that a file's byte-order mark names, else the declared one, else UTF-16 or UTF-8."""
+    marked, _ = identify_sig_or_bom(start)
+    if marked in ("utf_8", "utf_16", "utf_32"):
+        return "utf-8-sig" if marked == "utf_8" else marked.replace("_", "-")
+    if declared:
+        return declared
+    # charset-normalizer's own guess is not safe here: it takes some Windows-1252 and UTF-8 files for UTF-16.
+    for name, high_bytes in (("utf-16-le", start[1:1024:2]), ("utf-16-be", start[:1024:2])):
         if high_bytes.count(0) > len(high_bytes) / 2:
             return name
-    return "utf-8-sig"
+    return "utf-8"
 
 
-def lines(path: Path, longest: int = MAX_ROW, *, split_long: bool = False) -> Iterator[str]:
-    """A file's lines, each ending in a plain newline. A long one is refused, or comes in parts."""
-    encoding, number = encoding_of(first_bytes(path)), 1
+def lines(path: Path, declared: str, longest: int = MAX_ROW, *, split_long: bool = False) -> Iterator[str]:
+    """A file's lines, each ending in a plain newline. A long one is refused, or comes in parts.
+
+    `declared` is the value of `data.encoding`.
+    """
+    encoding, number = encoding_of(first_bytes(path), declared), 1
+    name = encoding.removesuffix("-sig").upper()
     # Bad bytes are let through the decoder, which reads ahead, so that the error can name their line.
     with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
         try:
             while line := text.readline(longest):
                 if "\0" in line:
-                    raise InputError(f"{path}, line {number} holds a NUL character. Remove it, if the file is text.")
+                    raise InputError(
+                        f"{path}, line {number} holds a NUL character. Remove it, if the file is text. "
+                        "For UTF-16 without a byte-order mark, set data.encoding to utf-16-le or utf-16-be."
+                    )
                 if not line.isascii() and _NOT_TEXT.search(line):
                     raise InputError(
-                        f"{path}, line {number} is not UTF-8. The file is binary, or in a code page such as "
-                        "Windows-1252, which cannot be told from others. Save it as UTF-8 ('CSV UTF-8' in Excel)."
+                        f"{path}, line {number} is not {name}. The file is binary, or in a code page such as "
+                        "Windows-1252, which cannot be told from others. Save it as UTF-8 ('CSV UTF-8' in Excel), "
+                        "or name its encoding in data.encoding."
                     )
                 if len(line) == longest and not split_long:
                     raise too_long(f"{path}, line {number}")
                 number += line.endswith("\n")
                 yield line.removeprefix("\ufeff")  # files that were joined keep their marks
         except UnicodeError:
-            raise InputError(f"{path} is not valid {encoding} after line {number}. Save it as UTF-8.") from None
+            raise InputError(
+                f"{path} is not valid {encoding} after line {number}. Save it as UTF-8, or name its encoding in "
+                "data.encoding."
+            ) from None
 
 
 def too_long(where: str) -> InputError:

@@ -43,7 +43,7 @@ class Corpus:
 
     def __init__(self, source: Path, data: Data) -> None:
         self._data = data
-        self.layout = files.find(source, data.format)
+        self.layout = files.find(source, data.format, data.encoding)
         self.format = self.layout.formats[self.layout.train[0]]
         if self.format == "text" and (data.text_field or data.prompt_field or data.response_field):
             raise InputError(
@@ -75,8 +75,9 @@ class Corpus:
         }
 
     def _rows(self, paths: Sequence[Path]) -> Iterator[Row]:
+        data, formats = self._data, self.layout.formats
         for path in paths:
-            yield from rows.read(path, self.layout.formats[path], lambda cells: bool(shapes.match(cells, self._data)))
+            yield from rows.read(path, formats[path], lambda cells: bool(shapes.match(cells, data)), data.encoding)
 
     def _first(self, paths: Sequence[Path]) -> Row:
         for row in self._rows(paths):

@@ -35,11 +35,11 @@ def extension(path: Path) -> str:
     return Path(_COMPRESSED.sub("", path.name.lower())).suffix
 
 
-def _format_of(path: Path, wanted: str) -> str:
+def _format_of(path: Path, wanted: str, encoding: str) -> str:
     if wanted != "auto":
         return wanted
     start = first_bytes(path)
-    text = start.decode(encoding_of(start), "ignore")
+    text = start.decode(encoding_of(start, encoding), "ignore")
     named = _EXTENSIONS.get(extension(path), "")
     if text.startswith("version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the data. Run 'git lfs pull'.")
@@ -99,9 +99,9 @@ def _refuse_copies(folder: Path, train: list[Path]) -> None:
         )
 
 
-def find(source: Path, wanted: str) -> Layout:
+def find(source: Path, wanted: str, encoding: str = "") -> Layout:
     if not source.is_dir():
-        return Layout({source: _format_of(source, wanted)}, [source], [], [])
+        return Layout({source: _format_of(source, wanted, encoding)}, [source], [], [])
     folder = unwrap(source)
     files = [path for path in map(Path, walk(str(folder))) if not _NOT_DATA.fullmatch(path.name.lower())]
     data = _data_files(folder, files, wanted)
@@ -116,5 +116,5 @@ def find(source: Path, wanted: str) -> Layout:
     if not train:
         raise InputError(f"{folder} has only evaluation files. Add a train file, or point data.source at one file.")
     _refuse_copies(folder, train)
-    formats = {path: _format_of(path, wanted) for path in train + evaluation}
+    formats = {path: _format_of(path, wanted, encoding) for path in train + evaluation}
     return Layout(formats, train, evaluation, [str(path.relative_to(source)) for path in files if path not in formats])

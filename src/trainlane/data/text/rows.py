@@ -11,12 +11,12 @@ from trainlane.data.io.streams import MAX_ROW, Row, lines
 _PASSAGE = 1 << 16  # characters
 
 
-def _passages(path: Path) -> Iterator[Row]:
+def _passages(path: Path, encoding: str) -> Iterator[Row]:
     """Paragraphs are the rows. Where the file's start has no blank line between texts, lines are."""
-    start = itertools.islice(lines(path, _PASSAGE, split_long=True), 1000)
+    start = itertools.islice(lines(path, encoding, _PASSAGE, split_long=True), 1000)
     by_paragraph = re.search("x +x", "".join("x" if line.strip() else " " for line in start))
     text, number, first = "", 1, 1
-    for line in itertools.chain(lines(path, _PASSAGE, split_long=True), ["\n"]):
+    for line in itertools.chain(lines(path, encoding, _PASSAGE, split_long=True), ["\n"]):
         first = first if text else number
         number += line.endswith("\n")
         text += line
@@ -39,9 +39,9 @@ def _table_rows(path: Path, format_name: str) -> Iterator[Row]:
             yield Row(f"{path}, row {number}", fields)
 
 
-def read(path: Path, format_name: str, is_header: csv_rows.IsHeader) -> Iterator[Row]:
+def read(path: Path, format_name: str, is_header: csv_rows.IsHeader, encoding: str) -> Iterator[Row]:
     if format_name in ("json", "jsonl"):
-        return json_rows.read(path)
+        return json_rows.read(path, encoding)
     if format_name == "csv":
-        return csv_rows.read(path, is_header)
-    return _passages(path) if format_name == "text" else _table_rows(path, format_name)
+        return csv_rows.read(path, is_header, encoding)
+    return _passages(path, encoding) if format_name == "text" else _table_rows(path, format_name)

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import field_validator
+
 from trainlane.settings.fields import IMAGE, TEXT, Digests, Names, Section, Size, setting
 
 
@@ -35,6 +37,13 @@ class Data(Section):
         "arrow",
         "text",
     ] = setting("auto", "How the source is laid out.", free=True, keyed=True)
+    encoding: str = setting(
+        "",
+        "The encoding of text data, label tables and class maps that have no byte-order mark, such as `cp1252`. "
+        "Unset: UTF-8 or UTF-16.",
+        free=True,
+        keyed=True,
+    )
     kind: Literal["auto", "images", "text", "files"] = setting(
         "auto",
         "What your own task or script gets. `auto` is `images`, but `text` for `causal-lm`; "
@@ -87,3 +96,13 @@ class Data(Section):
         1024, "Tokens in one training sample.", only=TEXT, old="MAX_SEQ_LENGTH", ge=8, keyed=True
     )
     packing: bool = setting(True, "Fill each training sample with several rows.", only=TEXT, keyed=True)
+
+    @field_validator("encoding")
+    @classmethod
+    def _names_a_codec(cls, encoding: str) -> str:
+        try:
+            # Unlike `codecs.lookup`, this also refuses codecs that are not for files of text, such as hex and idna.
+            b"\xff".decode(encoding or "utf-8", "ignore")
+        except (LookupError, ValueError):
+            raise ValueError("should be one of Python's text encodings, such as cp1252, latin-1 or shift_jis") from None
+        return encoding
