@@ -4,6 +4,7 @@ import os
 import pickle
 import resource
 import shutil
+import tarfile
 import threading
 from collections import Counter
 
@@ -20,7 +21,8 @@ from tests.samples import prepared as prepare
 from tests.samples import saved
 from trainlane import client, host
 from trainlane.data.images import codec, sharding
-from trainlane.data.shards import reader
+from trainlane.data.shards import reader, writer
+from trainlane.data.shards.format import MANIFEST, Manifest
 from trainlane.data.sources import local
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.workspace import Workspace
@@ -72,6 +74,31 @@ def test_cifar_in_each_form(space, tmp_path, hundred, form):
     expected = [row.reshape(3, 32, 32).transpose(1, 2, 0).tobytes() for row in pixels]
     assert sorted(as_stock_reads(dataset, "eval")) == sorted(zip(expected, labels, strict=True))
     assert manifest(dataset)["classes"] == ["ant", "bee", "cat"]
+
+
+@pytest.mark.parametrize("sizes", [[3] * 6, [0, 1, 511, 512, 513, 2000]])
+def test_a_member_that_is_read_by_name_is_the_one_that_tarfile_finds(tmp_path, sizes):
+    random, ids = np.random.default_rng(0), np.array([4, 0, 5, 1, 1, 3, 2])
+    written = {name: [random.bytes(size) for size in sizes] for name in ("chosen.npy", "rejected.npy", "txt")}
+    packed = writer.pack(0, [writer.Members([name] * 6, contents) for name, contents in written.items()], range(6))
+    split = writer.write_split(tmp_path, "train", [packed], 8000)
+    Manifest(task="pairs", format="jsonl", splits={"train": split}).save(tmp_path / MANIFEST)
+    stock = {}
+    for shard in split.shards:
+        with tarfile.open(tmp_path / shard.name) as tar:
+            stock |= {info.name: tar.extractfile(info).read() for info in tar}
+    shards = reader.SplitReader(tmp_path, "train")
+    for asked in ("", *written):
+        name, read = asked or "chosen.npy", shards.read(ids, asked)
+        contents = [bytes(read.content(row)) for row in range(len(ids))]
+        assert contents == [stock[f"{n:010}.{name}"] for n in ids] == [written[name][n] for n in ids]
+        assert read.labels.tolist() == ids.tolist()
+    with pytest.raises(TrainlaneError, match=r"no member 'jpg', only chosen.npy, rejected.npy, txt"):
+        shards.read(ids, "jpg")
+    first = tmp_path / split.shards[0].name
+    first.write_bytes(first.read_bytes().replace(b"rejected", b"rejectee"))
+    with pytest.raises(TrainlaneError, match="fails its checksum"):
+        shards.read(ids, "txt")
 
 
 def test_a_pickle_cannot_run_code(space, tmp_path):

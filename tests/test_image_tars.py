@@ -44,6 +44,12 @@ def test_a_folder_or_a_pattern_is_indexed_and_not_copied(space, tmp_path, patter
     assert shades(prepared(folder / pattern, space)) == changed
 
 
+def test_any_member_of_a_tar_in_place_is_read_by_name(space, tmp_path):
+    stock_tars(tmp_path / "in", "train", [0, 2, 1] * 4)
+    read = SplitReader(prepared(tmp_path / "in", space), "train").read(np.arange(8), "cls")
+    assert [int(bytes(read.content(row))) for row in range(8)] == read.labels.tolist()
+
+
 def test_without_evaluation_tars_some_samples_are_held_out(space, tmp_path):
     everything = stock_tars(tmp_path / "in", "part", [0, 1] * 10, per_tar=99)
     one, other = (prepared(tmp_path / "in/part-000.tar", space, f"data.seed={seed}") for seed in (0, 1))

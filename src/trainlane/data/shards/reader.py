@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from trainlane.data.order import Ids
 from trainlane.data.shards.format import DAMAGED, INDEX, MANIFEST, Manifest, Shard, index_path, record_checksums
+from trainlane.data.sources import tars
 from trainlane.errors import TrainlaneError
 
 _MAX_START = 1 << 43  # a file system may refuse to seek further
@@ -20,7 +21,7 @@ _PIECE_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class Samples:
-    """Some samples' main members, as places in one buffer. Taking a subset copies none of their bytes."""
+    """One member of each sample, as places in one buffer. Taking a subset copies none of their bytes."""
 
     buffer: NDArray[np.uint8]
     ids: Ids
@@ -79,8 +80,11 @@ class SplitReader:
         self._folder = folder
         self._firsts = np.cumsum([0, *(shard.samples for shard in self.split.shards)])
 
-    def read(self, ids: Ids) -> Samples:
-        """Each run of neighbours in a shard costs one read of the index, and one of the shard."""
+    def read(self, ids: Ids, member: str = "") -> Samples:
+        """The samples' main members, or those named `member`, such as `cls` or `rejected.npy`.
+
+        Each run of neighbours in a shard costs one read of the index, and one of the shard.
+        """
         if not len(ids):
             return Samples(np.empty(0, np.uint8), ids, ids, ids, ids)
         places = ids * self.split.stride % self.split.samples
@@ -93,10 +97,24 @@ class SplitReader:
         files = [(shard.file(self._folder), group) for shard, group in groups]
         are_alike = all((rows[name] == rows[name][0]).all() for name in ("size", "offset", "length"))
         is_mostly_tar = are_alike and rows["length"][0] < rows["size"][0] // 2
-        buffer, offsets = (self._main_members if is_mostly_tar else self._records)(files, rows)
+        buffer, offsets = (self._main_members if is_mostly_tar and not member else self._records)(files, rows)
+        lengths = rows["length"]
+        if member:
+            offsets, lengths = self._locate(member, buffer, offsets - rows["offset"], rows["size"])
         columns = np.empty((3, len(ids)), np.int64)
-        columns[:, stored_order] = offsets, rows["length"], rows["label"]
+        columns[:, stored_order] = offsets, lengths, rows["label"]
         return Samples(buffer, ids, *columns)
+
+    def _locate(self, member: str, buffer: NDArray[np.uint8], starts: Ids, sizes: Ids) -> tuple[Ids, Ids]:
+        """The index has only the main member, so another is found by its record's tar headers."""
+        places = []
+        for start, size in zip(starts.tolist(), sizes.tolist(), strict=True):
+            found = tars.locate(buffer[start : start + size].tobytes())
+            if member not in found:
+                raise TrainlaneError(f"A sample of {self._folder} has no member '{member}', only {', '.join(found)}.")
+            places.append(found[member])
+        offsets, lengths = np.array(places).T
+        return starts + offsets, lengths
 
     def _records(self, files: list[tuple[Path, slice]], rows: NDArray[np.void]) -> tuple[NDArray[np.uint8], Ids]:
         bounds = np.concatenate([[0], np.cumsum(rows["size"], dtype=np.int64)])

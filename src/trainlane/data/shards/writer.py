@@ -42,7 +42,7 @@ _TEMPLATE = _template()
 class Members:
     """One member of each sample in a chunk."""
 
-    extensions: Sequence[str]  # up to four letters each
+    extensions: Sequence[str]  # the members' names, such as `jpg` or `chosen.npy`: up to 88 ASCII characters
     contents: Sequence[bytes]
 
 
@@ -72,9 +72,10 @@ def _number(headers: Sequence[Bytes], sums: Sequence[NDArray[np.int64]], first: 
 
 def _headers(extensions: Sequence[str], sizes: NDArray[np.int64]) -> tuple[Bytes, NDArray[np.int64]]:
     """Headers that lack only their keys and checksums, and the sums of their bytes. One extension may stand for all."""
-    letters, size = np.array(extensions, "S4").view(np.uint8).reshape(-1, 4), _digits(sizes, 11, 8)
+    names, name_start = np.array(extensions, "S"), _KEY_DIGITS + 1
+    letters, size = names.view(np.uint8).reshape(-1, names.itemsize), _digits(sizes, 11, 8)
     headers = np.tile(_TEMPLATE, (len(sizes), 1))
-    headers[:, _KEY_DIGITS + 1 : _KEY_DIGITS + 5], headers[:, 124:135] = letters, size
+    headers[:, name_start : name_start + names.itemsize], headers[:, 124:135] = letters, size
     return headers, int(_TEMPLATE.sum()) + letters.sum(axis=1, dtype=np.int64) + size.sum(axis=1, dtype=np.int64)
 
 

@@ -1,6 +1,7 @@
 """Walks tar files strictly, and finds the samples in those of WebDataset."""
 
 import contextlib
+import io
 import itertools
 import os
 import tarfile
@@ -72,6 +73,12 @@ def _groups(file: IO[bytes]) -> Iterator[tuple[str, list[tarfile.TarInfo]]]:
     named = (info for _, info in members(file, seekable=True) if not info.isdir() and _parts(info.name)[1])
     for key, group in itertools.groupby(named, lambda info: _parts(info.name)[0]):
         yield key, list(itertools.islice(group, 1000))
+
+
+def locate(record: bytes) -> dict[str, tuple[int, int]]:
+    """For each member of one sample's record, by its extension, an offset in the record and a length."""
+    _, group = next(_groups(io.BytesIO(record + bytes(_END))))
+    return {_parts(info.name)[1]: (info.offset_data, info.size) for info in group}
 
 
 def holds_samples(path: Path) -> bool:
