@@ -1,1 +1,1 @@
-"""What each rank runs under torchrun: the one loop, its loader, checkpoints and evaluation."""
+"""What each rank runs under torchrun: the one loop, its loader, callbacks and trackers."""

@@ -17,8 +17,8 @@ from trainlane.errors import InputError
 from trainlane.settings.schema import FILES
 from trainlane.tasks.base import Batch, Context, PlainBatches, Task, plain_batches
 from trainlane.training import loader
-from trainlane.training.metrics import MetricsLog
 from trainlane.training.script import Script
+from trainlane.training.trackers import Trackers
 from trainlane.workspace import script_variables
 from trainlane.workspace.files import write_text
 
@@ -84,7 +84,7 @@ class Job:
 
     def __init__(self, script: Script) -> None:
         self._script = script
-        self._log: MetricsLog | None = None
+        self._trackers: Trackers | None = None
         self._reported: dict[str, float] = {}
         self.rank, self.world_size, self.device = script.world.rank, script.world.size, script.world.device
         self.settings = script.settings
@@ -122,8 +122,8 @@ class Job:
         """Add rank 0's values to metrics.jsonl, and so to the report's curves."""
         beat = self._script.monitor.beat
         if self.rank == 0:
-            self._log = self._log or MetricsLog(self._script.attempt, beat.first_step or step - 1)
-            self._log.add(step=int(step), **_numbers(values))
+            self._trackers = self._trackers or Trackers(self._script.attempt, beat.first_step or step - 1)
+            self._trackers.log(step=int(step), **_numbers(values))
         beat.step = max(beat.step, int(step))
         self._script.show_life()
 

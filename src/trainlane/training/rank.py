@@ -6,10 +6,11 @@ import torch
 import torch.distributed as dist
 
 from trainlane.settings import Settings
-from trainlane.training import events, probe
+from trainlane.training import probe
 from trainlane.training.monitor import Monitor
 from trainlane.training.script import Script
 from trainlane.training.stages import Stages
+from trainlane.training.trackers import tensorboard
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.records import JobSpec, Outcome
 
@@ -24,7 +25,7 @@ def run(attempt: AttemptFolder, monitor: Monitor) -> None:
     outcome = Outcome(finished=True) if spec.stage == "doctor" else _work(Stages(attempt, monitor, world), spec)
     if world.rank == 0:
         if outcome.evaluation and not spec.model:
-            events.add_evaluation(attempt.run, outcome.evaluation)
+            tensorboard.add_evaluation(attempt.run, outcome.evaluation)
         monitor.publish()
         outcome.save(attempt.outcome)
     dist.barrier()  # a rank that ends before the outcome exists counts as lost

@@ -67,7 +67,9 @@ class Stages:
         return Sharded(model, self.world, self.settings, training=training)
 
     def train(self) -> Outcome:
-        from trainlane.training.loop import Loop  # its imports take seconds that evaluation can save
+        # Their imports take seconds that evaluation can save.
+        from trainlane.training.callbacks import TrainState, default_callbacks
+        from trainlane.training.loop import Loop
 
         world, train = self.world, self.settings.train
         world.seed(train.seed)
@@ -83,11 +85,11 @@ class Stages:
             )
         parallel = self.spread(model, training=True)
         loaders = self.loader("train"), self.loader("eval")
-        loop = Loop(train, self.task, parallel, loaders, world, self.attempt, self.monitor)
-        step = loop.run()
-        if step != loop.total:
-            return Outcome(finished=False, step=step)
-        return Outcome(finished=True, step=step, model_files=self.export(parallel))
+        state = TrainState(train, self.task, parallel, *loaders, world, self.attempt, self.monitor)
+        Loop(state, default_callbacks()).run()
+        if state.step != state.total:
+            return Outcome(finished=False, step=state.step)
+        return Outcome(finished=True, step=state.step, model_files=self.export(parallel))
 
     def export(self, parallel: Parallel) -> dict[str, str] | None:
         """On rank 0, gives each file's digest."""

@@ -19,26 +19,29 @@ Row = Mapping[str, Any]
 _CRC_TABLE = [functools.reduce(lambda c, _: c >> 1 ^ 0x82F63B78 * (c & 1), range(8), byte) for byte in range(256)]
 
 
-def start(run: RunFolder, rows: Iterable[Row]) -> Path:
-    """Replace the earlier events, which may tell of lost steps, with these rows."""
-    with contextlib.suppress(OSError):
-        for earlier in run.path.glob("tensorboard/events.out.tfevents.*.trainlane-*"):
-            earlier.unlink()
-    path = _new_file(run)
-    append(path, rows)
-    return path
+class TensorBoard:
+    def __init__(self, run: RunFolder, rows: Iterable[Row]) -> None:
+        """Replace the earlier events, which may tell of lost steps, with these rows."""
+        with contextlib.suppress(OSError):
+            for earlier in run.path.glob("tensorboard/events.out.tfevents.*.trainlane-*"):
+                earlier.unlink()
+        self._path = _new_file(run)
+        _append(self._path, rows)
+
+    def log(self, row: Row) -> None:
+        _append(self._path, [row])
 
 
 def add_evaluation(run: RunFolder, evaluation: Row) -> None:
     scores = {f"eval_{name}": value for name, value in evaluation.items() if isinstance(value, float)}
-    append(_new_file(run), [{"step": run.state().trained_steps or max(run.checkpoint_steps(), default=0), **scores}])
+    _append(_new_file(run), [{"step": run.state().trained_steps or max(run.checkpoint_steps(), default=0), **scores}])
 
 
 def _new_file(run: RunFolder) -> Path:
     return run.path / f"tensorboard/events.out.tfevents.{time.time():.6f}.trainlane-{secrets.token_hex(2)}"
 
 
-def append(path: Path, rows: Iterable[Row]) -> None:
+def _append(path: Path, rows: Iterable[Row]) -> None:
     with contextlib.suppress(OSError):
         path.parent.mkdir(exist_ok=True)
         with path.open("ab") as file:
