@@ -28,7 +28,7 @@ from trainlane.settings.sections.cluster import Cluster
 from trainlane.stages import download, shard
 from trainlane.tasks.base import Context
 from trainlane.tasks.image_classification.task import ImageClassification
-from trainlane.training.loader import Loader
+from trainlane.training.loader import BatchLoader
 from trainlane.training.world import World
 from trainlane.workspace import Workspace
 from trainlane.workspace.layout import new_name
@@ -88,7 +88,7 @@ def loaded(settings: Settings, dataset: Dataset, batch: int, epochs: int, rank: 
     reader = SplitReader(dataset.path, "train")
     order = Order(reader.split.samples, reader.sample_bytes, batch * size, seed=0)
     world = World(rank, size, device=torch.device("cpu"), dtype=torch.float32, loader_threads=0)
-    loader = Loader(reader, order, task, world, batch)
+    loader = BatchLoader(reader, order, task, world, batch)
     steps = loader.steps(range(epochs * order.steps_per_epoch))
     return sum(len(task.normalise(loader.to_device(part)["pixels"])) for (part,) in steps if part.is_real)
 

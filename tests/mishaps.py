@@ -8,7 +8,7 @@ import time
 from functools import partial
 
 from trainlane import host
-from trainlane.training.monitor import Monitor
+from trainlane.training.monitor import RankMonitor
 from trainlane.workspace.records import Failure
 
 
@@ -22,15 +22,15 @@ def together(*hooks):
 
 
 def _at_step(step, action, ranks, attempts, attempt, rank):
-    enter = Monitor.enter
+    enter = RankMonitor.enter
 
     def entering(self, phase, **options):
         enter(self, phase, **options)
-        if (phase, self.beat.step) == ("loading", step):
+        if (phase, self.heartbeat.step) == ("loading", step):
             action(self, attempt)
 
     if (ranks is None or rank in ranks) and (attempts is None or attempt.name in attempts):
-        Monitor.enter = entering
+        RankMonitor.enter = entering
 
 
 def at_step(step, action, ranks=None, attempts=None):
@@ -83,16 +83,16 @@ def under_a_quota(root, attempt, rank):
     """Have 64 cores and the cgroup under `root`, and note there the threads for arithmetic and for loading."""
     import torch
 
-    from trainlane.training.loader import Loader
+    from trainlane.training.loader import BatchLoader
 
     os.sched_getaffinity, os.cpu_count = lambda _: range(64), lambda: 64
-    host.cpu_count, serve = partial(host.cpu_count, root), Loader.steps
+    host.cpu_count, serve = partial(host.cpu_count, root), BatchLoader.steps
 
     def noting(self, steps):
         (root / "threads").write_text(f"{torch.get_num_threads()} {self._world.loader_threads}")
         return serve(self, steps)
 
-    Loader.steps = noting
+    BatchLoader.steps = noting
 
 
 def _at_file(text, count, which, attempt, rank):
@@ -119,10 +119,10 @@ def note_samples(attempt, rank):
 
     from trainlane.tasks.image_classification.task import ImageClassification as Task
 
-    collate, loss, enter, now = Task.collate, Task.loss, Monitor.enter, {}
+    collate, loss, enter, now = Task.collate, Task.loss, RankMonitor.enter, {}
 
     def entering(self, phase, **options):
-        now.update(phase=phase, step=self.beat.step)
+        now.update(phase=phase, step=self.heartbeat.step)
         enter(self, phase, **options)
 
     def collating(self, samples, seeds):
@@ -134,7 +134,7 @@ def note_samples(attempt, rank):
             print(json.dumps([now["step"], [n for n in batch["cpu_ids"].tolist() if n >= 0]]), file=file)
         return loss(self, model, batch)
 
-    Monitor.enter, Task.collate, Task.loss = entering, collating, noting
+    RankMonitor.enter, Task.collate, Task.loss = entering, collating, noting
 
 
 def samples_by_step(run):

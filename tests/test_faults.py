@@ -68,13 +68,13 @@ sys.addaudithook(slow)"""
 
 def test_a_rank_that_is_stuck_in_its_own_code_is_named_with_its_stack(space, long_run, tmp_path):
     stuck = """
-from trainlane.training.monitor import Monitor
-enter = Monitor.enter
+from trainlane.training.monitor import RankMonitor
+enter = RankMonitor.enter
 def stuck_in_a_driver(self, phase, **options):
     enter(self, phase, **options)
-    while (os.environ["RANK"], phase, self.beat.step) == ("1", "loading", 3):
+    while (os.environ["RANK"], phase, self.heartbeat.step) == ("1", "loading", 3):
         time.sleep(1)
-Monitor.enter = stuck_in_a_driver"""
+RankMonitor.enter = stuck_in_a_driver"""
     command = long_run(in_ranks(tmp_path, stuck), "cluster.hang_seconds=6", "cluster.max_restarts=0")
     error = finish(command, 1).stderr
     assert "Rank 1 on node 1 stalled while loading in step 4" in error and not processes(space)

@@ -14,7 +14,7 @@ from trainlane.settings import load
 from trainlane.tasks.base import Context
 from trainlane.tasks.image_classification import on_device, transforms
 from trainlane.tasks.image_classification.task import ImageClassification
-from trainlane.training.loader import Loader
+from trainlane.training.loader import BatchLoader
 from trainlane.training.world import World
 from trainlane.workspace import Workspace
 
@@ -99,7 +99,7 @@ def test_batches_that_are_made_together_equal_those_made_one_by_one(space, digit
         task = task_on("cpu", dataset, "data.augment=crop-flip")
         task.collates_at_once = at_once
         order = Order(reader.split.samples, reader.sample_bytes, 10, 0)  # 103 samples leave some parts empty
-        loader = Loader(reader, order, task, World(rank, 3, torch.device("cpu"), torch.float32, 2), 2)
+        loader = BatchLoader(reader, order, task, World(rank, 3, torch.device("cpu"), torch.float32, 2), 2)
         steps = loader.steps(range(3, 25))
         return [[(part.is_real, *(t.tolist() for t in part.batch.values())) for part in step] for step in steps]
 
@@ -117,7 +117,7 @@ def test_batches_reach_a_busy_gpu_intact_without_making_the_host_wait(space, dig
 
     def batches(device):
         world = World(0, 1, torch.device(device), torch.float32, threads)
-        loader = Loader(
+        loader = BatchLoader(
             reader, Order(reader.split.samples, reader.sample_bytes, 4, 0), task_on(device, dataset), world, 4
         )
         for (part,) in loader.steps(range(40)):

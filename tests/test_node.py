@@ -18,7 +18,7 @@ from trainlane.launch import lease
 from trainlane.settings import load
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.layout import SHARED_HOST
-from trainlane.workspace.records import STOPPED_EARLY, Beat, Outcome
+from trainlane.workspace.records import STOPPED_EARLY, Heartbeat, Outcome
 
 # Each process notes every call that names a path in the workspace. Python has no audit event for `stat`.
 _COUNTING = """
@@ -54,7 +54,7 @@ class Node:
         return processes(self.attempt.run.workspace, "trainlane.training", LOCAL_WORLD_SIZE=2)
 
     def await_training(self):
-        wait_for(lambda: (beat := Beat.peek(self.attempt.beat(0))) and beat.step > 2)
+        wait_for(lambda: (heartbeat := Heartbeat.peek(self.attempt.heartbeat(0))) and heartbeat.step > 2)
 
     def operations(self, since):
         """How often each process has named each file."""

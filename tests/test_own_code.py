@@ -16,9 +16,9 @@ from trainlane.errors import InputError, TrainlaneError
 from trainlane.settings import dump, load
 from trainlane.stages import own_code
 from trainlane.stages.locate import locate
-from trainlane.training.monitor import Monitor
+from trainlane.training.monitor import RankMonitor
 from trainlane.training.script import read_metrics
-from trainlane.workspace.records import Beat
+from trainlane.workspace.records import Heartbeat
 
 EXAMPLES = ROOT / "examples"
 
@@ -40,7 +40,9 @@ def own_job(space, name, *overrides, recipe="quickstart", **options):
 
 def _stop_at(step, attempt, rank):
     """Have the last rank hear a request to stop, as the given step begins."""
-    Monitor.stop_requested = property(lambda self: rank == 1 and self.beat.step >= step, lambda self, value: None)
+    RankMonitor.stop_requested = property(
+        lambda self: rank == 1 and self.heartbeat.step >= step, lambda self, value: None
+    )
 
 
 def test_an_unchanged_torchrun_program_is_restarted_judged_and_run_again_when_edited(space, tmp_path):
@@ -100,7 +102,7 @@ def test_the_lightning_example_trains_and_continues_on_fewer_ranks(space, digits
     run = continued.attempt.run
     assert continued.outcome.step == 21 and continued.outcome.evaluation["accuracy"] > 0.9
     assert [row["step"] for row in run.metric_rows()] == list(range(1, 22)) and "Restoring states" in continued.log
-    assert (run.model / "model.ckpt").exists() and Beat.load(continued.attempt.beat(0)).first_step == 7
+    assert (run.model / "model.ckpt").exists() and Heartbeat.load(continued.attempt.heartbeat(0)).first_step == 7
 
 
 def _as_under_torchrun(attempt, rank):

@@ -40,7 +40,7 @@ def test_a_short_last_step_makes_only_the_passes_that_it_needs(space, digits):
     common = [f"data.source={digits}", "model.name=mnist-cnn", "data.max_samples=9", "train.epochs=1"]
     common += ["train.batch_size=1", "train.global_batch_size=8"]
     trained = job(space, "run", *common, ranks=2, hook=_count_passes)
-    # One to warm up and four for the whole step. For the ninth sample, one rank has it and the other a stand-in.
+    # One to warm up and four for the whole step. For the ninth sample, one rank has it and the other a padding batch.
     assert [len((trained.attempt.path / f"passes-{rank}").read_text()) for rank in range(2)] == [6, 6]
 
 

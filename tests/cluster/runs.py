@@ -6,7 +6,7 @@ from pathlib import Path
 from tests import samples
 from tests.cluster.api import IMAGE, wait_for
 from tests.cluster.driver import PipelineRun
-from trainlane.workspace.records import Beat
+from trainlane.workspace.records import Heartbeat
 
 STEPS = 250
 SMALL_NODES = ["cluster.cpus=1", "cluster.memory=1Gi"]
@@ -43,8 +43,8 @@ class TinyRun(PipelineRun):
         (self._orders / "slow").unlink()
 
     def step_of(self, attempt):
-        beat = Beat.peek(self.folder.attempt(attempt).beat(0))
-        return beat.step - beat.first_step if beat else 0
+        heartbeat = Heartbeat.peek(self.folder.attempt(attempt).heartbeat(0))
+        return heartbeat.step - heartbeat.first_step if heartbeat else 0
 
     def wait_until_training(self, attempt="train-1", beyond=0):
         def is_training():

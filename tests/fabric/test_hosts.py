@@ -109,7 +109,7 @@ def test_a_missing_interface_fails_the_run_before_torch_is_loaded(space):
         hosts.pipeline(space, *SHORT, "network.interfaces=net9")
     run = space.run("run")
     assert ended.value.code == 1 and "net9 (network.interfaces) is missing" in run.report.read_text()
-    assert not run.attempt("train-1").beat(0).exists()
+    assert not run.attempt("train-1").heartbeat(0).exists()
 
 
 def test_a_fabric_that_drops_everything_fails_in_time_and_names_the_peers(space):

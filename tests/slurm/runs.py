@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests import samples
 from tests.command import finish, start, wait_for
-from trainlane.workspace.records import Beat
+from trainlane.workspace.records import Heartbeat
 
 SAMPLES, EPOCHS, STEPS = 96, 15, 180
 MODEL = [
@@ -67,8 +67,8 @@ class SmallRun:
         (self.hooks / what).unlink()
 
     def step_of(self, attempt):
-        beat = Beat.peek(self.folder.attempt(attempt).beat(0))
-        return beat.step - beat.first_step if beat else 0
+        heartbeat = Heartbeat.peek(self.folder.attempt(attempt).heartbeat(0))
+        return heartbeat.step - heartbeat.first_step if heartbeat else 0
 
     def wait_until_training(self, attempt, beyond=0):
         def is_training():

@@ -16,7 +16,7 @@ from trainlane.client.display import shown_on_stderr
 from trainlane.client.request import Overrides, Recipe
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.launch.base import Unreachable
-from trainlane.launch.follow import patiently
+from trainlane.launch.follow import retry
 from trainlane.settings.load import find_recipe, suggest
 from trainlane.stages.plan import name_parameter, run_name
 from trainlane.workspace import Workspace
@@ -45,7 +45,7 @@ class PipelineRun:
         Raises:
             TrainlaneError: The server cannot be reached.
         """
-        return _state(patiently(self._get, 30))
+        return _state(retry(self._get, 30))
 
     def wait(self) -> None:
         """Follow the run to its end. Interrupting this leaves it running.
@@ -55,7 +55,7 @@ class PipelineRun:
         """
         shown, pause = "", 0.25
         with shown_on_stderr():
-            while (state := _state(run := patiently(self._get))) not in _ENDED:
+            while (state := _state(run := retry(self._get))) not in _ENDED:
                 if (now := " ".join([state, *_steps(run, "running")])) != shown:
                     console.note(shown := now)
                 time.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))

@@ -113,7 +113,7 @@ class DropIn:
             console.note("this job has been done before; remove that folder to train afresh")
         Plan(owner="", settings=settings.model_dump(mode="json")).save(run.plan)
         write_text(run.settings, dump(settings))
-        restarts.write_off(run)
+        restarts.mark_as_lost(run)
         train.reopen(run, continuation.check(run, settings, digest, fetched.base_model_digest))
         spec = JobSpec(
             stage="train",

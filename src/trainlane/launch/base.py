@@ -11,18 +11,20 @@ from trainlane.workspace.records import Failure, JobSpec, Outcome
 
 
 @dataclass(frozen=True)
-class Job:
+class LaunchJob:
+    """One attempt, as a launcher submits it."""
+
     name: str
     settings: Settings
     folder: AttemptFolder
 
 
-def job_for(folder: AttemptFolder, settings: Settings) -> Job:
+def job_for(folder: AttemptFolder, settings: Settings) -> LaunchJob:
     """Its name is DNS-1035, and short enough for the suffixes of its pods. The hash keeps like names apart."""
     run, cluster = folder.run.name, settings.cluster
     slug = re.sub(r"[^a-z0-9]+", "-", run.lower())[:22].strip("-")
     slug = slug if slug[:1].isalpha() else f"run-{slug}"[:22].strip("-")
-    return Job(f"{slug}-{key_of(run, cluster.volume, cluster.volume_path)[:8]}-{folder.name}", settings, folder)
+    return LaunchJob(f"{slug}-{key_of(run, cluster.volume, cluster.volume_path)[:8]}-{folder.name}", settings, folder)
 
 
 @dataclass(frozen=True)
@@ -59,22 +61,22 @@ class Launcher(Protocol):
     name: str
     poll_seconds: float
 
-    def render(self, job: Job) -> str:
+    def render(self, job: LaunchJob) -> str:
         """What `submit` would send. Contacts nothing."""
 
-    def check(self, job: Job) -> None:
+    def check(self, job: LaunchJob) -> None:
         """Raise what `submit` would, without starting anything."""
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: LaunchJob) -> None:
         """Start the job. Doing so twice starts it once."""
 
-    def status(self, job: Job) -> JobStatus | None:
+    def status(self, job: LaunchJob) -> JobStatus | None:
         """None when nothing of the job is left."""
 
-    def logs(self, job: Job, node: int) -> str:
+    def logs(self, job: LaunchJob, node: int) -> str:
         """A node's output as the scheduler has it, for nodes that could not write to the workspace."""
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: LaunchJob) -> None:
         """Send the nodes SIGTERM and have the job removed. Does not wait."""
 
 
@@ -82,11 +84,11 @@ class Launcher(Protocol):
 class Delegate(Protocol):
     """A launcher whose job follows and restarts its own nodes, and so needs nobody outside."""
 
-    def render(self, job: Job) -> str: ...
+    def render(self, job: LaunchJob) -> str: ...
 
-    def check(self, job: Job) -> None: ...
+    def check(self, job: LaunchJob) -> None: ...
 
-    def see_through(self, run: RunFolder, spec: JobSpec) -> tuple[AttemptFolder, Outcome]:
+    def submit_and_wait(self, run: RunFolder, spec: JobSpec) -> tuple[AttemptFolder, Outcome]:
         """Submit the stage, or attach to it. Gives the attempt that finished."""
 
     def stop(self, run: RunFolder) -> None:

@@ -4,7 +4,7 @@ import re
 import time
 
 from trainlane.errors import InputError, Interrupted, TrainlaneError, explain
-from trainlane.launch.base import Job, JobStatus
+from trainlane.launch.base import JobStatus, LaunchJob
 from trainlane.workspace.records import Cause, Failure, Outcome
 
 _ADVICE: dict[Cause, str] = {
@@ -17,7 +17,7 @@ _ADVICE: dict[Cause, str] = {
 PERMANENT: tuple[Cause, ...] = ("input", "fatal", "gpu-memory", "host-memory", "stopped")
 
 
-def evidence(job: Job, status: JobStatus | None) -> list[Failure]:
+def evidence(job: LaunchJob, status: JobStatus | None) -> list[Failure]:
     """All known failures, the most telling first.
 
     A rank that loses a peer fails too, often sooner than the loss is recorded, so time comes last.
@@ -70,7 +70,7 @@ def describe(failure: Failure) -> str:
     return f"{text[0].upper()}{text[1:].rstrip('.')}."
 
 
-def as_error(job: Job, failure: Failure, ending: str = "") -> TrainlaneError:
+def as_error(job: LaunchJob, failure: Failure, ending: str = "") -> TrainlaneError:
     if failure.cause == "stopped":
         return Interrupted(failure.message)
     if failure.cause in ("input", "fatal"):

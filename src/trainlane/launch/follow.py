@@ -1,4 +1,4 @@
-"""Sees one job through: from submitting it, or attaching to it, until nothing of it is left."""
+"""Follows one job: from submitting it, or attaching to it, until nothing of it is left."""
 
 import contextlib
 import signal
@@ -10,7 +10,7 @@ from typing import TypeVar
 from trainlane import console, host
 from trainlane.errors import TrainlaneError
 from trainlane.launch import diagnose, lease
-from trainlane.launch.base import Job, JobStatus, Launcher, Unreachable
+from trainlane.launch.base import JobStatus, Launcher, LaunchJob, Unreachable
 from trainlane.launch.watchdog import Watchdog
 from trainlane.workspace.records import Failure, Outcome
 
@@ -21,8 +21,8 @@ _SETTLE_SECONDS = 6  # how long to look for the cause behind a peer's error
 _REMOVAL_SECONDS = 20
 
 
-def patiently(call: Callable[[], Answer], seconds: float = _OUTAGE_SECONDS) -> Answer:
-    """Ride out a scheduler's passing faults."""
+def retry(call: Callable[[], Answer], seconds: float = _OUTAGE_SECONDS) -> Answer:
+    """Call again, with back-off, for as long as the scheduler is unreachable."""
     began, pause = time.monotonic(), 0.0
     while True:
         try:
@@ -36,11 +36,11 @@ def patiently(call: Callable[[], Answer], seconds: float = _OUTAGE_SECONDS) -> A
             time.sleep(pause)
 
 
-def remove(launcher: Launcher, job: Job, seconds: float, meanwhile: Callable[[], None] = lambda: None) -> None:
+def remove(launcher: Launcher, job: LaunchJob, seconds: float, meanwhile: Callable[[], None] = lambda: None) -> None:
     """Cancel a job, and wait a while for its nodes to end."""
     deadline = time.monotonic() + seconds
-    patiently(lambda: launcher.cancel(job), seconds)
-    while patiently(lambda: launcher.status(job), seconds) and time.monotonic() < deadline:
+    retry(lambda: launcher.cancel(job), seconds)
+    while retry(lambda: launcher.status(job), seconds) and time.monotonic() < deadline:
         meanwhile()
         time.sleep(min(launcher.poll_seconds, 0.5))
 
@@ -56,7 +56,7 @@ def relay(log: Path, position: int) -> int:
 
 
 class Follower:
-    def __init__(self, launcher: Launcher, job: Job) -> None:
+    def __init__(self, launcher: Launcher, job: LaunchJob) -> None:
         self._launcher, self._job, self._folder = launcher, job, job.folder
         self._log_position = 0
         self._signal = ""
@@ -68,7 +68,7 @@ class Follower:
         """Gives the cause of the job's failure, or None when every node has succeeded."""
         try:
             with host.on_signals(self._on_signal, signal.SIGTERM, signal.SIGINT), lease.held(self._job):
-                patiently(self._submit)
+                retry(self._submit)
                 failure = self._watch()
                 self._keep_logs()
         finally:
@@ -96,7 +96,7 @@ class Follower:
         watchdog = Watchdog(self._job)
         first_sign: float | None = None
         while True:
-            patiently(self._poll)
+            retry(self._poll)
             if reason := self._stop_reason():
                 return self._stop(reason)
             status = self._status

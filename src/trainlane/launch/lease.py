@@ -5,13 +5,13 @@ import threading
 import time
 from collections.abc import Iterator
 
-from trainlane.launch.base import Job
+from trainlane.launch.base import LaunchJob
 from trainlane.workspace import RunFolder
 from trainlane.workspace.records import Lease
 
 
 @contextlib.contextmanager
-def held(job: Job) -> Iterator[None]:
+def held(job: LaunchJob) -> Iterator[None]:
     """Renew the lease on a thread, so that a scheduler that does not answer cannot make it lapse."""
     done = threading.Event()
 

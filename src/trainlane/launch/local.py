@@ -12,12 +12,12 @@ from typing import IO
 import psutil
 
 from trainlane import host
-from trainlane.launch.base import Job, JobStatus, NodeStatus
+from trainlane.launch.base import JobStatus, LaunchJob, NodeStatus
 from trainlane.workspace.layout import SHARED_HOST
 from trainlane.workspace.records import Failure
 
 
-def _variables(job: Job, node: int, port: int) -> dict[str, str]:
+def _variables(job: LaunchJob, node: int, port: int) -> dict[str, str]:
     cluster = job.settings.cluster
     return {
         "PET_MASTER_ADDR": "127.0.0.1",
@@ -29,7 +29,7 @@ def _variables(job: Job, node: int, port: int) -> dict[str, str]:
     }
 
 
-def _leftovers(job: Job) -> list[psutil.Process]:
+def _leftovers(job: LaunchJob) -> list[psutil.Process]:
     """The job's processes, found by their mark, since those of a killed node have lost their parent."""
     found = []
     for process in psutil.process_iter():
@@ -47,7 +47,7 @@ class LocalLauncher:
         self._nodes: dict[str, list[tuple[subprocess.Popen[bytes], IO[bytes]]]] = {}
         self._cancelled: set[str] = set()
 
-    def render(self, job: Job) -> str:
+    def render(self, job: LaunchJob) -> str:
         command = shlex.join(host.python("trainlane.node", job.folder.path))
         lines = [
             " ".join(f"{key}={shlex.quote(value)}" for key, value in _variables(job, node, 23456).items())
@@ -56,10 +56,10 @@ class LocalLauncher:
         ]
         return "\n".join(["# The local launcher starts these, on a free port.", *lines, "wait", ""])
 
-    def check(self, job: Job) -> None:
+    def check(self, job: LaunchJob) -> None:
         """Nobody else has a say."""
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: LaunchJob) -> None:
         if job.name in self._nodes:
             return
         port, loopback = host.free_port(), "lo0" if sys.platform == "darwin" else "lo"
@@ -76,7 +76,7 @@ class LocalLauncher:
             )
             nodes.append((process, errors))
 
-    def status(self, job: Job) -> JobStatus | None:
+    def status(self, job: LaunchJob) -> JobStatus | None:
         codes = [process.poll() for process, _ in self._nodes.get(job.name, [])]
         if not codes or (job.name in self._cancelled and None not in codes):
             leftovers = _leftovers(job)
@@ -85,7 +85,7 @@ class LocalLauncher:
             return None
         return JobStatus([self._node_status(job, node, code) for node, code in enumerate(codes)])
 
-    def _node_status(self, job: Job, node: int, code: int | None) -> NodeStatus:
+    def _node_status(self, job: LaunchJob, node: int, code: int | None) -> NodeStatus:
         if not code:
             return NodeStatus("running" if code is None else "succeeded")
         if code < 0:
@@ -93,13 +93,13 @@ class LocalLauncher:
             return NodeStatus("failed", Failure(cause="lost", message=message, node=node))
         return NodeStatus("failed")
 
-    def logs(self, job: Job, node: int) -> str:
+    def logs(self, job: LaunchJob, node: int) -> str:
         if job.name not in self._nodes:
             return ""
         errors = self._nodes[job.name][node][1]
         return os.pread(errors.fileno(), 1 << 20, 0).decode(errors="replace")
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: LaunchJob) -> None:
         self._cancelled.add(job.name)
         for process, _ in self._nodes.get(job.name, []):
             process.terminate()

@@ -8,13 +8,13 @@ import time
 from trainlane import console
 from trainlane.errors import Interrupted
 from trainlane.launch import diagnose, lease
-from trainlane.launch.base import Delegate, Job, Launcher, job_for
-from trainlane.launch.follow import Follower, patiently, remove
+from trainlane.launch.base import Delegate, Launcher, LaunchJob, job_for
+from trainlane.launch.follow import Follower, remove, retry
 from trainlane.settings import Settings
 from trainlane.workspace import AttemptFolder, RunFolder
-from trainlane.workspace.records import Attempt, Beat, Failure, JobSpec, Outcome
+from trainlane.workspace.records import Attempt, Failure, Heartbeat, JobSpec, Outcome
 
-_OPERATOR_PATIENCE = 200  # seconds that a PyTorchJob's workers wait for their master
+_OPERATOR_TIMEOUT = 200  # seconds that a PyTorchJob's workers wait for their master
 
 
 class Preempted(Exception):
@@ -25,7 +25,7 @@ def run_job(
     launcher: Launcher | Delegate, run: RunFolder, spec: JobSpec, *, outlasts_preemption: bool = True
 ) -> tuple[AttemptFolder, Outcome]:
     if isinstance(launcher, Delegate):
-        return launcher.see_through(run, spec)
+        return launcher.submit_and_wait(run, spec)
     settings = Settings.model_validate(spec.settings)
     failures: list[Failure] = []
     waited = 0
@@ -51,7 +51,7 @@ def run_job(
                 raise Preempted(diagnose.describe(failure))
             plan = "Restarting; pre-emption does not count as a failure"
         elif failure.cause == "unstarted":
-            waited += _OPERATOR_PATIENCE
+            waited += _OPERATOR_TIMEOUT
             if waited > settings.cluster.start_seconds:
                 raise diagnose.as_error(job, failure, "cluster.start_seconds is used up.")
             plan = "Submitting it again"
@@ -71,7 +71,7 @@ def stop_unattended(launcher: Launcher | Delegate, run: RunFolder, settings: Set
         launcher.stop(run)
         return
     last = run.state().attempts[-1]
-    close_attempt(run, Follower(launcher, Job(last.job, settings, run.attempt(last.name))).run())
+    close_attempt(run, Follower(launcher, LaunchJob(last.job, settings, run.attempt(last.name))).run())
 
 
 def _is_same(one: Failure, other: Failure) -> bool:
@@ -86,31 +86,31 @@ def _back_off(run: RunFolder, seconds: float) -> None:
         time.sleep(0.1)
 
 
-def _find_live_job(launcher: Launcher, run: RunFolder, settings: Settings, spec: JobSpec) -> Job | None:
+def _find_live_job(launcher: Launcher, run: RunFolder, settings: Settings, spec: JobSpec) -> LaunchJob | None:
     """The job of a step that died, if it is still doing what we would ask of a new one."""
     attempts = run.state().attempts
     if not attempts or attempts[-1].cause != "running":
         return None
     last = attempts[-1]
-    job = Job(last.job, settings, run.attempt(last.name))
-    if last.launcher == launcher.name and patiently(lambda: launcher.status(job)):
+    job = LaunchJob(last.job, settings, run.attempt(last.name))
+    if last.launcher == launcher.name and retry(lambda: launcher.status(job)):
         earlier = JobSpec.peek(job.folder.spec)
         if earlier and earlier.model_copy(update={"hangs": 0}) == spec and not job.folder.save_request.exists():
             console.note(f"attaching to the running job {job.name}")
             return job
-        patiently(lambda: launcher.cancel(job))
-    write_off(run)
+        retry(lambda: launcher.cancel(job))
+    mark_as_lost(run)
     return None
 
 
-def write_off(run: RunFolder) -> None:
+def mark_as_lost(run: RunFolder) -> None:
     """Close the last attempt if its follower died before it could."""
     if any(attempt.cause == "running" for attempt in run.state().attempts[-1:]):
         lease.revoke(run)
         close_attempt(run, Failure(cause="lost", message="lost the step that followed it"), unattended=True)
 
 
-def new_job(launcher: Launcher | None, run: RunFolder, settings: Settings, spec: JobSpec) -> Job:
+def new_job(launcher: Launcher | None, run: RunFolder, settings: Settings, spec: JobSpec) -> LaunchJob:
     """There is no launcher where somebody else has started the nodes."""
     state = run.state()
     number = sum(attempt.stage == spec.stage for attempt in state.attempts) + 1
@@ -119,7 +119,7 @@ def new_job(launcher: Launcher | None, run: RunFolder, settings: Settings, spec:
     folder.path.mkdir(parents=True)
     spec.save(folder.spec)
     job = job_for(folder, settings)
-    if launcher and patiently(lambda: launcher.status(job)):  # of an earlier run of this name, since removed
+    if launcher and retry(lambda: launcher.status(job)):  # of an earlier run of this name, since removed
         remove(launcher, job, settings.cluster.grace_seconds + 10)
     # Recorded before it is submitted, so that no job can exist which a restarted step does not know of.
     state.attempts.append(
@@ -148,11 +148,11 @@ def close_attempt(run: RunFolder, failure: Failure | None, *, unattended: bool =
     attempt.ended = time.time()
     if unattended:
         attempt.ended = max((path.stat().st_mtime for path in folder.path.glob("*")), default=attempt.started)
-    if attempt.stage == "train" and (beat := Beat.peek(folder.beat(0))):
+    if attempt.stage == "train" and (heartbeat := Heartbeat.peek(folder.heartbeat(0))):
         saved = max(run.checkpoint_steps(), default=0)
-        attempt.first_step, attempt.step_seconds = beat.first_step, beat.step_seconds
-        attempt.last_step = max(beat.step, saved) if beat.phase != "starting" else beat.step
-        if beat.step_seconds:  # a script's own checkpoints are unknown to us
+        attempt.first_step, attempt.step_seconds = heartbeat.first_step, heartbeat.step_seconds
+        attempt.last_step = max(heartbeat.step, saved) if heartbeat.phase != "starting" else heartbeat.step
+        if heartbeat.step_seconds:  # a script's own checkpoints are unknown to us
             attempt.steps_lost = max(attempt.last_step - saved, 0)
     run.save_state(state)
     for stack in folder.path.glob("*.stack.txt"):

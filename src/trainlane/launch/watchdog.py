@@ -3,17 +3,17 @@
 import time
 from collections import Counter
 
-from trainlane.launch.base import Job
-from trainlane.workspace.records import Beat, Failure
+from trainlane.launch.base import LaunchJob
+from trainlane.workspace.records import Failure, Heartbeat
 
 _START_SECONDS = 900  # until rank 0 says how long to wait
 _ANSWER_SECONDS = 4
 
 
 class Watchdog:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LaunchJob) -> None:
         self._job = job
-        self._ticks = -1
+        self._counter = -1
         self._moved = time.monotonic()
         self._asked: float | None = None
 
@@ -22,10 +22,10 @@ class Watchdog:
         folder, now = self._job.folder, time.monotonic()
         if self._asked is not None:
             return self._blame(self._asked - self._moved) if now - self._asked > _ANSWER_SECONDS else None
-        beat = Beat.peek(folder.beat(0))
-        if self._ticks != (ticks := beat.ticks if beat else 0):
-            self._ticks, self._moved = ticks, now
-        if now - self._moved > (beat.patience if beat else _START_SECONDS) or folder.stack_request.exists():
+        heartbeat = Heartbeat.peek(folder.heartbeat(0))
+        if self._counter != (counter := heartbeat.counter if heartbeat else 0):
+            self._counter, self._moved = counter, now
+        if now - self._moved > (heartbeat.timeout if heartbeat else _START_SECONDS) or folder.stack_request.exists():
             folder.stack_request.touch()
             self._asked = now
         return None
@@ -36,17 +36,19 @@ class Watchdog:
 
     def _blame(self, seconds: float) -> Failure:
         folder, cluster = self._job.folder, self._job.settings.cluster
-        beats = {rank: Beat.peek(folder.beat(rank)) for rank in range(cluster.world_size)}
-        places = {rank: self._place(rank) for rank in beats}
+        heartbeats = {rank: Heartbeat.peek(folder.heartbeat(rank)) for rank in range(cluster.world_size)}
+        places = {rank: self._place(rank) for rank in heartbeats}
         # First those that cannot answer, then the one furthest behind, then the one whose stack is the odd one.
         same_place = Counter(places.values())
         keys = {
-            rank: (bool(places[rank]), beat.ticks if beat else -1, same_place[places[rank]])
-            for rank, beat in beats.items()
+            rank: (bool(places[rank]), heartbeat.counter if heartbeat else -1, same_place[places[rank]])
+            for rank, heartbeat in heartbeats.items()
         }
         rank = min(keys, key=keys.__getitem__)
-        beat = beats[rank]
-        doing = f"stalled while {beat.phase} in step {beat.step + 1}" if beat and places[rank] else "does not answer"
+        heartbeat = heartbeats[rank]
+        doing = "does not answer"
+        if heartbeat and places[rank]:
+            doing = f"stalled while {heartbeat.phase} in step {heartbeat.step + 1}"
         if len(keys) > 1 and len(set(keys.values())) == 1:
             return Failure(cause="hang", message=f"has every rank at one point: each {doing} for {seconds:.0f} s")
         return Failure(

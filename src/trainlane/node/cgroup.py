@@ -1,4 +1,4 @@
-"""What our container uses and may use, under cgroup v1 and v2. Outside one, the machine's figures stand in."""
+"""What our container uses and may use, under cgroup v1 and v2. Outside one, the machine's values are used."""
 
 import re
 from pathlib import Path

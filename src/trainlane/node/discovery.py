@@ -111,7 +111,7 @@ class Discovery:
     def why_no_rdma(self) -> tuple[str, str]:
         """The missing piece, and its fix."""
         if any(finding.check == "rdma" for finding in self.findings):
-            return "no RDMA port is usable", "Mend one of the ports."
+            return "no RDMA port is usable", "Fix one of the ports."
         if not self.all_ports:
             return "this node has no RDMA device", f"Attach an RDMA network with network.attachments. {_GRANT}"
         devices = ", ".join(f"{port.device}:{port.number} is {port.state}" for port in self.all_ports[:8])

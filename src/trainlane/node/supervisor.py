@@ -18,7 +18,7 @@ from trainlane.settings import Settings
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.files import refresh
 from trainlane.workspace.layout import SHARED_HOST
-from trainlane.workspace.records import STOPPED_EARLY, Beat, Cause, Failure, JobSpec, Lease, Outcome
+from trainlane.workspace.records import STOPPED_EARLY, Cause, Failure, Heartbeat, JobSpec, Lease, Outcome
 
 _FROZEN_SECONDS = 20
 _POLL_SECONDS = 0.5  # for the shared volume, which every node polls
@@ -113,8 +113,8 @@ class Supervisor:
                 print(f"node {self._node} {self._stop_reason}: stopping", flush=True)
                 self._failure("preempted", self._stop_reason).leave(attempt.save_request)
                 self._requests.add(attempt.save_request)
-            beat = Beat.peek(attempt.beat(0))
-            has_work_to_save = self._saves and beat is not None and beat.phase != "starting"
+            heartbeat = Heartbeat.peek(attempt.heartbeat(0))
+            has_work_to_save = self._saves and heartbeat is not None and heartbeat.phase != "starting"
             self._deadline = time.monotonic() + (self._cluster.grace_seconds if has_work_to_save else 0)
 
     def _attend_to_hangs(self, torchrun: Torchrun, relay: Relay) -> None:

@@ -3,14 +3,14 @@
 from trainlane.errors import RunConflict
 from trainlane.settings import Settings
 from trainlane.workspace import RunFolder
-from trainlane.workspace.records import Basis
+from trainlane.workspace.records import ResumeFingerprint
 
 
 def _fixed(settings: Settings) -> dict[str, object]:
     return {entry.key: entry.value for entry in settings.entries() if not entry.free}
 
 
-def _earlier(run: RunFolder) -> Basis | None:
+def _earlier(run: RunFolder) -> ResumeFingerprint | None:
     return run.state().basis if run.has_progress() or run.submission.exists() else None  # a job may save yet
 
 
@@ -44,9 +44,9 @@ def check_settings(run: RunFolder, settings: Settings) -> int:
     return basis.global_batch
 
 
-def check(run: RunFolder, settings: Settings, dataset_digest: str, base_model_digest: str) -> Basis:
+def check(run: RunFolder, settings: Settings, dataset_digest: str, base_model_digest: str) -> ResumeFingerprint:
     """Also compare the data and the starting weights, by content. Gives the basis to record."""
-    basis = Basis(
+    basis = ResumeFingerprint(
         settings=_fixed(settings),
         dataset_digest=dataset_digest,
         base_model_digest=base_model_digest,

@@ -4,7 +4,7 @@ from trainlane import console, host
 from trainlane.errors import InputError
 from trainlane.launch.base import job_for
 from trainlane.launch.choose import launcher_for, launcher_name
-from trainlane.launch.follow import patiently
+from trainlane.launch.follow import retry
 from trainlane.launch.kubernetes import here
 from trainlane.node.cgroup import Cgroup
 from trainlane.settings import Settings, limits
@@ -29,7 +29,7 @@ def place(settings: Settings, run: RunFolder) -> Settings:
     if settings.cluster.on_kubernetes:
         settings = here.inherit(settings, run.workspace.root)
     launcher, job = launcher_for(settings), job_for(run.attempt("train-1"), settings)
-    patiently(lambda: launcher.check(job), 60)
+    retry(lambda: launcher.check(job), 60)
     return settings
 
 

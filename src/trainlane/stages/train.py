@@ -10,7 +10,7 @@ from trainlane.stages.pointers import DatasetPointer, Downloads, ModelPointer
 from trainlane.stages.step import step
 from trainlane.workspace import RunFolder, activity, digests
 from trainlane.workspace.files import write_text
-from trainlane.workspace.records import Basis, JobSpec, Outcome, Result
+from trainlane.workspace.records import JobSpec, Outcome, Result, ResumeFingerprint
 
 _FEW_STEPS = 10
 
@@ -70,7 +70,7 @@ def _note(run: RunFolder, **changes: object) -> None:
         run.save_state(changed)
 
 
-def reopen(run: RunFolder, basis: Basis) -> None:
+def reopen(run: RunFolder, basis: ResumeFingerprint) -> None:
     """Record that training is about to begin, which outdates any result."""
     run.result.unlink(missing_ok=True)
     _note(run, basis=basis, trained_steps=None, evaluated_by=None)
@@ -80,7 +80,7 @@ def _damage(run: RunFolder) -> str:
     return digests.damage(run.model, run.state().model_files or {})
 
 
-def _by_loop(run: RunFolder, settings: Settings, spec: JobSpec, basis: Basis, total: int) -> None:
+def _by_loop(run: RunFolder, settings: Settings, spec: JobSpec, basis: ResumeFingerprint, total: int) -> None:
     if (reached := max([*run.checkpoint_steps(), run.state().trained_steps or 0])) > total:
         raise RunConflict(
             f"The run {run.name} has already reached step {reached:,}, and these settings end at {total:,}. "
@@ -108,7 +108,7 @@ def _by_loop(run: RunFolder, settings: Settings, spec: JobSpec, basis: Basis, to
     _note(run, trained_steps=total, model_files=outcome.model_files)
 
 
-def _by_script(run: RunFolder, settings: Settings, spec: JobSpec, basis: Basis) -> int:
+def _by_script(run: RunFolder, settings: Settings, spec: JobSpec, basis: ResumeFingerprint) -> int:
     """Only the script knows when it is done, so it runs again after any change to what it is given."""
     earlier = run.state()
     reported = Outcome.peek(run.attempt(earlier.evaluated_by).outcome) if earlier.evaluated_by else None

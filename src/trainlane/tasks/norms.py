@@ -13,7 +13,7 @@ def batch_norms(model: nn.Module) -> list[nn.Module]:
 
 @contextlib.contextmanager
 def statistics_for(model: nn.Module, samples: int) -> Iterator[None]:
-    """One sample uses the stored statistics. That also keeps the loop's stand-in batches from leaving a trace."""
+    """One sample uses the stored statistics. That also keeps the loop's padding batches from leaving a trace."""
     norms = [norm.eval() for norm in batch_norms(model) if norm.training] if samples == 1 else []
     yield
     for norm in norms:

@@ -9,7 +9,7 @@ import traceback
 from pathlib import Path
 
 from trainlane.errors import InputError, explain
-from trainlane.training.monitor import Monitor
+from trainlane.training.monitor import RankMonitor
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.records import Cause, Failure
 
@@ -37,7 +37,7 @@ def _classify(error: BaseException) -> tuple[Cause, str]:
 
 def main(attempt: AttemptFolder) -> int:
     rank = int(os.environ["RANK"])
-    monitor = Monitor(attempt, rank)  # before torch's slow import, so that signals are already handled
+    monitor = RankMonitor(attempt, rank)  # before torch's slow import, so that signals are already handled
     try:
         gc.disable()  # imports make many objects and no garbage
         from trainlane.training.rank import run
@@ -56,7 +56,7 @@ def main(attempt: AttemptFolder) -> int:
             node=int(os.environ["GROUP_RANK"]),
             host=socket.gethostname(),
             rank=rank,
-            step=monitor.beat.step,
+            step=monitor.heartbeat.step,
             traceback=trace,
         ).leave(attempt.rank_failure(rank))
         return 1

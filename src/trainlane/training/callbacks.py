@@ -12,8 +12,8 @@ from trainlane.tasks.base import Task, Watching
 from trainlane.training import optim
 from trainlane.training.checkpoints import Checkpoints
 from trainlane.training.evaluation import evaluate
-from trainlane.training.loader import Loader
-from trainlane.training.monitor import Monitor
+from trainlane.training.loader import BatchLoader
+from trainlane.training.monitor import RankMonitor
 from trainlane.training.parallel import Parallel
 from trainlane.training.trackers import Trackers
 from trainlane.training.world import World
@@ -27,11 +27,11 @@ class TrainState:
     train: Train
     task: Task
     parallel: Parallel
-    loader: Loader
-    eval_loader: Loader
+    loader: BatchLoader
+    eval_loader: BatchLoader
     world: World
     attempt: AttemptFolder
-    monitor: Monitor
+    monitor: RankMonitor
     step: int = 0  # steps done
     is_last_step: bool = False  # of this attempt
     save_deadline: float = math.inf  # by this rank's monotonic clock

@@ -8,13 +8,15 @@ import torch.distributed as dist
 
 from trainlane import console
 from trainlane.tasks.base import Task, Totals
-from trainlane.training.loader import Loader
-from trainlane.training.monitor import Monitor
+from trainlane.training.loader import BatchLoader
+from trainlane.training.monitor import RankMonitor
 from trainlane.training.parallel import Parallel
 
 
 @torch.no_grad()
-def evaluate(task: Task, parallel: Parallel, loader: Loader, monitor: Monitor, *, label: str = "") -> dict[str, Any]:
+def evaluate(
+    task: Task, parallel: Parallel, loader: BatchLoader, monitor: RankMonitor, *, label: str = ""
+) -> dict[str, Any]:
     """Progress is shown if it has a label."""
     was_training = parallel.model.training
     parallel.model.eval()
@@ -23,9 +25,10 @@ def evaluate(task: Task, parallel: Parallel, loader: Loader, monitor: Monitor, *
     totals: Totals = {}
     monitor.enter("evaluating", slow=True)
     began = time.monotonic()
-    for done, (part,) in enumerate(loader.steps(range(steps)), 1):
-        for name, value in parallel(task.measure, loader.to_device(part)).items():
-            totals[name] = totals.get(name, 0) + (value.double() if part.is_real else torch.zeros_like(value).double())
+    for done, (micro_batch,) in enumerate(loader.steps(range(steps)), 1):
+        for name, value in parallel(task.measure, loader.to_device(micro_batch)).items():
+            counted = value if micro_batch.is_real else torch.zeros_like(value)
+            totals[name] = totals.get(name, 0) + counted.double()
         monitor.learn(time.monotonic() - began)
         began = time.monotonic()
         monitor.enter("evaluating", slow=done == steps)  # ranks drift apart here, and meet only at the end

@@ -16,8 +16,8 @@ from trainlane.data.shards.reader import SplitReader
 from trainlane.errors import InputError
 from trainlane.settings.schema import FILES
 from trainlane.tasks.base import Batch, Context, PlainBatches, Task, plain_batches
-from trainlane.training import loader
-from trainlane.training.script import Script
+from trainlane.training.loader import BatchLoader
+from trainlane.training.script import ScriptRunner
 from trainlane.training.trackers import Trackers
 from trainlane.workspace import script_variables
 from trainlane.workspace.files import write_text
@@ -28,12 +28,12 @@ class Loader:
 
     batch_sampler = None  # Lightning reads it from whatever has a `sampler`
 
-    def __init__(self, script: Script, split: str, batches: PlainBatches) -> None:
+    def __init__(self, script: ScriptRunner, split: str, batches: PlainBatches) -> None:
         self._script, self._batches, self._is_training = script, batches, split == "train"
         reader, train = SplitReader(Path(script.variables[script_variables.DATASET]), split), script.settings.train
         size = script.spec.global_batch if self._is_training else train.batch_size * script.world.size
         order = Order(reader.split.samples, reader.sample_bytes, size, train.seed if self._is_training else None)
-        self._loader = loader.Loader(reader, order, cast(Task, batches), script.world, size)
+        self._loader = BatchLoader(reader, order, cast(Task, batches), script.world, size)
         self._per_epoch = order.steps_per_epoch
         self._has_begun = False
         self.step = 0  # batches given out, over all epochs
@@ -52,21 +52,21 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         steps = range(self.step, (self.epoch + 1) * self._per_epoch) if self._is_training else range(len(self))
         self._has_begun = True
-        for (part,) in self._loader.steps(steps):
+        for (micro_batch,) in self._loader.steps(steps):
             if self._is_training:
-                self._script.monitor.beat.step = self.step = self.step + 1
+                self._script.monitor.heartbeat.step = self.step = self.step + 1
             self._script.show_life()
-            yield self._batches.finish(self._loader.to_device(part))
+            yield self._batches.finish(self._loader.to_device(micro_batch))
 
     def state_dict(self) -> dict[str, int]:
         return {"step": self.step}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         if self._is_training:
-            beat = self._script.monitor.beat
-            beat.step = self.step = state["step"]
+            heartbeat = self._script.monitor.heartbeat
+            heartbeat.step = self.step = state["step"]
             if not self._has_begun:
-                beat.first_step = self.step
+                heartbeat.first_step = self.step
 
     def set_epoch(self, epoch: int) -> None:
         """Go to an epoch's start, unless the loader is already in that epoch."""
@@ -82,7 +82,7 @@ class Loader:
 class Job:
     """This process's part in the run."""
 
-    def __init__(self, script: Script) -> None:
+    def __init__(self, script: ScriptRunner) -> None:
         self._script = script
         self._trackers: Trackers | None = None
         self._reported: dict[str, float] = {}
@@ -120,11 +120,11 @@ class Job:
 
     def log(self, step: int, **values: SupportsFloat) -> None:
         """Add rank 0's values to metrics.jsonl, and so to the report's curves."""
-        beat = self._script.monitor.beat
+        heartbeat = self._script.monitor.heartbeat
         if self.rank == 0:
-            self._trackers = self._trackers or Trackers(self._script.attempt, beat.first_step or step - 1)
+            self._trackers = self._trackers or Trackers(self._script.attempt, heartbeat.first_step or step - 1)
             self._trackers.log(step=int(step), **_numbers(values))
-        beat.step = max(beat.step, int(step))
+        heartbeat.step = max(heartbeat.step, int(step))
         self._script.show_life()
 
     def report(self, **values: SupportsFloat) -> None:
@@ -153,7 +153,7 @@ _job = functools.cache(Job)
 
 def join() -> Job:
     """Start the process group, unless the script already has."""
-    script = Script.current
+    script = ScriptRunner.current
     if script is None:
         raise InputError("This script needs a Trainlane job. Start it with: trainlane run RECIPE train.script=FILE")
     if not dist.is_initialized():

@@ -13,19 +13,19 @@ from trainlane.data.shards.reader import Samples, SplitReader
 from trainlane.tasks.base import Batch, RowWise, Seeds, Task
 from trainlane.training.world import World
 
-_Piece = tuple[Samples, Seeds | None, list[int]]  # of one or several parts, with the size of each
+_Piece = tuple[Samples, Seeds | None, list[int]]  # of one or several micro-batches, with the size of each
 
 
 @dataclass(frozen=True)
-class Part:
-    """One of a step's micro-batches. A stand-in counts for nothing, and only keeps the ranks in step."""
+class MicroBatch:
+    """One of a step's micro-batches. A padding batch counts for nothing, and only keeps the ranks in step."""
 
     batch: Batch
     is_real: bool
     arrival: torch.cuda.Event | None = None  # of a batch that is on its way to a GPU
 
 
-class Loader:
+class BatchLoader:
     def __init__(
         self,
         reader: SplitReader,
@@ -39,27 +39,27 @@ class Loader:
         """With `repeat`, one batch of each size is decoded and then served again and again."""
         self.order = order
         self._reader, self._task, self._world = reader, task, world
-        self._repeated: dict[int, Part] | None = {} if repeat else None
-        self._stand_in: Part | None = None
+        self._repeated: dict[int, MicroBatch] | None = {} if repeat else None
+        self._padding_batch: MicroBatch | None = None
         self._copies = torch.cuda.Stream(world.device) if world.device.type == "cuda" else None
         # The same on every rank, because sharded models communicate in each pass.
-        self._parts = -(-order.global_batch // (world.size * batch_size))
+        self._per_step = -(-order.global_batch // (world.size * batch_size))
         self._together = max(task.collates_at_once // batch_size, 1) if isinstance(task, RowWise) and not repeat else 1
 
-    def first(self, count: int) -> Part:
+    def first(self, count: int) -> MicroBatch:
         """The split's first samples, the same on every rank."""
         samples = self._reader.read(np.arange(min(count, self.order.samples)))
         return replace(self._make(samples, None), is_real=False)
 
-    def stand_in(self) -> Part:
-        if self._stand_in is None:
-            self._stand_in = self.first(1)
-        return self._stand_in
+    def padding_batch(self) -> MicroBatch:
+        if self._padding_batch is None:
+            self._padding_batch = self.first(1)
+        return self._padding_batch
 
-    def steps(self, steps: range) -> Iterator[list[Part]]:
+    def steps(self, steps: range) -> Iterator[list[MicroBatch]]:
         made = ordered_map(self._collate_several, self._pieces(steps), self._world.loader_threads)
-        parts = itertools.chain.from_iterable(made)
-        while step := list(itertools.islice(parts, self._parts)):
+        micro_batches = itertools.chain.from_iterable(made)
+        while step := list(itertools.islice(micro_batches, self._per_step)):
             yield step
 
     def _read(self, window: Window) -> tuple[Window, Samples]:
@@ -69,47 +69,49 @@ class Loader:
         windows = self.order.windows(steps, self._world.rank, self._world.size)
         for window, samples in ordered_map(self._read, windows, workers=1):  # the next is read during this one
             seeds = None if self.order.seed is None else mix(self.order.seed, window.epoch, window.ids, 1)
-            for group in chunks(self._rows_of_parts(window, steps), self._together):
+            for group in chunks(self._micro_batch_rows(window, steps), self._together):
                 rows = np.concatenate(group)
                 yield samples.take(rows), None if seeds is None else seeds[rows], list(map(len, group))
 
-    def _rows_of_parts(self, window: Window, steps: range) -> Iterator[Ids]:
+    def _micro_batch_rows(self, window: Window, steps: range) -> Iterator[Ids]:
         for step in range(max(steps.start, window.steps.start), min(steps.stop, window.steps.stop)):
             mine = window.at(step)
-            for part in range(self._parts):
-                yield mine[part * len(mine) // self._parts : (part + 1) * len(mine) // self._parts]
+            for index in range(self._per_step):
+                yield mine[index * len(mine) // self._per_step : (index + 1) * len(mine) // self._per_step]
 
-    def _collate_several(self, piece: _Piece) -> list[Part]:
+    def _collate_several(self, piece: _Piece) -> list[MicroBatch]:
         samples, seeds, sizes = piece
         whole = self._collate(samples, seeds)
         if len(sizes) == 1 or not whole.is_real:
             return [whole] * len(sizes)
         batches = zip(*(tensor.split_with_sizes(sizes) for tensor in whole.batch.values()), strict=True)
         return [
-            Part(dict(zip(whole.batch, tensors, strict=True)), True, whole.arrival) if size else self.stand_in()
+            MicroBatch(dict(zip(whole.batch, tensors, strict=True)), True, whole.arrival)
+            if size
+            else self.padding_batch()
             for size, tensors in zip(sizes, batches, strict=True)
         ]
 
-    def _collate(self, samples: Samples, seeds: Seeds | None) -> Part:
+    def _collate(self, samples: Samples, seeds: Seeds | None) -> MicroBatch:
         if not len(samples):
-            return self.stand_in()
+            return self.padding_batch()
         if self._repeated is not None and len(samples) in self._repeated:
             return self._repeated[len(samples)]
-        part = self._make(samples, seeds)
+        micro_batch = self._make(samples, seeds)
         if self._repeated is not None:
-            self._repeated[len(samples)] = part
-        return part
+            self._repeated[len(samples)] = micro_batch
+        return micro_batch
 
-    def _make(self, samples: Samples, seeds: Seeds | None) -> Part:
+    def _make(self, samples: Samples, seeds: Seeds | None) -> MicroBatch:
         """Copies, and whatever the task does on the GPU, run on a stream of their own beside the earlier steps."""
         if self._copies is None:
-            return Part(self._task.collate(samples, seeds), is_real=True)
+            return MicroBatch(self._task.collate(samples, seeds), is_real=True)
         with torch.cuda.device(self._world.device), torch.cuda.stream(self._copies):
             batch = {
                 name: tensor if name.startswith("cpu_") or tensor.is_cuda else tensor.pin_memory()
                 for name, tensor in self._task.collate(samples, seeds).items()
             }
-            return Part(self._moved(batch), is_real=True, arrival=torch.cuda.current_stream().record_event())
+            return MicroBatch(self._moved(batch), is_real=True, arrival=torch.cuda.current_stream().record_event())
 
     def _moved(self, batch: Batch) -> Batch:
         return {
@@ -117,12 +119,12 @@ class Loader:
             for name, tensor in batch.items()
         }
 
-    def to_device(self, part: Part) -> Batch:
-        if part.arrival is None:
-            return self._moved(part.batch)
+    def to_device(self, micro_batch: MicroBatch) -> Batch:
+        if micro_batch.arrival is None:
+            return self._moved(micro_batch.batch)
         stream = torch.cuda.current_stream(self._world.device)
-        stream.wait_event(part.arrival)
-        for tensor in part.batch.values():
+        stream.wait_event(micro_batch.arrival)
+        for tensor in micro_batch.batch.values():
             if tensor.is_cuda:  # its memory must not go to the next batch while this stream still needs it
                 tensor.record_stream(stream)
-        return dict(part.batch)
+        return dict(micro_batch.batch)

@@ -11,7 +11,7 @@ from trainlane.errors import TrainlaneError
 from trainlane.tasks.norms import batch_norms
 from trainlane.training import optim
 from trainlane.training.callbacks import Callback, TrainState
-from trainlane.training.loader import Part
+from trainlane.training.loader import MicroBatch
 from trainlane.training.stopwatch import Stopwatch
 
 _PASS = _FORWARD, _BACKWARD = "computing the loss", "computing gradients"
@@ -36,10 +36,10 @@ class Loop:
         state = self._state
         for callback in self._callbacks:
             callback.on_restore(state)
-        state.monitor.beat.step = state.monitor.beat.first_step = state.step
+        state.monitor.heartbeat.step = state.monitor.heartbeat.first_step = state.step
         for callback in self._callbacks:
             callback.on_train_start(state)
-        state.parallel.warm_up(state.task.loss, state.loader.to_device(state.loader.stand_in()))
+        state.parallel.warm_up(state.task.loss, state.loader.to_device(state.loader.padding_batch()))
         if state.train.compile:
             state.parallel.model.compile()
 
@@ -61,37 +61,37 @@ class Loop:
                 )
             seconds = time.monotonic() - began
             monitor.learn(seconds)
-            monitor.beat.step = state.step
-            monitor.beat.step_seconds += seconds
+            monitor.heartbeat.step = state.step
+            monitor.heartbeat.step_seconds += seconds
             for callback in self._callbacks:
                 callback.on_step_end(state, loss, count, seconds)
 
-    def _step(self, step: int, parts: list[Part]) -> tuple[float, float, bool, bool]:
+    def _step(self, step: int, micro_batches: list[MicroBatch]) -> tuple[float, float, bool, bool]:
         """One update. Gives all ranks' loss sum and count, and whether any wants to stop or to save."""
         state = self._state
         world, train, monitor, parallel = state.world, state.train, state.monitor, state.parallel
         world.seed(train.seed, step, world.rank)
-        self._share_statistics(step, len(parts))
+        self._share_statistics(step, len(micro_batches))
         save_is_due = time.monotonic() >= state.save_deadline
         shared = torch.tensor([0, 0, monitor.stop_requested, save_is_due], dtype=torch.float64)
         shared = shared.to(world.device, non_blocking=True)
         # The true count is known only after the last pass. Until then this keeps gradients in fp16's range.
         guess = state.loader.order.global_batch
-        for number, part in enumerate(parts, 1):
-            if not (part.is_real or number == len(parts) or parallel.needs_all_ranks):
+        for number, micro_batch in enumerate(micro_batches, 1):
+            if not (micro_batch.is_real or number == len(micro_batches) or parallel.needs_all_ranks):
                 for phase in _PASS:  # nobody waits for this pass, but we must not seem to be behind
                     monitor.enter(phase)
                 continue
-            with parallel.accumulating(number < len(parts)):
+            with parallel.accumulating(number < len(micro_batches)):
                 monitor.enter(_FORWARD)
-                loss, count = parallel(state.task.loss, state.loader.to_device(part))
-                if part.is_real:
+                loss, count = parallel(state.task.loss, state.loader.to_device(micro_batch))
+                if micro_batch.is_real:
                     shared[0] += loss.detach()
                     shared[1] += count
-                if number == len(parts):
+                if number == len(micro_batches):
                     exchange = dist.all_reduce(shared, async_op=True)  # it travels during the backward pass
                 monitor.enter(_BACKWARD)
-                self._stopwatch.backward(state.scaler.scale(loss * (part.is_real * world.size / guess)))
+                self._stopwatch.backward(state.scaler.scale(loss * (micro_batch.is_real * world.size / guess)))
         monitor.enter("updating")
         total, count, stop, save = self._read(shared, exchange)
         state.scaler.unscale_(state.optimizer)
@@ -113,10 +113,10 @@ class Loop:
             exchange.wait()
             return shared.tolist()
 
-    def _share_statistics(self, step: int, parts: int) -> None:
+    def _share_statistics(self, step: int, passes: int) -> None:
         """A batch of one sample uses BatchNorm's stored statistics. Only rank 0's are the same after a resume."""
         state, order = self._state, self._state.loader.order
         samples = min(order.global_batch, order.samples - step % state.per_epoch * order.global_batch)
-        if self._statistics and samples < 2 * parts * state.world.size:
+        if self._statistics and samples < 2 * passes * state.world.size:
             state.monitor.enter("sharing statistics")
-            state.world.take_from_first(self._statistics)
+            state.world.broadcast(self._statistics)

@@ -1,4 +1,4 @@
-"""A rank's link to the outside: it tells where it is, and hears requests to save or to stop."""
+"""A rank's link to the outside: it publishes its heartbeat, and hears requests to save or to stop."""
 
 import contextlib
 import faulthandler
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trainlane.workspace import AttemptFolder
-from trainlane.workspace.records import Beat, JobSpec, Lease
+from trainlane.workspace.records import Heartbeat, JobSpec, Lease
 
 # How long a phase may last before the follower calls it a hang.
 _STEP_FLOOR = 30
@@ -33,17 +33,17 @@ def _open_relay() -> int | None:
     return None
 
 
-class Monitor:
+class RankMonitor:
     def __init__(self, attempt: AttemptFolder, rank: int) -> None:
         self._attempt, self._rank = attempt, rank
         self._spec = JobSpec.load(attempt.spec)
         self._paces: deque[float] = deque(maxlen=100)
-        self._step_patience: float | None = None
+        self._step_timeout: float | None = None
         self._published, self._publishing = -1, threading.Lock()
         self._relay, self._relayed_at = _open_relay(), time.monotonic()
         self._stack_requested = False
         self.stop_requested = False
-        self.beat = Beat()
+        self.heartbeat = Heartbeat()
         self.on_enter: Callable[[str], None] = lambda phase: None
         self.enter("starting", slow=True)
         faulthandler.enable()
@@ -56,12 +56,12 @@ class Monitor:
     def enter(self, phase: str, *, slow: bool = False) -> None:
         """Mark a point in the program. All ranks pass the same points, so the one behind is the one stuck."""
         settings = self._spec.settings
-        patience = self._step_patience
-        if slow or patience is None:
-            patience = max(_COMPILING if settings["train"]["compile"] else _SLOW_PHASE, patience or 0)
-        has_started = self.beat.phase == "starting" and phase != "starting"
-        self.beat.phase, self.beat.patience = phase, patience
-        self.beat.ticks += 1
+        timeout = self._step_timeout
+        if slow or timeout is None:
+            timeout = max(_COMPILING if settings["train"]["compile"] else _SLOW_PHASE, timeout or 0)
+        has_started = self.heartbeat.phase == "starting" and phase != "starting"
+        self.heartbeat.phase, self.heartbeat.timeout = phase, timeout
+        self.heartbeat.counter += 1
         if has_started:  # a node that is told to stop waits for a save only once it has seen this
             self.publish()
         self.on_enter(phase)
@@ -69,16 +69,16 @@ class Monitor:
     def learn(self, seconds: float) -> None:
         """Take note of how long a step or an evaluation batch took."""
         self._paces.append(seconds)
-        # A hang may have been a false alarm, so each one doubles the patience.
+        # A hang may have been a false alarm, so each one doubles the timeout.
         learnt = max(_STEP_FLOOR, _STEP_FACTOR * max(self._paces)) * 2**self._spec.hangs
-        self._step_patience = self._spec.settings["cluster"]["hang_seconds"] or learnt
+        self._step_timeout = self._spec.settings["cluster"]["hang_seconds"] or learnt
 
     def publish(self) -> None:
-        if self._published != self.beat.ticks and (self._rank == 0 or self._stack_requested):
+        if self._published != self.heartbeat.counter and (self._rank == 0 or self._stack_requested):
             with self._publishing, contextlib.suppress(OSError):  # a full disk is for the next checkpoint to report
-                ticks = self.beat.ticks
-                self.beat.save(self._attempt.beat(self._rank), durable=False)
-                self._published = ticks
+                counter = self.heartbeat.counter
+                self.heartbeat.save(self._attempt.heartbeat(self._rank), durable=False)
+                self._published = counter
 
     def _watch(self) -> None:
         while True:

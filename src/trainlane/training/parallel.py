@@ -1,4 +1,4 @@
-"""Spreads a task's model over the ranks. Here each holds all of it; `sharded` has the other way."""
+"""Parallelizes a task's model over the ranks. Here each holds all of it; `sharded` has the other way."""
 
 import abc
 import contextlib
@@ -39,11 +39,11 @@ class Parallel(abc.ABC):
     def __init__(self, model: nn.Module, world: World, settings: Settings, *, training: bool) -> None:
         self.model, self._world, self._settings = model.train(training), world, settings
         self._plain = _Applied(self.model)
-        self._wrapped = self._spread()
+        self._wrapped = self._parallelize()
         self._trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
     @abc.abstractmethod
-    def _spread(self) -> nn.Module: ...
+    def _parallelize(self) -> nn.Module: ...
 
     @abc.abstractmethod
     def accumulating(self, active: bool) -> contextlib.AbstractContextManager[Any]:
@@ -95,7 +95,7 @@ class Parallel(abc.ABC):
         """What training changes: trainable weights, and buffers, for which rank 0's stand for all."""
         stored = self.model.state_dict()
         buffers = {name: buffer for name, buffer in self.model.named_buffers() if name in stored}
-        self._world.take_from_first(buffers.values())
+        self._world.broadcast(buffers.values())
         return {name: p.detach() for name, p in self.model.named_parameters() if p.requires_grad} | buffers
 
     def _whole(self, tensor: Tensor) -> Tensor:
@@ -111,7 +111,7 @@ class Parallel(abc.ABC):
 
 
 class Replicated(Parallel):
-    def _spread(self) -> nn.Module:
+    def _parallelize(self) -> nn.Module:
         self._place(self.model.parameters())
         self.model.to(self._world.device)
         return self._ddp() if self.model.training else self._plain

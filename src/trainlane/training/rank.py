@@ -7,19 +7,19 @@ import torch.distributed as dist
 
 from trainlane.settings import Settings
 from trainlane.training import probe
-from trainlane.training.monitor import Monitor
-from trainlane.training.script import Script
+from trainlane.training.monitor import RankMonitor
+from trainlane.training.script import ScriptRunner
 from trainlane.training.stages import Stages
 from trainlane.training.trackers import tensorboard
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.records import JobSpec, Outcome
 
 
-def run(attempt: AttemptFolder, monitor: Monitor) -> None:
+def run(attempt: AttemptFolder, monitor: RankMonitor) -> None:
     spec = JobSpec.load(attempt.spec)
     settings = Settings.model_validate(spec.settings)
     if settings.train.script and spec.stage == "train":
-        Script(attempt, monitor).run()
+        ScriptRunner(attempt, monitor).run()
         return
     world = probe.join(attempt, settings, strict=spec.stage != "doctor")
     outcome = Outcome(finished=True) if spec.stage == "doctor" else _work(Stages(attempt, monitor, world), spec)

@@ -27,7 +27,7 @@ from trainlane import console
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.settings import Settings
 from trainlane.training import probe
-from trainlane.training.monitor import Monitor
+from trainlane.training.monitor import RankMonitor
 from trainlane.workspace import AttemptFolder, script_variables
 from trainlane.workspace.layout import SHARED_HOST
 from trainlane.workspace.records import JobSpec, Outcome
@@ -40,10 +40,10 @@ class ScriptError(Exception):
     """The script chose to exit with a failure."""
 
 
-class Script:
-    current: ClassVar["Script | None"] = None  # how `trainlane.api.join` finds its job
+class ScriptRunner:
+    current: ClassVar["ScriptRunner | None"] = None  # how `trainlane.api.join` finds its job
 
-    def __init__(self, attempt: AttemptFolder, monitor: Monitor) -> None:
+    def __init__(self, attempt: AttemptFolder, monitor: RankMonitor) -> None:
         self.attempt, self.monitor = attempt, monitor
         self.spec = spec = JobSpec.load(attempt.spec)
         self.settings = Settings.model_validate(spec.settings)
@@ -64,7 +64,7 @@ class Script:
         dist.destroy_process_group()  # the script makes its own
 
     def run(self) -> None:
-        Script.current = self
+        ScriptRunner.current = self
         self._set_the_scene()
         self.show_life()
         threading.Thread(target=self._watch, name="script", daemon=True).start()
@@ -80,10 +80,10 @@ class Script:
 
     def show_life(self) -> None:
         """Nothing tells us a script's pace, so only `cluster.hang_seconds` can call it hung."""
-        beat = self.monitor.beat
-        beat.phase = "running the script"
-        beat.patience = self.settings.cluster.hang_seconds or math.inf
-        beat.ticks += 1
+        heartbeat = self.monitor.heartbeat
+        heartbeat.phase = "running the script"
+        heartbeat.timeout = self.settings.cluster.hang_seconds or math.inf
+        heartbeat.counter += 1
 
     def _set_the_scene(self) -> None:
         os.environ.update(self.variables)
@@ -133,7 +133,7 @@ class Script:
             os.kill(os.getpid(), signal.SIGTERM)
         elif not self.asks_when_to_stop:  # it will save nothing, so the grace period would be wasted
             if self.world.rank == 0:
-                self._leave(Outcome(finished=False, step=self.monitor.beat.step))
+                self._leave(Outcome(finished=False, step=self.monitor.heartbeat.step))
             self._await_outcome()
             os._exit(0)
 
@@ -145,7 +145,7 @@ class Script:
             self._store.wait(keys, _FOR_EVER)
             finished = not any(self._store.multi_get(keys))
             evaluation = read_metrics(Path(self.variables[script_variables.METRICS])) if finished else {}
-            self._leave(Outcome(finished=finished, step=self.monitor.beat.step, evaluation=evaluation))
+            self._leave(Outcome(finished=finished, step=self.monitor.heartbeat.step, evaluation=evaluation))
         else:  # rank 0 may go on for long, and meanwhile the others must not poll the shared volume
             with contextlib.suppress(dist.DistError):  # the store may end with rank 0
                 self._store.wait([_OUTCOME_KEY], _FOR_EVER)
@@ -166,7 +166,7 @@ def _exit_error(exit: SystemExit) -> Exception:
     frame = [frame for frame, _ in traceback.walk_tb(exit.__traceback__)][-1]
     if frame.f_globals["__name__"] == "argparse":
         reason = str(frame.f_locals.get("message")).partition("error: ")[2].strip()
-        return InputError(f"The script refused its arguments: {reason}. Mend train.script.")
+        return InputError(f"The script refused its arguments: {reason}. Fix train.script.")
     return ScriptError(f"it exited with code {exit.code}" if isinstance(exit.code, int) else exit.code)
 
 

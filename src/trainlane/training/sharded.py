@@ -37,7 +37,7 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
 class Sharded(Parallel):
     needs_all_ranks = True
 
-    def _spread(self) -> nn.Module:
+    def _parallelize(self) -> nn.Module:
         world, train = self._world, self._settings.train
         if train.parallelism == "hybrid":
             nodes = self._settings.cluster.nodes

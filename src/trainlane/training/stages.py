@@ -20,8 +20,8 @@ from trainlane.settings import Settings
 from trainlane.tasks.base import Compared, Context
 from trainlane.tasks.own import trainer_class
 from trainlane.training.evaluation import evaluate
-from trainlane.training.loader import Loader
-from trainlane.training.monitor import Monitor
+from trainlane.training.loader import BatchLoader
+from trainlane.training.monitor import RankMonitor
 from trainlane.training.parallel import Parallel, Replicated
 from trainlane.training.world import World
 from trainlane.workspace import AttemptFolder, digests, ownership
@@ -32,7 +32,7 @@ _GENERATIONS = 3
 
 
 class Stages:
-    def __init__(self, attempt: AttemptFolder, monitor: Monitor, world: World) -> None:
+    def __init__(self, attempt: AttemptFolder, monitor: RankMonitor, world: World) -> None:
         self.attempt, self.monitor, self.world = attempt, monitor, world
         self.spec = JobSpec.load(attempt.spec)
         self.settings = Settings.model_validate(self.spec.settings)
@@ -47,7 +47,7 @@ class Stages:
         # Of another run's model, only the metrics are wanted.
         self._compared = self.task if isinstance(self.task, Compared) and not self.spec.model else None
 
-    def loader(self, split: str) -> Loader:
+    def loader(self, split: str) -> BatchLoader:
         train, reader = self.settings.train, SplitReader(self.dataset, split)
         batch_size = train.batch_size
         if split == "train":
@@ -57,9 +57,9 @@ class Stages:
                 batch_size *= max(SplitReader(self.dataset, "train").sample_bytes // reader.sample_bytes, 1)
             order = Order(reader.split.samples, reader.sample_bytes, batch_size * self.world.size, None)
         repeat = split == "train" and self.manifest.format == SYNTHETIC
-        return Loader(reader, order, self.task, self.world, batch_size, repeat=repeat)
+        return BatchLoader(reader, order, self.task, self.world, batch_size, repeat=repeat)
 
-    def spread(self, model: nn.Module, *, training: bool) -> Parallel:
+    def parallelize(self, model: nn.Module, *, training: bool) -> Parallel:
         if self.settings.train.parallelism == "ddp":
             return Replicated(model, self.world, self.settings, training=training)
         from trainlane.training.sharded import Sharded  # FSDP is slow to import
@@ -83,7 +83,7 @@ class Stages:
                 + f", sharded ({train.parallelism})"
                 * (train.parallelism != "ddp")
             )
-        parallel = self.spread(model, training=True)
+        parallel = self.parallelize(model, training=True)
         loaders = self.loader("train"), self.loader("eval")
         state = TrainState(train, self.task, parallel, *loaders, world, self.attempt, self.monitor)
         Loop(state, default_callbacks()).run()
@@ -99,7 +99,7 @@ class Stages:
             return None
         if broken := [name for name, tensor in weights.items() if not tensor.isfinite().all()]:
             raise TrainlaneError(
-                f"{broken[0]} is not finite after step {self.monitor.beat.step}. Lower train.learning_rate."
+                f"{broken[0]} is not finite after step {self.monitor.heartbeat.step}. Lower train.learning_rate."
             )
         earlier = self.attempt.run.state().model_files
         with staged(self.attempt.run.model, lambda name: ownership.is_exported(name, earlier)) as folder:
@@ -136,7 +136,7 @@ class Stages:
             ) from None
 
     def _examine(self, model: nn.Module, which: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        parallel, loader = self.spread(model, training=False), self.loader("eval")
+        parallel, loader = self.parallelize(model, training=False), self.loader("eval")
         metrics = evaluate(
             self.task, parallel, loader, self.monitor, label=f"evaluating {which}" * (self.world.rank == 0)
         )

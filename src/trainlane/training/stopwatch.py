@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from trainlane.training.monitor import Monitor
+from trainlane.training.monitor import RankMonitor
 from trainlane.training.world import World
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.observations import Activity, Observations, TimeSplit, keep
@@ -57,7 +57,7 @@ class Stopwatch:
         self._time_sharding(model)
 
     @contextlib.contextmanager
-    def following(self, monitor: Monitor) -> Iterator[None]:
+    def following(self, monitor: RankMonitor) -> Iterator[None]:
         """Take the phases from the monitor, and save however the block ends."""
         self._mark("startup")
         before, monitor.on_enter = monitor.on_enter, self._enter

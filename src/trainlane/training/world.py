@@ -72,7 +72,8 @@ class World:
         random.seed(seed)
         np.random.seed(seed % 2**32)
 
-    def take_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Overwrite them with rank 0's."""
         for tensor in tensors:
             dist.broadcast(tensor, 0)
 

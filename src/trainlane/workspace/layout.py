@@ -176,7 +176,7 @@ class AttemptFolder:
     def failures(self) -> list[Path]:
         return sorted(self.path.glob("*.failure.json"))
 
-    def beat(self, rank: int) -> Path:
+    def heartbeat(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.beat.json"
 
     def stack(self, rank: int) -> Path:

@@ -35,12 +35,13 @@ Cause = Literal[
 class Record(BaseModel):
     """A JSON file with a format version. Unknown keys are ignored, so adding one needs no new version."""
 
-    model_config = ConfigDict(defer_build=True)  # a process uses few of them, and starts sooner for it
+    # A process uses few of them, and starts sooner for the deferral. An alias is a field's stored name.
+    model_config = ConfigDict(defer_build=True, populate_by_name=True)
 
     version: int = 1
 
     def save(self, path: Path, *, durable: bool = True) -> None:
-        text = json.dumps(self.model_dump(), indent=2)
+        text = json.dumps(self.model_dump(by_alias=True), indent=2)
         text = re.sub(r"\[\n[\d,\s]+\]", lambda row: "".join(row[0].split()), text)  # a matrix's row on one line
         write_text(path, text + "\n", durable=durable)
 
@@ -106,17 +107,17 @@ class Lease(Record):
     """Renewed by whoever follows a job. Only the attempt named here may write to the run."""
 
     attempt: str
-    beat: float
+    beat: float  # when it was last renewed
 
 
-class Beat(Record):
+class Heartbeat(Record):
     """Where a rank is. Rank 0 writes it all the time, and the others when asked."""
 
     step: int = 0
     first_step: int = 0
     phase: str = "starting"
-    ticks: int = 0
-    patience: float = 0
+    counter: int = Field(default=0, alias="ticks")  # rises with each phase entered
+    timeout: float = Field(default=0, alias="patience")  # seconds for which the counter may stand still
     step_seconds: float = 0
 
 
@@ -173,7 +174,7 @@ class Attempt(BaseModel):
         return f"{self.stage}-{self.number}"
 
 
-class Basis(BaseModel):
+class ResumeFingerprint(BaseModel):
     """What the run's checkpoints were trained from. A continued run must have the same."""
 
     settings: dict[str, Any]
@@ -199,7 +200,7 @@ class Verdict(BaseModel):
 class RunState(Record):
     """A run's history, kept by the steps."""
 
-    basis: Basis | None = None
+    basis: ResumeFingerprint | None = None
     attempts: list[Attempt] = Field(default_factory=list)
     trained_steps: int | None = None
     evaluated_by: str | None = None  # the attempt whose outcome holds the evaluation

@@ -113,9 +113,9 @@ class Api:
         return Refused(error.status, f"The API server refused ({error.status}): {message}")
 
     def _may_pass(self, status: int, request: tuple[str, str]) -> bool:
-        patience = _START_SECONDS if request in self._granted else _ROTATION_SECONDS if status == 401 else 0
+        timeout = _START_SECONDS if request in self._granted else _ROTATION_SECONDS if status == 401 else 0
         now = time.monotonic()
-        return now - self._denied_since.setdefault(request, now) < patience
+        return now - self._denied_since.setdefault(request, now) < timeout
 
     def find(self, path: str, **query: object) -> Object | None:
         try:

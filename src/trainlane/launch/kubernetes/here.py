@@ -6,7 +6,7 @@ import socket
 from pathlib import Path, PurePosixPath
 
 from trainlane.errors import InputError
-from trainlane.launch.follow import patiently
+from trainlane.launch.follow import retry
 from trainlane.launch.kubernetes.api import Api, Object, Refused, own_namespace
 from trainlane.settings import Settings
 
@@ -43,7 +43,7 @@ def inherit(settings: Settings, workspace: Path) -> Settings:
     cluster = settings.cluster
     api = Api(cluster.namespace)
     found: dict[str, object] = {"namespace": api.namespace}
-    if pod := patiently(lambda: own_pod(api), 60):
+    if pod := retry(lambda: own_pod(api), 60):
         containers = pod["spec"]["containers"]
         container = next((c for c in containers if c["name"] == "main"), containers[0])  # Argo's `wait` comes first
         claim, folder = _claim_of(pod, container, workspace)
@@ -70,7 +70,7 @@ def inherit(settings: Settings, workspace: Path) -> Settings:
 def secret_variables(namespace: str, name: str) -> dict[str, str]:
     """Read through the API, as old pipeline servers cannot mount a secret that is optional or a parameter."""
     api = Api(namespace)
-    secret = patiently(lambda: api.find(api.path("v1", "secrets", name)), 60)
+    secret = retry(lambda: api.find(api.path("v1", "secrets", name)), 60)
     if secret is None:
         raise InputError(f"There is no secret '{name}' in {api.namespace}. Check data.secret and model.secret.")
     return {

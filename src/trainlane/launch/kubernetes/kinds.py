@@ -1,7 +1,7 @@
 """The kinds of job that there are, and which of them a cluster offers."""
 
 from trainlane.errors import TrainlaneError
-from trainlane.launch.follow import patiently
+from trainlane.launch.follow import retry
 from trainlane.launch.kubernetes.api import Api
 from trainlane.launch.kubernetes.launcher import Kind, KubernetesLauncher
 from trainlane.launch.kubernetes.pytorchjob import PyTorchJob
@@ -17,7 +17,7 @@ def launcher(name: str, namespace: str) -> KubernetesLauncher:
 def offered() -> str:
     """The launcher that `auto` stands for on this cluster."""
     api = Api()
-    if name := patiently(lambda: next((name for name, kind in _KINDS.items() if _serves(api, kind())), ""), 60):
+    if name := retry(lambda: next((name for name, kind in _KINDS.items() if _serves(api, kind())), ""), 60):
         return name
     raise TrainlaneError(
         f"This cluster has no PyTorchJob and no TrainJob. Install {PyTorchJob.operator}, or {TrainJob.operator}."

@@ -13,7 +13,7 @@ from typing import Protocol
 import yaml
 
 from trainlane.errors import InputError, TrainlaneError
-from trainlane.launch.base import Job, JobStatus, NodeStatus, Waiting
+from trainlane.launch.base import JobStatus, LaunchJob, NodeStatus, Waiting
 from trainlane.launch.kubernetes import here, pod, states
 from trainlane.launch.kubernetes.api import Api, Object, Refused
 from trainlane.workspace.records import Failure
@@ -29,12 +29,12 @@ class Kind(Protocol):
     container: str
     operator: str
 
-    def adapt(self, api: Api, job: Job) -> None:
+    def adapt(self, api: Api, job: LaunchJob) -> None:
         """Learn what this cluster's version of the kind accepts."""
 
-    def spec(self, job: Job) -> Object: ...
+    def spec(self, job: LaunchJob) -> Object: ...
 
-    def selector(self, job: Job) -> str:
+    def selector(self, job: LaunchJob) -> str:
         """Matches the labels of the job's nodes."""
 
     def node_of(self, metadata: Object) -> int: ...
@@ -68,7 +68,7 @@ class KubernetesLauncher:
     def _path(self, name: str = "") -> str:
         return self._api.path(self._kind.version, self._kind.plural, name)
 
-    def manifest(self, job: Job) -> Object:
+    def manifest(self, job: LaunchJob) -> Object:
         cluster = job.settings.cluster
         metadata = {
             "name": job.name,
@@ -83,7 +83,7 @@ class KubernetesLauncher:
             "spec": self._kind.spec(job),
         }
 
-    def render(self, job: Job) -> str:
+    def render(self, job: LaunchJob) -> str:
         return as_yaml(self.manifest(job))
 
     def _ownership(self) -> Object:
@@ -95,7 +95,7 @@ class KubernetesLauncher:
         run_id = {key: value for key, value in metadata.get("labels", {}).items() if key == "pipeline/runid"}
         return {"metadata": {"ownerReferences": [owner | {"blockOwnerDeletion": False}], "labels": run_id}}
 
-    def _create(self, job: Job, extra: Object, **query: object) -> None:
+    def _create(self, job: LaunchJob, extra: Object, **query: object) -> None:
         try:
             self._kind.adapt(self._api, job)
             manifest = pod.merge(self.manifest(job), extra)
@@ -109,14 +109,14 @@ class KubernetesLauncher:
                 ) from None
             raise
 
-    def check(self, job: Job) -> None:
+    def check(self, job: LaunchJob) -> None:
         try:
             self._create(job, {}, dryRun="All")
         except Refused as refusal:
             if refusal.status != 409:
                 raise
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: LaunchJob) -> None:
         ownership = self._ownership()
         try:
             self._create(job, ownership)
@@ -127,7 +127,7 @@ class KubernetesLauncher:
                 self._api.request("PATCH", self._path(job.name), ownership)
         self._warnings, self._events_due = [], time.monotonic() + _EVENT_SECONDS
 
-    def status(self, job: Job) -> JobStatus | None:
+    def status(self, job: LaunchJob) -> JobStatus | None:
         folder = job.folder
         has_news = folder.failures() or folder.save_request.exists() or folder.outcome.exists()
         if time.monotonic() < self._calm_until.get(job.name, 0) and not has_news:
@@ -135,13 +135,13 @@ class KubernetesLauncher:
         self._calm_until = {}
         return self._ask(job)
 
-    def _find_pods(self, job: Job) -> dict[int, Object]:
+    def _find_pods(self, job: LaunchJob) -> dict[int, Object]:
         """Where a pod has been replaced, the first one tells what happened."""
         found = self._api.items("pods", labelSelector=self._kind.selector(job))
         found.sort(key=lambda item: item["metadata"]["creationTimestamp"], reverse=True)
         return {self._kind.node_of(item["metadata"]): item for item in found}
 
-    def _ask(self, job: Job) -> JobStatus | None:
+    def _ask(self, job: LaunchJob) -> JobStatus | None:
         resource = self._api.find(self._path(job.name))
         pods = self._pods = self._find_pods(job)
         if resource is None and all(states.is_abandoned(item) for item in pods.values()):
@@ -164,7 +164,7 @@ class KubernetesLauncher:
             return JobStatus(nodes, [Waiting(f"queued in {queue}" if queue else "suspended", is_queued=True)], failure)
         return JobStatus(nodes, self._reasons(job, resource, waiting) if waiting and resource else [], failure)
 
-    def _node(self, job: Job, node: int, found: Object | None, files: set[str]) -> NodeStatus:
+    def _node(self, job: LaunchJob, node: int, found: Object | None, files: set[str]) -> NodeStatus:
         if job.folder.done(node).name in files:
             return NodeStatus("succeeded")
         started = self._started.get((job.name, node))
@@ -175,7 +175,7 @@ class KubernetesLauncher:
             self._started[job.name, node] = found["metadata"]["uid"]
         return status
 
-    def _reasons(self, job: Job, resource: Object, pods: list[Object | None]) -> list[Waiting]:
+    def _reasons(self, job: LaunchJob, resource: Object, pods: list[Object | None]) -> list[Waiting]:
         if time.monotonic() > self._events_due:
             self._events_due = time.monotonic() + _EVENT_SECONDS
             self._warnings = self._events(resource["metadata"])
@@ -198,14 +198,14 @@ class KubernetesLauncher:
         )
         return list(filter(None, map(states.warning, ours)))
 
-    def logs(self, job: Job, node: int) -> str:
+    def logs(self, job: LaunchJob, node: int) -> str:
         if not (found := self._pods.get(node)):
             return ""
         path = self._api.path("v1", "pods", f"{found['metadata']['name']}/log")
         query = {"container": self._kind.container, "tailLines": 2000, "previous": states.has_restarted(found)}
         return self._api.request("GET", path, None, **query).decode(errors="replace")
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: LaunchJob) -> None:
         self._calm_until = {}
         try:
             self._api.request("DELETE", self._path(job.name), {"propagationPolicy": "Background"})
@@ -214,7 +214,9 @@ class KubernetesLauncher:
                 raise
 
 
-def _job_failure(job: Job, resource: Object | None, failed: Object | None, nodes: list[NodeStatus]) -> Failure | None:
+def _job_failure(
+    job: LaunchJob, resource: Object | None, failed: Object | None, nodes: list[NodeStatus]
+) -> Failure | None:
     if resource is None:
         return Failure(cause="fatal", message=f"Somebody deleted the job {job.name}.")
     if failed is None:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from trainlane.errors import InputError
-from trainlane.launch.base import Job
+from trainlane.launch.base import LaunchJob
 from trainlane.launch.kubernetes.api import Object
 from trainlane.settings import Settings
 from trainlane.workspace.layout import MOUNT
@@ -28,7 +28,7 @@ _WRITABLE = {
 }
 
 
-def labels(job: Job) -> dict[str, str]:
+def labels(job: LaunchJob) -> dict[str, str]:
     run = re.sub(r"[^\w.-]+", "-", job.folder.run.name, flags=re.ASCII)[:63].strip("-_.")
     return {**job.settings.cluster.labels, "app.kubernetes.io/managed-by": "trainlane", "trainlane/run": run}
 
@@ -123,7 +123,7 @@ def _check_patched(pod: Object, container_name: str) -> None:
         )
 
 
-def template(job: Job, container_name: str) -> Object:
+def template(job: LaunchJob, container_name: str) -> Object:
     settings, cluster = job.settings, job.settings.cluster
     volumes, mounts = _volumes(settings)
     folder = f"{MOUNT}/{job.folder.run.workspace.portable(job.folder.path)}"

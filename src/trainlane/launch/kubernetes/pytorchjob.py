@@ -1,6 +1,6 @@
 """The training operator's PyTorchJob."""
 
-from trainlane.launch.base import Job
+from trainlane.launch.base import LaunchJob
 from trainlane.launch.kubernetes import pod
 from trainlane.launch.kubernetes.api import Api, Object
 
@@ -14,10 +14,10 @@ class PyTorchJob:
     container = "pytorch"
     operator = "the Kubeflow Training Operator (on OpenShift AI, the `trainingoperator` component)"
 
-    def adapt(self, api: Api, job: Job) -> None:
+    def adapt(self, api: Api, job: LaunchJob) -> None:
         """There is only one form of it."""
 
-    def _template(self, job: Job) -> Object:
+    def _template(self, job: LaunchJob) -> Object:
         """The operator gives workers an init container that runs as root, unless the pod is given a UID."""
         template = pod.template(job, self.container)
         spec = template["spec"]
@@ -28,7 +28,7 @@ class PyTorchJob:
                 spec[kind] = [pod.merge({"securityContext": {"runAsNonRoot": True}}, item) for item in spec[kind]]
         return template
 
-    def spec(self, job: Job) -> Object:
+    def spec(self, job: LaunchJob) -> Object:
         cluster = job.settings.cluster
         # Containers that restart one by one miss each other at the rendezvous, so we replace whole jobs.
         replicas = {
@@ -46,7 +46,7 @@ class PyTorchJob:
             "pytorchReplicaSpecs": replicas,
         }
 
-    def selector(self, job: Job) -> str:
+    def selector(self, job: LaunchJob) -> str:
         return f"{_LABEL}/job-name={job.name}"
 
     def node_of(self, metadata: Object) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from trainlane import console
 from trainlane.errors import InputError
-from trainlane.launch.base import Job
+from trainlane.launch.base import LaunchJob
 from trainlane.launch.kubernetes import pod
 from trainlane.launch.kubernetes.api import Api, Object, Refused
 
@@ -106,7 +106,7 @@ class TrainJob:
         self._form = _Form()
         self._runtime: Object = {}
 
-    def adapt(self, api: Api, job: Job) -> None:
+    def adapt(self, api: Api, job: LaunchJob) -> None:
         if self._runtime:
             return
         # Unlike the CRD itself, its OpenAPI document is open to every account.
@@ -125,7 +125,7 @@ class TrainJob:
                 "the runtime that `trainlane setup --trainjob` prints lifts that limit"
             )
 
-    def spec(self, job: Job) -> Object:
+    def spec(self, job: LaunchJob) -> Object:
         cluster, form = job.settings.cluster, self._form
         template = pod.template(job, _NODE)
         container, *others = template["spec"]["containers"]
@@ -150,12 +150,12 @@ class TrainJob:
             form.overrides: [patch],
         }
 
-    def selector(self, job: Job) -> str:
+    def selector(self, job: LaunchJob) -> str:
         return f"jobset.sigs.k8s.io/jobset-name={job.name},jobset.sigs.k8s.io/replicatedjob-name={_NODE}"
 
     def node_of(self, metadata: Object) -> int:
         return int(metadata["annotations"]["batch.kubernetes.io/job-completion-index"])
 
 
-def _cluster_runtime(job: Job) -> Object:
+def _cluster_runtime(job: LaunchJob) -> Object:
     return {"kind": "ClusterTrainingRuntime", "name": job.settings.cluster.runtime or _STOCK_RUNTIME}

@@ -10,17 +10,17 @@ from pathlib import Path
 
 from trainlane import console, host
 from trainlane.errors import Detached, InputError, Interrupted, TrainlaneError, explain, from_exit_code
-from trainlane.launch.follow import patiently, relay
+from trainlane.launch.follow import relay, retry
 from trainlane.launch.slurm import commands
-from trainlane.launch.slurm.commands import Entry, Refused
-from trainlane.launch.slurm.script import Script
+from trainlane.launch.slurm.commands import CommandRefused, Entry
+from trainlane.launch.slurm.script import SbatchScript
 from trainlane.workspace.files import refresh, write_text
 from trainlane.workspace.records import Record
 
 _TICK_SECONDS = 0.2
 _LATE_FILE_SECONDS = 10  # a network file system may show a file well after the job that wrote it has ended
 _NEVER_STARTS = re.compile(
-    r"PartitionTimeLimit|BadConstraints|DependencyNeverSatisfied|(QOS|Assoc)Max\w*Per(Job|Node)\w*|QOSMin\w+"
+    r"PartitionTimeLimit|BadConstraints|DependencyNeverSatisfied|(QOS|Assoc)Max\w*Per(LaunchJob|Node)\w*|QOSMin\w+"
 )
 _ENDS = {
     "TIMEOUT": "reached its time limit. Raise slurm.time, or cluster.grace_seconds if saving took too long",
@@ -46,17 +46,17 @@ class Ending(Record):
     was_stopped: bool = False
 
 
-def _sbatch(script: Script, *options: str) -> str:
+def _sbatch(script: SbatchScript, *options: str) -> str:
     # On the command line the options outrank a user's SBATCH_* variables, which in the script they do not.
     try:
         return commands.call("sbatch", *script.options, *options, text=str(script))
-    except Refused as refusal:
+    except CommandRefused as refusal:
         raise InputError(
             *str(refusal).splitlines(), "Check the slurm and cluster settings; `trainlane render` shows the job."
         ) from None
 
 
-def try_out(script: Script) -> None:
+def try_out(script: SbatchScript) -> None:
     _sbatch(script, "--test-only")
 
 
@@ -98,15 +98,15 @@ class BatchJob:
 
     def is_live(self) -> bool:
         """Whether the job is queued or running. Slurm is asked only if one was submitted and has not succeeded."""
-        entry = None if self.has_succeeded() else patiently(self.entry)
+        entry = None if self.has_succeeded() else retry(self.entry)
         return entry is not None and entry.is_live
 
     def forget(self) -> None:
         self._submission.unlink(missing_ok=True)
 
-    def submit(self, script: Script) -> None:
+    def submit(self, script: SbatchScript) -> None:
         # One of this name is still ending, or belongs to a folder that was removed and made again.
-        while twins := [e.id for e in patiently(lambda: commands.jobs_named(script.name, os.getuid())) if e.is_live]:
+        while twins := [e.id for e in retry(lambda: commands.jobs_named(script.name, os.getuid())) if e.is_live]:
             _scancel(*twins)
             time.sleep(1)
         self._ending.unlink(missing_ok=True)
@@ -120,7 +120,7 @@ class BatchJob:
                 submission.save(self._submission)
 
         try:
-            patiently(send)
+            retry(send)
         except InputError:
             self.forget()
             raise
@@ -193,7 +193,7 @@ class BatchJob:
                 yield None
                 return
             if now >= due or (ending and due - now > 2):
-                earlier, entry = entry, patiently(self.entry)
+                earlier, entry = entry, retry(self.entry)
                 if entry is None or not entry.is_live:
                     yield entry
                     return
@@ -235,7 +235,7 @@ class BatchJob:
     def stop(self, grace_seconds: int) -> None:
         """End the job, and wait for that. A plain `scancel` would leave it only the site's KillWait to save in."""
         deadline, is_asked = time.monotonic() + grace_seconds + 15, False
-        while (entry := patiently(self.entry)) and entry.is_live:
+        while (entry := retry(self.entry)) and entry.is_live:
             if entry.state == "RUNNING" and not is_asked:
                 is_asked = True
                 _scancel("--batch", "--signal=INT", entry.id)
@@ -271,7 +271,7 @@ class BatchJob:
 
 def _scancel(*arguments: str) -> None:
     try:
-        patiently(lambda: commands.call("scancel", *arguments))
-    except Refused as refusal:
+        retry(lambda: commands.call("scancel", *arguments))
+    except CommandRefused as refusal:
         if not re.search(r"Invalid job id|already complet", str(refusal)):  # it ended of itself meanwhile
             raise

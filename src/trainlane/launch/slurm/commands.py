@@ -17,7 +17,7 @@ _FINAL = re.compile(r"BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OU
 _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 
 
-class Refused(TrainlaneError):
+class CommandRefused(TrainlaneError):
     """Slurm answered, and the answer was no."""
 
 
@@ -61,7 +61,7 @@ def call(*command: str, text: str = "") -> str:
     if done.returncode:
         lines = [line.removeprefix(f"{command[0]}: ").removeprefix("error: ") for line in done.stderr.splitlines()]
         said = "; ".join(filter(None, lines)) or f"exit code {done.returncode}"
-        raise Unreachable(said) if _PASSING.search(said) else Refused(f"{command[0]} says: {said}")
+        raise Unreachable(said) if _PASSING.search(said) else CommandRefused(f"{command[0]} says: {said}")
     return done.stdout
 
 

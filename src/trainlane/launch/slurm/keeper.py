@@ -1,4 +1,4 @@
-"""Sees a stage through from inside its allocation, and asks for another allocation when this one must end."""
+"""Follows a stage from inside its allocation, and asks for another allocation when this one must end."""
 
 import contextlib
 import signal
@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from trainlane import console, host
 from trainlane.errors import Interrupted, TrainlaneError
-from trainlane.launch.follow import patiently
+from trainlane.launch.follow import retry
 from trainlane.launch.restarts import Preempted, run_job
 from trainlane.launch.slurm import commands
 from trainlane.launch.slurm.batch import BatchJob
@@ -66,8 +66,8 @@ def _requeue(job: BatchJob) -> NoReturn:
     with contextlib.suppress(Interrupted):
         try:
             # To the nodes `scancel` looks like pre-emption. "Incomplete" leaves a cancelled job as it is.
-            patiently(lambda: commands.call("scontrol", "requeue", "Incomplete", job.id), _REQUEUE_SECONDS)
-        except commands.Refused as refusal:
+            retry(lambda: commands.call("scontrol", "requeue", "Incomplete", job.id), _REQUEUE_SECONDS)
+        except commands.CommandRefused as refusal:
             raise TrainlaneError(f"The job has saved, but cannot requeue. {refusal}", "Run it again.") from None
         time.sleep(_REQUEUE_SECONDS)
     raise SystemExit(1)

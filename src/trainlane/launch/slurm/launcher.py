@@ -5,8 +5,8 @@ from pathlib import Path
 
 from trainlane import console
 from trainlane.errors import InputError, Interrupted, RunConflict, TrainlaneError
-from trainlane.launch.base import Job
-from trainlane.launch.restarts import write_off
+from trainlane.launch.base import LaunchJob
+from trainlane.launch.restarts import mark_as_lost
 from trainlane.launch.slurm import batch, script
 from trainlane.launch.slurm.batch import BatchJob
 from trainlane.settings import Settings
@@ -19,17 +19,17 @@ def job_of(run: RunFolder) -> BatchJob:
     return BatchJob(run.submission.parent)
 
 
-def _script(run: RunFolder, stage: str, settings: Settings) -> script.Script:
+def _script(run: RunFolder, stage: str, settings: Settings) -> script.SbatchScript:
     return script.for_nodes(run, stage, job_of(run).folder, settings)
 
 
 class SlurmLauncher:
     name = "slurm"
 
-    def render(self, job: Job) -> str:
+    def render(self, job: LaunchJob) -> str:
         return str(_script(job.folder.run, "train", job.settings))
 
-    def check(self, job: Job) -> None:
+    def check(self, job: LaunchJob) -> None:
         run, settings = job.folder.run, job.settings
         image = script.image_of(settings)
         if image and "://" not in image and not Path(image).exists():
@@ -42,7 +42,7 @@ class SlurmLauncher:
             if settings.slurm.shard_partition:
                 batch.try_out(script.for_sharding(job_of(run).folder, settings, ["true"]))
 
-    def see_through(self, run: RunFolder, spec: JobSpec) -> tuple[AttemptFolder, Outcome]:
+    def submit_and_wait(self, run: RunFolder, spec: JobSpec) -> tuple[AttemptFolder, Outcome]:
         job, settings = job_of(run), Settings.model_validate(spec.settings)
         is_same = JobSpec.peek(job.spec) == spec
         if not is_same and run.submission.exists():
@@ -58,7 +58,7 @@ class SlurmLauncher:
         except TrainlaneError as error:
             if run.submission.exists():
                 raise
-            write_off(run)  # the keeper may have been killed before it could complete the run's history
+            mark_as_lost(run)  # the keeper may have been killed before it could complete the run's history
             if isinstance(error, Interrupted) and (steps := run.checkpoint_steps()):
                 raise Interrupted(str(error).replace(again, f"Step {steps[-1]:,} is saved. {again}")) from None
             raise
@@ -68,7 +68,7 @@ class SlurmLauncher:
     def stop(self, run: RunFolder) -> None:
         job = job_of(run)
         job.stop(Settings.model_validate(JobSpec.load(job.spec).settings).cluster.grace_seconds)
-        write_off(run)
+        mark_as_lost(run)
 
 
 def admit(run: RunFolder, settings: Settings) -> None:
@@ -89,4 +89,4 @@ def _make_way(run: RunFolder) -> None:
             f"those that it has, or end it with `trainlane stop {run.name}` on the login node."
         )
     job.dismiss()
-    write_off(run)
+    mark_as_lost(run)

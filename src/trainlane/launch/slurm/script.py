@@ -19,7 +19,7 @@ _WARNING_MARGIN = 30  # seconds, beyond the nodes' grace, for the keeper to requ
 
 
 @dataclass(frozen=True)
-class Script:
+class SbatchScript:
     name: str
     options: list[str]
     body: str
@@ -36,7 +36,7 @@ def _directive(option: str) -> str:
     return name + equals + value
 
 
-def _script(title: str, role: str, folder: Path, settings: Settings, options: Sequence[str], body: str) -> Script:
+def _script(title: str, role: str, folder: Path, settings: Settings, options: Sequence[str], body: str) -> SbatchScript:
     if "\\" in str(folder) or not str(folder).isprintable():
         raise InputError(f"Slurm cannot write its log under {str(folder)!r}. Avoid backslashes and control characters.")
     slug = re.sub(r"[^A-Za-z0-9]+", "-", title)[:40].strip("-") or "run"
@@ -50,10 +50,10 @@ def _script(title: str, role: str, folder: Path, settings: Settings, options: Se
         "--ntasks-per-node=1",
         *(f"--{key}={value}" for key, value in (("account", slurm.account), ("time", slurm.time)) if value),
     ]
-    return Script(name, [*common, *options], body)
+    return SbatchScript(name, [*common, *options], body)
 
 
-def for_sharding(folder: Path, settings: Settings, command: Sequence[str]) -> Script:
+def for_sharding(folder: Path, settings: Settings, command: Sequence[str]) -> SbatchScript:
     slurm = settings.slurm
     options = [
         f"--partition={slurm.shard_partition}",
@@ -64,7 +64,7 @@ def for_sharding(folder: Path, settings: Settings, command: Sequence[str]) -> Sc
     return _script("trainlane", "shard", folder, settings, options, f"exec {shlex.join(command)}\n")
 
 
-def for_nodes(run: RunFolder, stage: str, folder: Path, settings: Settings) -> Script:
+def for_nodes(run: RunFolder, stage: str, folder: Path, settings: Settings) -> SbatchScript:
     cluster, slurm = settings.cluster, settings.slurm
     if slurm.rank_cores and len(slurm.rank_cores) < cluster.processes:
         raise InputError(

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 from trainlane import host
-from trainlane.launch.base import Job, JobStatus, NodeStatus
+from trainlane.launch.base import JobStatus, LaunchJob, NodeStatus
 from trainlane.workspace.records import Failure
 
 _TASKS_ENDED = re.compile(r"^srun: error: (\S+): tasks? ([\d,-]+): (.+)$", re.MULTILINE)
@@ -38,7 +38,7 @@ def output_of(output: str, node: int) -> str:
     return "\n".join(own or [line for match, line in lines if not match])
 
 
-def _output(job: Job) -> Path:
+def _output(job: LaunchJob) -> Path:
     return job.folder.path / "srun.log"
 
 
@@ -49,20 +49,20 @@ class StepLauncher:
     def __init__(self, script: Path) -> None:
         self.is_near_limit = False
         self._script = script
-        self._job: Job | None = None
+        self._job: LaunchJob | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._is_cancelled = False
 
-    def _command(self, job: Job, port: int) -> list[str]:
+    def _command(self, job: LaunchJob, port: int) -> list[str]:
         return ["bash", str(self._script), str(job.folder.path), str(port)]
 
-    def render(self, job: Job) -> str:
+    def render(self, job: LaunchJob) -> str:
         return shlex.join(self._command(job, 23456))
 
-    def check(self, job: Job) -> None:
+    def check(self, job: LaunchJob) -> None:
         """The allocation is ours already."""
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: LaunchJob) -> None:
         if job == self._job:
             return
         self.close()
@@ -76,7 +76,7 @@ class StepLauncher:
             )
         self._job, self._is_cancelled = job, False
 
-    def status(self, job: Job) -> JobStatus | None:
+    def status(self, job: LaunchJob) -> JobStatus | None:
         if job != self._job or self._process is None:
             return None
         code, folder = self._process.poll(), job.folder
@@ -95,7 +95,7 @@ class StepLauncher:
         ]
         return JobStatus(nodes, failure=self._failed_start(job, nodes, files, output))
 
-    def _failed_start(self, job: Job, nodes: list[NodeStatus], files: set[Path], output: str) -> Failure | None:
+    def _failed_start(self, job: LaunchJob, nodes: list[NodeStatus], files: set[Path], output: str) -> Failure | None:
         """A module, a set-up line, the image or the interpreter is wrong, and would be wrong again."""
         if self._is_cancelled or job.folder.save_request.exists():
             return None
@@ -110,10 +110,10 @@ class StepLauncher:
                 )
         return None
 
-    def logs(self, job: Job, node: int) -> str:
+    def logs(self, job: LaunchJob, node: int) -> str:
         return output_of(_output(job).read_text(errors="replace"), node)
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: LaunchJob) -> None:
         """Nodes that have started learn of it from the request to save, or from the lease."""
         if job == self._job:
             self._is_cancelled = True
