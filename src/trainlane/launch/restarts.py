@@ -12,7 +12,7 @@ from trainlane.launch.base import Delegate, Launcher, LaunchJob, job_for
 from trainlane.launch.follow import Follower, remove, retry
 from trainlane.settings import Settings
 from trainlane.workspace import AttemptFolder, RunFolder
-from trainlane.workspace.records import Attempt, Failure, Heartbeat, JobSpec, Outcome
+from trainlane.workspace.records import Attempt, Failure, Heartbeat, JobSpec, Outcome, Phase
 
 _OPERATOR_TIMEOUT = 200  # seconds that a PyTorchJob's workers wait for their master
 
@@ -151,7 +151,7 @@ def close_attempt(run: RunFolder, failure: Failure | None, *, unattended: bool =
     if attempt.stage == "train" and (heartbeat := Heartbeat.peek(folder.heartbeat(0))):
         saved = max(run.checkpoint_steps(), default=0)
         attempt.first_step, attempt.step_seconds = heartbeat.first_step, heartbeat.step_seconds
-        attempt.last_step = max(heartbeat.step, saved) if heartbeat.phase != "starting" else heartbeat.step
+        attempt.last_step = max(heartbeat.step, saved) if heartbeat.phase != Phase.STARTING else heartbeat.step
         if heartbeat.step_seconds:  # a script's own checkpoints are unknown to us
             attempt.steps_lost = max(attempt.last_step - saved, 0)
     run.save_state(state)

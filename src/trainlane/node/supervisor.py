@@ -18,7 +18,7 @@ from trainlane.settings import Settings
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.files import refresh
 from trainlane.workspace.layout import SHARED_HOST
-from trainlane.workspace.records import STOPPED_EARLY, Cause, Failure, Heartbeat, JobSpec, Lease, Outcome
+from trainlane.workspace.records import STOPPED_EARLY, Cause, Failure, Heartbeat, JobSpec, Lease, Outcome, Phase
 
 _FROZEN_SECONDS = 20
 _POLL_SECONDS = 0.5  # for the shared volume, which every node polls
@@ -114,7 +114,7 @@ class Supervisor:
                 self._failure("preempted", self._stop_reason).leave(attempt.save_request)
                 self._requests.add(attempt.save_request)
             heartbeat = Heartbeat.peek(attempt.heartbeat(0))
-            has_work_to_save = self._saves and heartbeat is not None and heartbeat.phase != "starting"
+            has_work_to_save = self._saves and heartbeat is not None and heartbeat.phase != Phase.STARTING
             self._deadline = time.monotonic() + (self._cluster.grace_seconds if has_work_to_save else 0)
 
     def _attend_to_hangs(self, torchrun: Torchrun, relay: Relay) -> None:

@@ -18,6 +18,7 @@ from trainlane.training.parallel import Parallel
 from trainlane.training.trackers import Trackers
 from trainlane.training.world import World
 from trainlane.workspace import AttemptFolder
+from trainlane.workspace.records import Phase
 
 
 @dataclass
@@ -126,7 +127,7 @@ class Checkpointing(Callback):
         self._checkpoints.wait()
 
     def _save(self, state: TrainState) -> None:
-        state.monitor.enter("saving", slow=True)
+        state.monitor.enter(Phase.SAVING, slow=True)
         self._checkpoints.save(state.step)
         self._set_deadline(state)
 

@@ -11,6 +11,7 @@ from trainlane.tasks.base import Task, Totals
 from trainlane.training.loader import BatchLoader
 from trainlane.training.monitor import RankMonitor
 from trainlane.training.parallel import Parallel
+from trainlane.workspace.records import Phase
 
 
 @torch.no_grad()
@@ -23,7 +24,7 @@ def evaluate(
     steps = loader.order.steps_per_epoch
     progress = console.Progress(label, steps)
     totals: Totals = {}
-    monitor.enter("evaluating", slow=True)
+    monitor.enter(Phase.EVALUATING, slow=True)
     began = time.monotonic()
     for done, (micro_batch,) in enumerate(loader.steps(range(steps)), 1):
         for name, value in parallel(task.measure, loader.to_device(micro_batch)).items():
@@ -31,7 +32,7 @@ def evaluate(
             totals[name] = totals.get(name, 0) + counted.double()
         monitor.learn(time.monotonic() - began)
         began = time.monotonic()
-        monitor.enter("evaluating", slow=done == steps)  # ranks drift apart here, and meet only at the end
+        monitor.enter(Phase.EVALUATING, slow=done == steps)  # ranks drift apart here, and meet only at the end
         if label:
             progress.update(done)
     for name in sorted(totals):

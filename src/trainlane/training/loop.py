@@ -13,8 +13,7 @@ from trainlane.training import optim
 from trainlane.training.callbacks import Callback, TrainState
 from trainlane.training.loader import MicroBatch
 from trainlane.training.stopwatch import Stopwatch
-
-_PASS = _FORWARD, _BACKWARD = "computing the loss", "computing gradients"
+from trainlane.workspace.records import Phase
 
 
 class Loop:
@@ -48,7 +47,7 @@ class Loop:
         batches = state.loader.steps(range(state.step, state.total))
         while state.step < state.total and not state.is_last_step:
             began = time.monotonic()
-            monitor.enter("loading")
+            monitor.enter(Phase.LOADING)
             loss, count, stop, state.save_is_due = self._step(state.step, next(batches))
             state.step += 1
             state.is_last_step = stop or state.step == state.total
@@ -57,7 +56,7 @@ class Loop:
                     callback.on_divergence(state)
                 raise TrainlaneError(
                     f"The loss is {loss} at step {state.step}. Lower train.learning_rate, set train.clip_norm, "
-                    "or use a wider train.precision."
+                    "or set train.precision to fp32 or bf16."
                 )
             seconds = time.monotonic() - began
             monitor.learn(seconds)
@@ -79,20 +78,20 @@ class Loop:
         guess = state.loader.order.global_batch
         for number, micro_batch in enumerate(micro_batches, 1):
             if not (micro_batch.is_real or number == len(micro_batches) or parallel.needs_all_ranks):
-                for phase in _PASS:  # nobody waits for this pass, but we must not seem to be behind
-                    monitor.enter(phase)
+                monitor.enter(Phase.FORWARD)  # nobody waits for this pass, but we must not seem to be behind
+                monitor.enter(Phase.BACKWARD)
                 continue
             with parallel.accumulating(number < len(micro_batches)):
-                monitor.enter(_FORWARD)
+                monitor.enter(Phase.FORWARD)
                 loss, count = parallel(state.task.loss, state.loader.to_device(micro_batch))
                 if micro_batch.is_real:
                     shared[0] += loss.detach()
                     shared[1] += count
                 if number == len(micro_batches):
                     exchange = dist.all_reduce(shared, async_op=True)  # it travels during the backward pass
-                monitor.enter(_BACKWARD)
+                monitor.enter(Phase.BACKWARD)
                 self._stopwatch.backward(state.scaler.scale(loss * (micro_batch.is_real * world.size / guess)))
-        monitor.enter("updating")
+        monitor.enter(Phase.UPDATING)
         total, count, stop, save = self._read(shared, exchange)
         state.scaler.unscale_(state.optimizer)
         if count != guess:
@@ -118,5 +117,5 @@ class Loop:
         state, order = self._state, self._state.loader.order
         samples = min(order.global_batch, order.samples - step % state.per_epoch * order.global_batch)
         if self._statistics and samples < 2 * passes * state.world.size:
-            state.monitor.enter("sharing statistics")
+            state.monitor.enter(Phase.SHARING_STATISTICS)
             state.world.broadcast(self._statistics)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trainlane.workspace import AttemptFolder
-from trainlane.workspace.records import Heartbeat, JobSpec, Lease
+from trainlane.workspace.records import Heartbeat, JobSpec, Lease, Phase
 
 # How long a phase may last before the follower calls it a hang.
 _STEP_FLOOR = 30
@@ -44,8 +44,8 @@ class RankMonitor:
         self._stack_requested = False
         self.stop_requested = False
         self.heartbeat = Heartbeat()
-        self.on_enter: Callable[[str], None] = lambda phase: None
-        self.enter("starting", slow=True)
+        self.on_enter: Callable[[Phase], None] = lambda phase: None
+        self.enter(Phase.STARTING, slow=True)
         faulthandler.enable()
         # Written by the interpreter's C handler, so it works even while a thread holds the interpreter lock.
         faulthandler.register(signal.SIGUSR2, attempt.stack(rank).open("w"))
@@ -53,13 +53,13 @@ class RankMonitor:
             signal.signal(number, lambda *_: setattr(self, "stop_requested", True))
         threading.Thread(target=self._watch, name="monitor", daemon=True).start()
 
-    def enter(self, phase: str, *, slow: bool = False) -> None:
+    def enter(self, phase: Phase, *, slow: bool = False) -> None:
         """Mark a point in the program. All ranks pass the same points, so the one behind is the one stuck."""
         settings = self._spec.settings
         timeout = self._step_timeout
         if slow or timeout is None:
             timeout = max(_COMPILING if settings["train"]["compile"] else _SLOW_PHASE, timeout or 0)
-        has_started = self.heartbeat.phase == "starting" and phase != "starting"
+        has_started = self.heartbeat.phase == Phase.STARTING and phase != Phase.STARTING
         self.heartbeat.phase, self.heartbeat.timeout = phase, timeout
         self.heartbeat.counter += 1
         if has_started:  # a node that is told to stop waits for a save only once it has seen this

@@ -30,7 +30,7 @@ from trainlane.training import probe
 from trainlane.training.monitor import RankMonitor
 from trainlane.workspace import AttemptFolder, script_variables
 from trainlane.workspace.layout import SHARED_HOST
-from trainlane.workspace.records import JobSpec, Outcome
+from trainlane.workspace.records import JobSpec, Outcome, Phase
 
 _FOR_EVER = timedelta(days=20)
 _OUTCOME_KEY = "script/outcome"
@@ -81,7 +81,7 @@ class ScriptRunner:
     def show_life(self) -> None:
         """Nothing tells us a script's pace, so only `cluster.hang_seconds` can call it hung."""
         heartbeat = self.monitor.heartbeat
-        heartbeat.phase = "running the script"
+        heartbeat.phase = Phase.RUNNING_SCRIPT
         heartbeat.timeout = self.settings.cluster.hang_seconds or math.inf
         heartbeat.counter += 1
 

@@ -26,7 +26,7 @@ from trainlane.training.parallel import Parallel, Replicated
 from trainlane.training.world import World
 from trainlane.workspace import AttemptFolder, digests, ownership
 from trainlane.workspace.files import seal, staged
-from trainlane.workspace.records import JobSpec, Outcome
+from trainlane.workspace.records import JobSpec, Outcome, Phase
 
 _GENERATIONS = 3
 
@@ -93,7 +93,7 @@ class Stages:
 
     def export(self, parallel: Parallel) -> dict[str, str] | None:
         """On rank 0, gives each file's digest."""
-        self.monitor.enter("exporting", slow=True)
+        self.monitor.enter(Phase.EXPORTING, slow=True)
         weights = parallel.whole_state()
         if self.world.rank != 0:
             return None
@@ -105,7 +105,7 @@ class Stages:
         with staged(self.attempt.run.model, lambda name: ownership.is_exported(name, earlier)) as folder:
             self.task.export(parallel.model, weights, folder)
             seal(folder)
-            self.monitor.enter("checksumming the export", slow=True)
+            self.monitor.enter(Phase.CHECKSUMMING, slow=True)
             files = digests.of_model(folder)
             self.attempt.check_lease()
         return files
@@ -116,7 +116,7 @@ class Stages:
         metrics, outputs = self._examine(self._load(folder), "the trained model" if self._compared else "the model")
         if self._compared:
             gc.collect()  # there may be room for only one model
-            self.monitor.enter("loading the base model", slow=True)
+            self.monitor.enter(Phase.LOADING_BASE_MODEL, slow=True)
             before, earlier = self._examine(self._compared.baseline(), "the base model")
             metrics |= {f"base_{name}": value for name, value in before.items() if isinstance(value, float)}
             metrics["generations"] = [
@@ -142,7 +142,7 @@ class Stages:
         )
         if not self._compared:
             return metrics, []
-        self.monitor.enter("generating", slow=True)
+        self.monitor.enter(Phase.GENERATING, slow=True)
         if self.world.rank != 0 and not parallel.needs_all_ranks:
             return metrics, []
         if self.world.rank == 0:

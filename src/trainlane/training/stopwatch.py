@@ -19,12 +19,13 @@ from trainlane.training.monitor import RankMonitor
 from trainlane.training.world import World
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.observations import Activity, Observations, TimeSplit, keep
+from trainlane.workspace.records import Phase
 
-_ACTIVITIES: dict[str, Activity] = {
-    "loading": "data",
-    "saving": "checkpoints",
-    "evaluating": "evaluation",
-    "sharing statistics": "communication",
+_ACTIVITIES: dict[Phase, Activity] = {
+    Phase.LOADING: "data",
+    Phase.SAVING: "checkpoints",
+    Phase.EVALUATING: "evaluation",
+    Phase.SHARING_STATISTICS: "communication",
 }
 _RECENT_STEPS = 200
 _SAVE_SECONDS = 20
@@ -93,8 +94,9 @@ class Stopwatch:
         self._mark("compute")
         return result
 
-    def _enter(self, phase: str) -> None:
-        self._step += phase == "loading"
+    def _enter(self, phase: Phase) -> None:
+        if phase is Phase.LOADING:
+            self._step += 1
         self._mark(_ACTIVITIES.get(phase, "compute"))
         if phase in _ACTIVITIES:
             self._add_up()

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Mapping
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -110,12 +111,30 @@ class Lease(Record):
     beat: float  # when it was last renewed
 
 
+class Phase(StrEnum):
+    """What a rank is doing. The values are stored, and follow "stalled while" in a message."""
+
+    STARTING = "starting"
+    LOADING = "loading"
+    SHARING_STATISTICS = "sharing statistics"
+    FORWARD = "computing the loss"
+    BACKWARD = "computing gradients"
+    UPDATING = "updating"
+    SAVING = "saving"
+    EVALUATING = "evaluating"
+    EXPORTING = "exporting"
+    CHECKSUMMING = "checksumming the export"
+    LOADING_BASE_MODEL = "loading the base model"
+    GENERATING = "generating"
+    RUNNING_SCRIPT = "running the script"
+
+
 class Heartbeat(Record):
     """Where a rank is. Rank 0 writes it all the time, and the others when asked."""
 
     step: int = 0
     first_step: int = 0
-    phase: str = "starting"
+    phase: str = Phase.STARTING  # a later release may write one that we do not know
     counter: int = Field(default=0, alias="ticks")  # rises with each phase entered
     timeout: float = Field(default=0, alias="patience")  # seconds for which the counter may stand still
     step_seconds: float = 0
