@@ -55,7 +55,7 @@ def describe(failure: Failure) -> str:
     """One sentence, or a few: who failed, and how."""
     node = f"node {failure.node}" + (f" ({failure.host})" if failure.host else "")
     who = "the job" if failure.node is None else node if failure.rank is None else f"rank {failure.rank} on {node}"
-    when = "" if failure.step is None else f" in step {failure.step + 1}" * bool(failure.step)
+    when = f" in step {failure.step + 1}" if failure.step else ""
     match failure.cause:
         case "input" | "fatal":
             return failure.message if failure.rank is None else f"{failure.message} (Seen by {who}.)"

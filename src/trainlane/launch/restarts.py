@@ -58,7 +58,7 @@ def run_job(
         else:
             failures.append(failure)
             if len(failures) > limit:
-                raise diagnose.as_error(job, failure, f"cluster.max_restarts={limit} is used up." * bool(limit))
+                raise diagnose.as_error(job, failure, f"cluster.max_restarts={limit} is used up." if limit else "")
             plan = f"Restart {len(failures)} of {limit}"
         console.warn(*f"{diagnose.describe(failure)} {plan}.".splitlines())
         _back_off(run, min(3 ** (len(failures) - 1), 300) if failure in failures else 1)

@@ -37,7 +37,8 @@ class Observer:
     def refusal(self) -> str:
         """Why the ranks should not start, if there is a reason."""
         errors = [str(finding) for finding in self._survey.findings if finding.level == "error"]
-        return "\n  ".join([f"Pre-flight failed on node {self._node} ({self._survey.host}):", *errors]) * bool(errors)
+        heading = f"Pre-flight failed on node {self._node} ({self._survey.host}):"
+        return "\n  ".join([heading, *errors]) if errors else ""
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[dict[str, str]]:

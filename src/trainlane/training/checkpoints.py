@@ -105,10 +105,9 @@ class Checkpoints:
         staging = target.with_name(f".{target.name}.{self._attempt.name}.partial")
         try:
             dcp.save(self._copies, storage_writer=dcp.FileSystemWriter(staging), process_group=self._group)
-            mine = [
-                *staging.glob(f"__{self._world.rank}_*"),
-                *[staging / ".metadata"] * (self._world.rank == 0),
-            ]
+            mine = list(staging.glob(f"__{self._world.rank}_*"))
+            if self._world.rank == 0:
+                mine.append(staging / ".metadata")
             parts = self._gather({path.name: _fingerprint(path) for path in mine})
             if self._world.rank == 0:
                 files = {name: value for part in parts for name, value in part.items()}

@@ -90,7 +90,8 @@ class Loop:
                 if number == len(micro_batches):
                     exchange = dist.all_reduce(shared, async_op=True)  # it travels during the backward pass
                 monitor.enter(Phase.BACKWARD)
-                self._stopwatch.backward(state.scaler.scale(loss * (micro_batch.is_real * world.size / guess)))
+                weight = world.size / guess if micro_batch.is_real else 0.0
+                self._stopwatch.backward(state.scaler.scale(loss * weight))
         monitor.enter(Phase.UPDATING)
         total, count, stop, save = self._read(shared, exchange)
         state.scaler.unscale_(state.optimizer)

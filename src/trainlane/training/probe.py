@@ -138,7 +138,7 @@ def _deadline(attempt: AttemptFolder, settings: Settings, rank: int, size: int) 
             f"node {s.node} ({' '.join([s.host, *s.interfaces, *(port.address for port in s.ports)]).strip()})"
             for s in Observations(attempt).surveys()
         ]
-        names = ", ".join(peers[:8]) + " and more" * (len(peers) > 8) or console.count(size, "rank")
+        names = ", ".join(peers[:8]) + (" and more" if len(peers) > 8 else "") or console.count(size, "rank")
         message = (
             f"The ranks met, but their first all-reduce did not finish in network.probe_seconds={seconds}. "
             f"The peers are {names}. Check that each can reach the others on these interfaces. {nccl_log.PATH_FIX}"

@@ -139,7 +139,7 @@ class ScriptRunner:
 
     def _conclude(self, was_cut_short: bool) -> None:
         """A rank that ends before the outcome exists counts as lost, so all wait for it."""
-        self._store.set(f"script/ended/{self.world.rank}", "early" * was_cut_short)
+        self._store.set(f"script/ended/{self.world.rank}", "early" if was_cut_short else "")
         if self.world.rank == 0:
             keys = [f"script/ended/{rank}" for rank in range(self.world.size)]
             self._store.wait(keys, _FOR_EVER)

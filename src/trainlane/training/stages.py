@@ -80,8 +80,7 @@ class Stages:
             console.note(
                 f"{trained:,} trainable parameters, {precision} on {world.device.type}, "
                 f"{console.count(world.size, 'rank')} over {dist.get_backend()}, global batch {self.spec.global_batch}"
-                + f", sharded ({train.parallelism})"
-                * (train.parallelism != "ddp")
+                + (f", sharded ({train.parallelism})" if train.parallelism != "ddp" else "")
             )
         parallel = self.parallelize(model, training=True)
         loaders = self.loader("train"), self.loader("eval")
@@ -137,9 +136,8 @@ class Stages:
 
     def _examine(self, model: nn.Module, which: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         parallel, loader = self.parallelize(model, training=False), self.loader("eval")
-        metrics = evaluate(
-            self.task, parallel, loader, self.monitor, label=f"evaluating {which}" * (self.world.rank == 0)
-        )
+        label = f"evaluating {which}" if self.world.rank == 0 else ""
+        metrics = evaluate(self.task, parallel, loader, self.monitor, label=label)
         if not self._compared:
             return metrics, []
         self.monitor.enter(Phase.GENERATING, slow=True)

@@ -68,7 +68,7 @@ def _container_waits(state: Object, image: str) -> Waiting | None:
             detail=message,
         )
     if reason in ("CreateContainerConfigError", "CreateContainerError"):
-        advice = ". The image needs a numeric USER other than 0" * ("runAsNonRoot" in message)
+        advice = ". The image needs a numeric USER other than 0" if "runAsNonRoot" in message else ""
         return Waiting(f"the container cannot be created{advice}", certain_after=15, detail=message)
     return None
 

@@ -63,7 +63,8 @@ def _carried(fields: Object, allowed: tuple[str, ...], security: Object) -> Obje
     """The fields that a TrainJob can carry. One that the user asked for is never dropped."""
     for name, value in fields.items():
         if name not in (*allowed, *_DISPENSABLE) and (name, value) != ("securityContext", security):
-            source = _SOURCES.get(name, "cluster.pod_patch" + " or network.capabilities" * (name == "securityContext"))
+            other = " or network.capabilities" if name == "securityContext" else ""
+            source = _SOURCES.get(name, f"cluster.pod_patch{other}")
             raise InputError(
                 f"A TrainJob cannot set {name}, which {source} asks for. "
                 "Unset that, put the field in a TrainingRuntime, and name it in cluster.runtime."

@@ -210,7 +210,7 @@ class BatchJob:
 
     def _conclude(self, entry: Entry | None, again: str) -> None:
         state = entry.state if entry else ""
-        deadline = time.monotonic() + _LATE_FILE_SECONDS * (state in ("", "COMPLETED", "FAILED"))
+        deadline = time.monotonic() + (_LATE_FILE_SECONDS if state in ("", "COMPLETED", "FAILED") else 0)
         while not (ending := self.ending()) and time.monotonic() < deadline:
             time.sleep(_TICK_SECONDS)
         self._relay()
@@ -227,7 +227,7 @@ class BatchJob:
         lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
         said = f"Its last line is: {lines[-1]}" if lines else f"It left no log in {self.folder}"
         raise TrainlaneError(
-            f"{who} ended{f' as {state}' * bool(state)} without saying why. {said}",
+            f"{who} ended{f' as {state}' if state else ''} without saying why. {said}",
             *([f"See {log}"] if lines else []),
             "The nodes must see the workspace, and the Python environment of this command, at the same paths.",
         )

@@ -161,7 +161,7 @@ def _container(settings: Settings, workspace: Workspace) -> list[str]:
     binds = dict.fromkeys([*map(str, paths), *map(_expanded, settings.slurm.binds)])
     # Not --rocm: the devices are there without it, and it would put the host's ROCm before the image's.
     return [
-        '"$runtime" exec' + " --nv" * (settings.cluster.accelerator == "nvidia"),
+        '"$runtime" exec' + (" --nv" if settings.cluster.accelerator == "nvidia" else ""),
         *(f"--bind {shlex.quote(bind)}" for bind in binds),
         shlex.quote(image_of(settings)),
     ]
