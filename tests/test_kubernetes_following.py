@@ -326,7 +326,7 @@ def test_a_job_takes_after_its_step_which_owns_it(server, space, step):
     metadata = server.created[0]["metadata"]
     owner = {"apiVersion": "v1", "kind": "Pod", "name": "step", "uid": "7", "blockOwnerDeletion": False}
     assert metadata["ownerReferences"] == [owner] and metadata["labels"]["pipeline/runid"] == "run-7"
-    with pytest.raises(InputError, match="the workspace is on the claim work"):
+    with pytest.raises(InputError, match="the workspace is on the PVC work"):
         here.inherit(settings_for("volume=other"), space.root)
 
 

@@ -1,4 +1,4 @@
-"""Nodes as processes on this machine, with the variables that the training operator would give them."""
+"""Nodes as processes on this machine, with the environment variables that the training operator would give them."""
 
 import contextlib
 import os

@@ -20,7 +20,7 @@ def _is_writable(folder: Path) -> bool:
 
 @contextlib.contextmanager
 def provided(environment: Mapping[str, str], *, is_amd: bool) -> Iterator[dict[str, str]]:
-    """Yields the variables to add. The folders are this node's and this job's alone, and go with it."""
+    """Yields the environment variables to add. The folders are this node's and this job's alone, and go with it."""
     has_home = bool(environment.get("HOME")) and _is_writable(Path(environment["HOME"], ".cache"))
     wanted = [*(() if has_home else _UNDER_HOME), *(_MIOPEN if is_amd else ())]
     variables = {}

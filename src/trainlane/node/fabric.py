@@ -1,4 +1,4 @@
-"""From what was discovered to NCCL's and gloo's variables. A value that the user gave always wins."""
+"""From what was discovered to NCCL's and gloo's environment variables. A value that the user gave always wins."""
 
 import ipaddress
 from collections import Counter

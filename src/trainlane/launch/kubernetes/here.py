@@ -28,7 +28,7 @@ def own_pod(api: Api) -> Object | None:
 
 
 def _claim_of(pod: Object, container: Object, workspace: Path) -> tuple[str, str]:
-    """The claim that holds the workspace, and the workspace's folder in it."""
+    """The PVC that holds the workspace, and the workspace's folder in it."""
     mounts = [mount for mount in container.get("volumeMounts", []) if workspace.is_relative_to(mount["mountPath"])]
     if not mounts:
         return "", ""
@@ -39,7 +39,7 @@ def _claim_of(pod: Object, container: Object, workspace: Path) -> tuple[str, str
 
 
 def inherit(settings: Settings, workspace: Path) -> Settings:
-    """Fill in the image, the claim and the pull secrets that the settings leave open."""
+    """Fill in the image, the PVC and the pull secrets that the settings leave open."""
     cluster = settings.cluster
     api = Api(cluster.namespace)
     found: dict[str, object] = {"namespace": api.namespace}
@@ -48,9 +48,7 @@ def inherit(settings: Settings, workspace: Path) -> Settings:
         container = next((c for c in containers if c["name"] == "main"), containers[0])  # Argo's `wait` comes first
         claim, folder = _claim_of(pod, container, workspace)
         if claim and cluster.volume not in ("", claim):
-            raise InputError(
-                f"cluster.volume is {cluster.volume}, but the workspace is on the claim {claim}. Unset it."
-            )
+            raise InputError(f"cluster.volume is {cluster.volume}, but the workspace is on the PVC {claim}. Unset it.")
         if claim:
             found |= {"volume": claim, "volume_path": folder}
         found["pull_secrets"] = [secret["name"] for secret in pod["spec"].get("imagePullSecrets", [])]
@@ -61,8 +59,8 @@ def inherit(settings: Settings, workspace: Path) -> Settings:
         raise InputError("cluster.image is not set. Name the Trainlane image that the nodes are to run.")
     if not settings.cluster.volume:
         raise InputError(
-            f"The nodes need the workspace {workspace}, and no claim is known to hold it. "
-            "Keep it on a ReadWriteMany claim, and name that in cluster.volume."
+            f"The nodes need the workspace {workspace}, and no PVC is known to hold it. "
+            "Keep it on a ReadWriteMany PVC, and name that in cluster.volume."
         )
     return settings
 

@@ -82,7 +82,7 @@ def _volumes(settings: Settings) -> tuple[list[Object], list[Object]]:
     for path, given in (wanted | cluster.volumes).items():
         options: Object = {key: given[key] for key in ("subPath", "readOnly") if key in given}
         source = {key: value for key, value in given.items() if key not in options}
-        # The kubelet waits for ever for a claim that a pod names twice.
+        # The kubelet waits for ever for a PVC that a pod names twice.
         same = [v for v in volumes if "persistentVolumeClaim" in source and source.items() <= v.items()]
         name = same[0]["name"] if same else names.get(path, f"volume-{len(volumes) - len(names) + 1}")
         if not same:

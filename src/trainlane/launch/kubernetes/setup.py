@@ -1,4 +1,4 @@
-"""What a namespace needs once: the workspace's claim, and the least that the steps must be allowed."""
+"""What a namespace needs once: the workspace's PVC, and the least that the steps must be allowed."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -43,10 +43,10 @@ def has_restarted(pod: Object) -> bool:
 def _unschedulable(message: str, cluster: Cluster) -> Waiting:
     why = re.sub(r" (no new claims to deallocate, )?preemption:.*", "", message).rstrip(".,")
     if missing := re.search(r'persistentvolumeclaim ".*?" not found', message):
-        advice = "Create the claim (`trainlane setup` prints one), or correct its name"
+        advice = "Create the PVC (`trainlane setup` prints one), or correct its name"
         return Waiting(f"{missing[0]}. {advice}", certain_after=10)
     if "unbound" in message:
-        return Waiting(f"a claim is unbound, so check that its storage class offers ReadWriteMany: {why}")
+        return Waiting(f"a PVC is unbound, so check that its storage class offers ReadWriteMany: {why}")
     # The scheduler says this of a machine that would be too small even when empty.
     is_hopeless = re.search(r"0/(\d+) nodes are available: \1 Preemption is not helpful", message)
     if is_hopeless and "Insufficient" in why and not cluster.autoscaling:
