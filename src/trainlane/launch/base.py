@@ -27,6 +27,15 @@ def job_for(folder: AttemptFolder, settings: Settings) -> LaunchJob:
     return LaunchJob(f"{slug}-{key_of(run, cluster.volume, cluster.volume_path)[:8]}-{folder.name}", settings, folder)
 
 
+def is_same_work(stored: JobSpec | None, wanted: JobSpec) -> bool:
+    """By the settings' meaning, since an earlier release's job lacks those that have been added."""
+    return (
+        stored is not None
+        and stored.model_copy(update={"hangs": wanted.hangs, "settings": wanted.settings}) == wanted
+        and Settings.model_validate(stored.settings) == Settings.model_validate(wanted.settings)
+    )
+
+
 @dataclass(frozen=True)
 class NodeStatus:
     state: Literal["waiting", "running", "succeeded", "failed"]

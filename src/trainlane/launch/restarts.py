@@ -8,7 +8,7 @@ import time
 from trainlane import console
 from trainlane.errors import Interrupted
 from trainlane.launch import diagnose, lease
-from trainlane.launch.base import Delegate, Launcher, LaunchJob, job_for
+from trainlane.launch.base import Delegate, Launcher, LaunchJob, is_same_work, job_for
 from trainlane.launch.follow import Follower, remove, retry
 from trainlane.settings import Settings
 from trainlane.workspace import AttemptFolder, RunFolder
@@ -94,8 +94,7 @@ def _find_live_job(launcher: Launcher, run: RunFolder, settings: Settings, spec:
     last = attempts[-1]
     job = LaunchJob(last.job, settings, run.attempt(last.name))
     if last.launcher == launcher.name and retry(lambda: launcher.status(job)):
-        earlier = JobSpec.peek(job.folder.spec)
-        if earlier and earlier.model_copy(update={"hangs": 0}) == spec and not job.folder.save_request.exists():
+        if is_same_work(JobSpec.peek(job.folder.spec), spec) and not job.folder.save_request.exists():
             console.note(f"attaching to the running job {job.name}")
             return job
         retry(lambda: launcher.cancel(job))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainlane import console
 from trainlane.errors import InputError, Interrupted, RunConflict, TrainlaneError
-from trainlane.launch.base import LaunchJob
+from trainlane.launch.base import LaunchJob, is_same_work
 from trainlane.launch.restarts import mark_as_lost
 from trainlane.launch.slurm import batch, script
 from trainlane.launch.slurm.batch import BatchJob
@@ -44,7 +44,7 @@ class SlurmLauncher:
 
     def submit_and_wait(self, run: RunFolder, spec: JobSpec) -> tuple[AttemptFolder, Outcome]:
         job, settings = job_of(run), Settings.model_validate(spec.settings)
-        is_same = JobSpec.peek(job.spec) == spec
+        is_same = is_same_work(JobSpec.peek(job.spec), spec)
         if not is_same and run.submission.exists():
             _make_way(run)
         if not (is_same and job.attach()):
