@@ -41,7 +41,7 @@ def build(
             overrides: Settings as key=value, separated by spaces or lines. They outrank all other fields.
             name: The run's folder. The same name again continues that run. Empty, or ending in *, it is new each time.
             image: The Trainlane image for the steps and the training nodes.
-            volume: The ReadWriteMany claim that holds the workspace.
+            volume: The ReadWriteMany PVC that holds the workspace.
             dataset: A URL, or a path in the workspace. Empty keeps the recipe's.
             model: The model's name. Empty keeps the recipe's.
             nodes: The number of nodes. 0 keeps the recipe's.

@@ -555,7 +555,7 @@ root:
         parameterType: STRING
       volume:
         defaultValue: trainlane
-        description: The ReadWriteMany claim that holds the workspace.
+        description: The ReadWriteMany PVC that holds the workspace.
         isOptional: true
         parameterType: STRING
 schemaVersion: 2.1.0

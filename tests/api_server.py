@@ -1,4 +1,4 @@
-"""A loopback stand-in for the Kubernetes API server that misbehaves on demand. Tests write the pods' states."""
+"""A loopback fake for the Kubernetes API server that misbehaves on demand. Tests write the pods' states."""
 
 import http.server
 import json

@@ -1,4 +1,4 @@
-"""A loopback stand-in for the Hugging Face Hub, with the three requests that its client makes of it."""
+"""A loopback fake for the Hugging Face Hub, with the three requests that its client makes of it."""
 
 import hashlib
 import http.server

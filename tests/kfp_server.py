@@ -1,4 +1,4 @@
-"""A stand-in for the KFP API server, on loopback. It checks and keeps what it is sent, and runs nothing."""
+"""A fake for the KFP API server, on loopback. It checks and keeps what it is sent, and runs nothing."""
 
 import http.server
 import json

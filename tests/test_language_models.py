@@ -128,7 +128,7 @@ def test_bf16_stays_close_to_fp32(llama, monkeypatch, short):
 
 
 def test_the_gpus_kernel_is_asked_for_causal_attention_within_documents(llama, monkeypatch):
-    """torch's own function is called. Only the GPU kernel under it is a stand-in."""
+    """torch's own function is called. Only the GPU kernel under it is a fake."""
     calls = []
 
     def kernel(query, key, value, starts, _, longest, __, is_causal, scale, *rest):

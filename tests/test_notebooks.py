@@ -25,7 +25,7 @@ def test_the_local_notebook(tmp_path, digits):
 
 
 def test_the_openshift_notebook(tmp_path, space, digits, kfp_server, monkeypatch):
-    """The server is a stand-in, so the test runs what it was sent."""
+    """The server is a fake, so the test runs what it was sent."""
     monkeypatch.setenv("KF_PIPELINES_ENDPOINT", kfp_server.url)
     kfp_server.course = ["RUNNING"]
     with concurrent.futures.ThreadPoolExecutor(1) as pool:

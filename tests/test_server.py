@@ -1,4 +1,4 @@
-"""Submitting and scheduling, with the real KFP client and command against a stand-in server."""
+"""Submitting and scheduling, with the real KFP client and command against a fake server."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""The Slurm launcher without Slurm: scripts are run by a real bash, and Slurm's commands are stand-ins on PATH.
+"""The Slurm launcher without Slurm: scripts are run by a real bash, and Slurm's commands are fakes on PATH.
 
 tests/slurm has the same code against the real thing.
 """

@@ -1,4 +1,4 @@
-"""What the stand-ins for operators share: the loop over one project's jobs, their pods, and their conditions."""
+"""What the fakes for operators share: the loop over one project's jobs, their pods, and their conditions."""
 
 import threading
 import time

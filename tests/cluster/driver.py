@@ -1,4 +1,4 @@
-"""A stand-in for the KFP server: runs the tasks of a compiled pipeline as pods, as the file describes them."""
+"""A fake for the KFP server: runs the tasks of a compiled pipeline as pods, as the file describes them."""
 
 import graphlib
 import json
@@ -150,7 +150,7 @@ class PipelineRun:
 
     def _apply_platform(self, platform, spec):
         (container,) = spec["containers"]
-        assert platform.keys() <= {"pvcMount", "fieldPathAsEnv"}, f"this stand-in does not know all of {[*platform]}"
+        assert platform.keys() <= {"pvcMount", "fieldPathAsEnv"}, f"this fake does not know all of {[*platform]}"
         for mount in platform.get("pvcMount", []):
             claim = mount.get("constant") or self._value(mount["pvcNameParameter"])
             spec["volumes"].append({"name": claim, "persistentVolumeClaim": {"claimName": claim}})

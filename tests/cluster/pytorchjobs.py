@@ -1,4 +1,4 @@
-"""A stand-in for the training operator 1.9, for jobs with a master whose pods never restart."""
+"""A fake for the training operator 1.9, for jobs with a master whose pods never restart."""
 
 import calendar
 import contextlib

@@ -1,4 +1,4 @@
-"""A stand-in for Kubeflow Trainer and JobSet. Like them it makes an indexed Job, whose controller is the real one."""
+"""A fake for Kubeflow Trainer and JobSet. Like them it makes an indexed Job, whose controller is the real one."""
 
 from tests.cluster.controller import Controller, holds
 

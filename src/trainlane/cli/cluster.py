@@ -34,8 +34,8 @@ def compile(
 @app.command()
 def setup(
     namespace: Annotated[str, typer.Option(help="Unset: that of `kubectl apply`.")] = "",
-    volume: Annotated[str, typer.Option(help="The claim's name.")] = DEFAULT_VOLUME,
-    size: Annotated[str, typer.Option(help="The claim's size.")] = "200Gi",
+    volume: Annotated[str, typer.Option(help="The PVC's name.")] = DEFAULT_VOLUME,
+    size: Annotated[str, typer.Option(help="The PVC's size.")] = "200Gi",
     storage_class: Annotated[str, typer.Option(help="A class that offers ReadWriteMany.")] = "",
     service_account: Annotated[
         list[str] | None,
@@ -54,7 +54,7 @@ def setup(
     sriov_functions: Annotated[int, typer.Option(help="Virtual functions for each port.", min=1)] = 8,
     mtu: Annotated[int, typer.Option(help="The ports' MTU.", min=1280, max=9216)] = 9000,
 ) -> None:
-    """Print the claim, Role and binding that a namespace needs."""
+    """Print the PVC, Role and binding that a namespace needs."""
     text = client.setup(
         namespace=namespace,
         volume=volume,

@@ -13,7 +13,7 @@ Workspace = Annotated[Path, typer.Option(help="The folder for downloads, dataset
 Name = Annotated[str, typer.Option(help="The run's name. The same name again continues that run.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or its folder.")]
 Image = Annotated[str, typer.Option(help="The Trainlane image. Unset: cluster.image.")]
-Volume = Annotated[str, typer.Option(help="The workspace's claim. Unset: cluster.volume, else trainlane.")]
+Volume = Annotated[str, typer.Option(help="The workspace's PVC. Unset: cluster.volume, else trainlane.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 WORKSPACE = Path("workspace")

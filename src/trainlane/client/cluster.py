@@ -62,16 +62,16 @@ def for_pipeline(recipe: Recipe, overrides: Overrides, image: str, volume: str) 
     if not cluster.image:
         raise InputError("No image is named. Build one with `make image`, push it, and give it as --image.")
     if "." in cluster.volume or len(cluster.volume) > 63:  # KFP names the pod's volume after it
-        raise InputError(f"KFP cannot mount the claim {cluster.volume}. Use a name of up to 63 characters and no dot.")
+        raise InputError(f"KFP cannot mount the PVC {cluster.volume}. Use a name of up to 63 characters and no dot.")
     if cluster.volume_path:
-        raise InputError("cluster.volume_path does not apply to a pipeline, whose workspace is the whole claim.")
+        raise InputError("cluster.volume_path does not apply to a pipeline, whose workspace is the whole PVC.")
     if not source and not settings.train.script:
-        raise InputError("data.source is not set. Give a URL, or a path in the claim.")
+        raise InputError("data.source is not set. Give a URL, or a path in the PVC.")
     if source != SYNTHETIC and source.startswith(("/", "~")) and not Path(source).is_relative_to(MOUNT):
         with contextlib.suppress(OSError):
             if Path(source).expanduser().exists():  # else it may well be a folder of the image
                 raise InputError(
-                    f"data.source is {source}, which the steps cannot see. Give a URL, or a path in the claim."
+                    f"data.source is {source}, which the steps cannot see. Give a URL, or a path in the PVC."
                 )
     settings = settings.replace(cluster={"volume": cluster.volume or DEFAULT_VOLUME})
     _manifest(settings, Workspace(Path(MOUNT)), "check")
@@ -79,12 +79,12 @@ def for_pipeline(recipe: Recipe, overrides: Overrides, image: str, volume: str) 
 
 
 def recipe_text(settings: Settings) -> str:
-    """The recipe as a parameter. The steps find the image and the claim in their own pods."""
+    """The recipe as a parameter. The steps find the image and the PVC in their own pods."""
     text = as_parameter(settings.replace(cluster={"image": "", "volume": ""}))
     if (size := len(text.encode())) > 9000:
         raise InputError(
             f"The settings take {size:,} bytes, and a run's parameters may total 10,000. "
-            "Keep the recipe in the claim, and give its path to `kfp run submit` as recipe=PATH."
+            "Keep the recipe in the PVC, and give its path to `kfp run submit` as recipe=PATH."
         )
     return text
 

@@ -105,7 +105,7 @@ def _volumes(spec: Fields, container: Fields, draft: Draft) -> None:
     for name in unused:
         draft.note(f"the volume {name}: the container that trains does not mount it")
     if not draft.claim_mount:
-        draft.note("the job has no writable claim, and a run needs one: see `trainlane setup`, and set cluster.volume")
+        draft.note("the job has no writable PVC, and a run needs one: see `trainlane setup`, and set cluster.volume")
 
 
 def _memory_volume(source: dict[str, Any]) -> Any:

@@ -37,7 +37,7 @@ def settled(settings: Settings, recipe_file: Path | None) -> Settings:
 
 def _require(metric: str, known: list[str]) -> None:
     if metric not in known:
-        has = f"The evaluation has {', '.join(known)}" if known else "The evaluation has no figures"
+        has = f"The evaluation has {', '.join(known)}" if known else "The evaluation has no metrics"
         raise InputError(f"gate.metric is '{metric}'. {has}.{suggest(metric, known)}")
 
 

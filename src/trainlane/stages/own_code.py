@@ -20,7 +20,7 @@ from trainlane.workspace.records import Record
 _LISTING = ".copied.json"
 _MAX_FILES = 10_000
 _MAX_BYTES = 200 * 10**6
-_IN_THE_CLAIM = "In a pipeline on a cluster, the code must lie in the workspace's claim or in the image."
+_IN_THE_PVC = "In a pipeline on a cluster, the code must lie in the workspace's PVC or in the image."
 
 
 class _Copied(Record):
@@ -38,7 +38,7 @@ def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) ->
     try:
         root = local_path(train.code, folders) if train.code else None
     except InputError as error:
-        raise InputError(f"train.code: {error} {_IN_THE_CLAIM}") from None
+        raise InputError(f"train.code: {error} {_IN_THE_PVC}") from None
     if root and not root.is_dir():
         raise InputError(f"train.code: {root} is a file. Name the folder that holds your code.")
     script = list(train.script)
@@ -73,7 +73,7 @@ def _find_script(settings: Settings, folders: Sequence[Path]) -> Path | None:
     except InputError as error:
         if name.startswith("/") and _may_be_in_the_image(settings):
             return None
-        raise InputError(f"train.script: {error} {_IN_THE_CLAIM}") from None
+        raise InputError(f"train.script: {error} {_IN_THE_PVC}") from None
     if not file.is_file() or file.suffix in (".sh", ".ipynb"):
         raise InputError(f"train.script: {file} is not a Python file. Name the file that torchrun would start.")
     _check_syntax(file)
@@ -100,7 +100,7 @@ def _find_module(settings: Settings, folders: Sequence[Path]) -> Path | None:
         places = " or ".join(map(str, dict.fromkeys(folders)))
         raise InputError(
             f"{key}: the module {module} is not installed, and there is no {stem}.py in {places}. "
-            f"Name it as `import` would, and its folder in train.code. {_IN_THE_CLAIM}"
+            f"Name it as `import` would, and its folder in train.code. {_IN_THE_PVC}"
         )
     return None
 

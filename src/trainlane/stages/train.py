@@ -51,7 +51,7 @@ def _keep_to_one_trainer(run: RunFolder, settings: Settings) -> None:
 
 
 def _refresh(run: RunFolder, settings: Settings) -> None:
-    """Mending one's code and continuing is the usual thing, so a change is allowed, but never unmentioned."""
+    """Fixing one's code and continuing is the usual thing, so a change is allowed, but never unmentioned."""
     write_text(run.settings, dump(settings))
     if not own_code.is_outdated(settings, run):
         return

@@ -15,7 +15,7 @@ from trainlane.workspace.records import Lease, RunState
 
 VARIABLE = "TRAINLANE_WORKSPACE"
 SHARED_HOST = "TRAINLANE_LOCAL_JOB"  # set for nodes that all run on one machine; it also marks their processes
-MOUNT = "/workspace"  # where pods see the claim
+MOUNT = "/workspace"  # where pods see the PVC
 DEFAULT_VOLUME = "trainlane"
 DEFAULT_IMAGE = "trainlane"
 CHECKPOINT_FILES = r"\.metadata.*|__\d+_\d+\.distcp|complete\.json"

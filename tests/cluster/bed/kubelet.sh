@@ -1,6 +1,6 @@
 #!/bin/bash
 # The kubelet, shown 16 CPUs and 64 GiB so that pods of a realistic size fit on a small machine.
-# It overwrites a patched node status, hence the stand-in files. Run in a mount namespace of its own.
+# It overwrites a patched node status, hence the fake files. Run in a mount namespace of its own.
 set -euo pipefail; . "$(dirname "$0")/env.sh"
 
 mount --make-rslave /sys; mount --make-rslave /proc # only its volume mounts are for others to see
@@ -28,7 +28,7 @@ failCgroupV1: false
 failSwapOn: false
 oomScoreAdj: 0
 maxOpenFiles: $(ulimit -Hn)
-protectKernelDefaults: true # check the stand-in sysctls, never write them
+protectKernelDefaults: true # check the fake sysctls, never write them
 makeIPTablesUtilChains: false
 hairpinMode: none
 imageGCHighThresholdPercent: 100

@@ -35,7 +35,7 @@ mount_cgroups() {
   done </proc/self/cgroup
 }
 
-# Host-wide sysctls are read-only here, with stand-ins that hold the values that the kubelet wants.
+# Host-wide sysctls are read-only here, with fakes that hold the values that the kubelet wants.
 shield_sysctls() {
   for folder in /proc/sys/{vm,kernel}; do mount --bind $folder $folder; mount -o remount,bind,ro $folder; done
   for pair in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \

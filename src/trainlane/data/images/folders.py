@@ -23,7 +23,7 @@ def _classes(folder: Path, ignored: list[str]) -> Classes:
             for file in walk(str(path), dead_links=True):
                 (found.setdefault(class_name(path.name), []) if is_image(file) else ignored).append(file)
         elif path.is_symlink() and not path.exists() and not path.suffix:
-            raise InputError(f"{path} is a link to nothing. Mend or remove it.")
+            raise InputError(f"{path} is a link to nothing. Fix or remove it.")
         elif is_image(path.name):
             ignored.append(str(path))
     return found

@@ -94,7 +94,7 @@ def write(images: ImageSource, naming: Naming, data: Data, origin: Path, into: P
         for packed, part in _packed(split, rows):
             seen.extend(part)
             progress.update(len(seen.digests), "images")
-            # Beyond the tolerance the rest is only checked, so that one run finds all that needs mending.
+            # Beyond the tolerance the rest is only checked, so that one run finds all that needs fixing.
             if packed and len(seen.unreadable) <= survey.allowed(data.max_unreadable, total):
                 yield packed
 

@@ -79,7 +79,7 @@ def check_unreadable(unreadable: list[str], tolerance: float, total: int) -> Non
     if len(unreadable) > allowed(tolerance, total):
         more = [f"... and {len(unreadable) - _SHOWN:,} more"] if len(unreadable) > _SHOWN else []
         raise InputError(
-            f"{len(unreadable):,} of {console.count(total, 'image')} cannot be read. Mend or remove them, or "
+            f"{len(unreadable):,} of {console.count(total, 'image')} cannot be read. Fix or remove them, or "
             f"set data.max_unreadable={len(unreadable)} to skip them.",
             *(f"  {line}" for line in [*sorted(unreadable)[:_SHOWN], *more]),
         )

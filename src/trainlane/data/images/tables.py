@@ -134,7 +134,7 @@ def _read_table(table: Path, role: str, data: Data, find: _Finder, groups: dict[
         if not entry.label and split == "test":
             continue  # competitions keep these labels to themselves
         if not entry.image or not entry.label:
-            raise InputError(f"{entry.where} lacks its {'label' if entry.image else 'image'}. Mend or remove the row.")
+            raise InputError(f"{entry.where} lacks its {'label' if entry.image else 'image'}. Fix or remove the row.")
         label = class_name(entry.label)
         if (earlier := groups.setdefault(split, {}).setdefault(find(entry, table), label)) != label:
             raise InputError(

@@ -79,7 +79,7 @@ class _Cursor:
         return found
 
     def broken(self, problem: str) -> InputError:
-        return InputError(f"{self.where} is not valid JSON: {problem}. Mend or remove that row.")
+        return InputError(f"{self.where} is not valid JSON: {problem}. Fix or remove that row.")
 
     def row(self) -> Row:
         if self.peek() != "{":

@@ -58,7 +58,7 @@ def walk(folder: str, *, dead_links: bool = False, _above: frozenset[str] = froz
     for entry in found:
         if entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110 (this one survives a link to itself)
             if not dead_links:
-                raise InputError(f"{entry.path} is a link to nothing. Mend or remove it.")
+                raise InputError(f"{entry.path} is a link to nothing. Fix or remove it.")
             yield entry.path
         elif entry.is_dir():
             yield from walk(entry.path, dead_links=dead_links, _above=_above | {real})

@@ -96,7 +96,7 @@ class _Fields:
             raise self.refuse(name, f"should be text, but is {str(value)[:40]} ({type(value).__name__})")
         text = str(value)
         if not text.isascii() and _SURROGATE.search(text):
-            raise self.refuse(name, "holds half of a Unicode surrogate pair. Mend or remove that row")
+            raise self.refuse(name, "holds half of a Unicode surrogate pair. Fix or remove that row")
         return text if text.strip() else ""
 
     def items(self, name: str, *, needed: bool = True) -> list[Any]:

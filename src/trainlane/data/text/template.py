@@ -31,7 +31,7 @@ def render(tokenizer: Tokenizer, where: str, messages: list[Message], tools: lis
         raise
     except Exception as error:  # a template can raise anything
         raise InputError(
-            f"{where}: the chat template fails ({error!s:.500}). Mend the row, or data.chat_template."
+            f"{where}: the chat template fails ({error!s:.500}). Fix the row, or data.chat_template."
         ) from None
     if len(text) > MAX_ADDED and len(text) > MAX_ADDED + _GROWTH * len(str([messages, tools])):
         raise InputError(

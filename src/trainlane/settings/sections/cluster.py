@@ -40,7 +40,9 @@ class Cluster(Section):
         None, "Memory for each node. Unset: 4Gi for each process, or 16Gi for each GPU.", ge=1 << 20
     )
     image: str = setting("", "The container image. Unset: that of the pipeline's step.")
-    env: dict[str, str] = setting({}, "Variables for the nodes. [Secrets](secrets.md) among them are not stored.")
+    env: dict[str, str] = setting(
+        {}, "Environment variables for the nodes. [Secrets](secrets.md) among them are not stored."
+    )
     max_restarts: int = setting(3, "Restarts after a crash, a lost node or a hang.", ge=0)
     start_seconds: int = setting(1800, "The time that nodes have to start, not counting a queue.", ge=1)
     grace_seconds: int = setting(120, "The time that nodes have to save after a stop signal.", ge=1)
@@ -50,8 +52,8 @@ class Cluster(Section):
     )
 
     namespace: str = setting("", "Kubernetes: the job's namespace. Unset: this pod's, or the current context's.")
-    volume: str = setting("", "Kubernetes: the claim that holds the workspace. Unset: the one that this pod has it on.")
-    volume_path: str = setting("", "Kubernetes: the workspace's folder within that claim.")
+    volume: str = setting("", "Kubernetes: the PVC that holds the workspace. Unset: the one that this pod has it on.")
+    volume_path: str = setting("", "Kubernetes: the workspace's folder within that PVC.")
     shm: Size | None = setting(None, "Kubernetes: the size of /dev/shm. Unset: 2Gi for each process.", ge=1 << 20)
     resources: dict[str, str] = setting({}, "Kubernetes: further resources for each node. A 0 takes one of ours away.")
     queue: str = setting("", "Kubernetes: the Kueue queue.")
@@ -63,9 +65,9 @@ class Cluster(Section):
     annotations: dict[str, str] = setting({}, "Kubernetes: annotations for the job and its pods.")
     service_account: str = setting("", "Kubernetes: the pods' service account. They need no permission.")
     pull_secrets: Names = setting([], "Kubernetes: secrets for pulling the image. Unset: those of this pod.")
-    secrets: Names = setting([], "Kubernetes: secrets whose keys become the nodes' variables.")
+    secrets: Names = setting([], "Kubernetes: secrets whose keys become the nodes' environment variables.")
     volumes: dict[str, Annotated[Document, BeforeValidator(_claim_by_name)]] = setting(
-        {}, "Kubernetes: for each mount path, a claim's name or a volume's source, with `subPath` or `readOnly`."
+        {}, "Kubernetes: for each mount path, a PVC's name or a volume's source, with `subPath` or `readOnly`."
     )
     pod_patch: Document = setting(
         {},

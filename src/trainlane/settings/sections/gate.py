@@ -12,7 +12,7 @@ _HIGHER = re.compile(r"accuracy|precision|recall|bleu|rouge|(^|_)(acc|f1|auc|iou
 
 
 class Gate(Section):
-    metric: str = setting("", "The figure to judge by, such as `accuracy` or `perplexity`. Unset: publish nothing.")
+    metric: str = setting("", "The metric to judge by, such as `accuracy` or `perplexity`. Unset: publish nothing.")
     min: float | None = setting(None, "Refuse a model whose metric is lower.")
     max: float | None = setting(None, "Refuse a model whose metric is higher.")
     no_worse: bool = setting(True, "Refuse a model that is worse than the current one on this run's evaluation data.")
@@ -34,7 +34,7 @@ class Gate(Section):
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:
         if not self.metric and self.model_dump(exclude_defaults=True):
-            raise ValueError("name the figure to judge by in gate.metric, such as accuracy")
+            raise ValueError("name the metric to judge by in gate.metric, such as accuracy")
         if self.min is not None and self.max is not None and self.min > self.max:
             raise ValueError("min is above max, so no model could pass")
         if self.copy_to and not self.copy_to.startswith("s3://"):

@@ -22,13 +22,13 @@ class Train(Section):
     max_steps: int | None = setting(None, "Train for this many steps instead of `epochs`.", ge=1, free=True)
     batch_size: int = setting(
         64,
-        "Samples that one process handles at a time. For text, 1 by default.",
+        "The micro-batch: samples that one process handles at a time. For text, 1 by default.",
         ge=1,
         free=True,
         old="--batch_size BATCH_SIZE PER_DEVICE_TRAIN_BATCH_SIZE",
     )
     accumulation_steps: int = setting(
-        1, "Batches that a process adds up for one step.", ge=1, free=True, old="--gradient_accumulation_steps"
+        1, "Micro-batches that a process adds up for one step.", ge=1, free=True, old="--gradient_accumulation_steps"
     )
     global_batch_size: int | None = setting(
         None, "Samples in one step. Unset: batch size x accumulation x processes.", ge=1, free=True
@@ -54,7 +54,7 @@ class Train(Section):
     )
     parallelism: Literal["ddp", "fsdp", "hybrid"] = setting(
         "ddp",
-        "Each process holds the whole model, a share of it, or a share of its node's copy.",
+        "`ddp` replicates the model, `fsdp` shards it over all ranks, `hybrid` (HSDP) within each node.",
         free=True,
         old="FSDP",
     )
