@@ -17,7 +17,7 @@ KIT_CUDA ?= 13
 DEVICE ?= cuda
 RESULTS ?= gpu-results
 
-.PHONY: run test test-cluster test-slurm test-fabric lint format pipeline docs image bench gpu-kit test-gpu bench-gpu
+.PHONY: run test test-fast test-cluster test-slurm test-fabric lint format pipeline docs image bench gpu-kit test-gpu bench-gpu
 
 run: $(VENV)/.installed
 	$(BIN)/trainlane run quickstart
@@ -25,6 +25,9 @@ run: $(VENV)/.installed
 # Three workers on two cores, as many tests wait for a while.
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 3 --dist worksteal
+
+test-fast: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal tests/unit
 
 # These three need root. docs/testing.md says what each installs and starts.
 test-cluster: $(VENV)/.installed-dev

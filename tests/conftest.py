@@ -3,9 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests import samples
-from tests.kfp_server import KfpServer
-from tests.web import Server
+from tests.support import samples
+from tests.support.kfp_server import KfpServer
+from tests.support.web import Server
 from trainlane.workspace import Workspace
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -3,9 +3,9 @@
 import shutil
 from pathlib import Path
 
-from tests import samples
 from tests.cluster.api import IMAGE, wait_for
 from tests.cluster.driver import PipelineRun
+from tests.support import samples
 from trainlane.workspace.records import Heartbeat
 
 STEPS = 250

@@ -10,7 +10,7 @@ import pytest
 from tests.cluster.api import BUSYBOX, control_plane, wait_for
 from tests.cluster.project import restricted
 from tests.cluster.runs import TinyRun
-from tests.command import result
+from tests.support.command import result
 from trainlane.workspace.records import Plan
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.cluster.api import control_plane, wait_for
 from tests.cluster.runs import STEPS, TinyRun
-from tests.command import result, trainlane
+from tests.support.command import result, trainlane
 
 
 def test_sigterm_to_the_step_removes_the_job(project, operator, within):

@@ -6,8 +6,8 @@ import subprocess
 from tests.cluster.api import IMAGE, state
 from tests.cluster.driver import PipelineRun
 from tests.cluster.runs import SMALL_NODES
-from tests.command import ROOT, finish
 from tests.slurm.runs import MODEL, STEPS, SmallRun
+from tests.support.command import ROOT, finish
 
 
 def test_a_run_starts_locally_continues_on_slurm_and_ends_as_a_pytorchjob(project, operator, monkeypatch):

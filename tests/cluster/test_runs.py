@@ -7,13 +7,13 @@ import shutil
 import pytest
 import yaml
 
-from tests import samples, tiny_models
 from tests.cluster import s3
 from tests.cluster.api import IMAGE
 from tests.cluster.driver import PipelineRun
 from tests.cluster.project import CLAIM, SECRET
 from tests.cluster.runs import SMALL_NODES, TINY
-from tests.command import ROOT, result, trainlane
+from tests.support import samples, tiny_models
+from tests.support.command import ROOT, result, trainlane
 from trainlane import client
 from trainlane.workspace import Workspace
 

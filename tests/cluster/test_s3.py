@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from tests import samples
 from tests.cluster import s3
+from tests.support import samples
 from trainlane.data.sources import fetch, s3_upload
 from trainlane.errors import InputError
 

@@ -15,10 +15,10 @@ _CHECKS = {
     "pipeline": (270, "tests/gpu/test_pipeline.py"),
     "language": (300, "tests/gpu/test_language.py"),
     "two-nodes": (360, "tests/gpu/test_two_nodes.py"),
-    "attention": (180, "tests/gpu/test_attention.py tests/test_language_models.py -k gpu"),
+    "attention": (180, "tests/gpu/test_attention.py tests/unit/tasks/test_language_models.py -k gpu"),
     "images": (240, "tests/gpu/test_images.py"),
     "compile": (420, "tests/gpu/test_compile.py"),
-    "batches": (120, "tests/test_image_batches.py -k 'gpu or cuda'"),
+    "batches": (120, "tests/unit/tasks/test_image_batches.py -k 'gpu or cuda'"),
 }
 
 if __name__ == "__main__":

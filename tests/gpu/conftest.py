@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks import photo_set
 from benchmarks.kit import ON_GPU
-from tests import tiny_models
+from tests.support import tiny_models
 
 pytest.register_assert_rewrite("tests.gpu.jobs")
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.kit import ACCELERATOR, DEVICE, ON_GPU
-from tests import ranks
-from tests.command import ROOT
 from tests.gpu.hooks import deterministic
+from tests.support import ranks
+from tests.support.command import ROOT
 from trainlane import host
 from trainlane.settings import load
 from trainlane.workspace.records import JobSpec

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.kit import DEVICE, ON_GPU
-from tests import tiny_models
+from tests.support import tiny_models
 from trainlane.tasks.causal_lm import attention, models
 from trainlane.tasks.causal_lm.documents import Documents, collate
 from trainlane.tasks.causal_lm.network import Network

@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 from benchmarks.kit import ACCELERATOR, ON_GPU
-from tests.command import result
 from tests.gpu import jobs
+from tests.support.command import result
 from trainlane.workspace.observations import Observations
 
 

@@ -7,8 +7,8 @@ import subprocess
 from collections import Counter
 from pathlib import Path
 
-from tests import samples
-from tests.command import finish, start, wait_for
+from tests.support import samples
+from tests.support.command import finish, start, wait_for
 from trainlane.workspace.records import Heartbeat
 
 SAMPLES, EPOCHS, STEPS = 96, 15, 180

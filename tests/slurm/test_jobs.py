@@ -6,9 +6,9 @@ import signal
 import sys
 import sysconfig
 
-from tests import samples
-from tests.command import ROOT, finish, processes, result, start, trainlane, wait_for
 from tests.slurm.runs import MODEL, SAMPLES, STEPS, SmallRun, field, slurm
+from tests.support import samples
+from tests.support.command import ROOT, finish, processes, result, start, trainlane, wait_for
 from trainlane.settings.sections.slurm import parse_time
 from trainlane.workspace import Workspace
 
@@ -58,7 +58,7 @@ def test_a_job_requeues_itself_with_nobody_following_and_ends_with_the_same_weig
     assert causes(run) == ["preempted", "finished"] * 2 and field(job, "Restarts") == field(run.job, "Restarts") == "1"
     assert (result(run.folder)["resumed_from_step"], result(run.folder)["steps"]) == (saved, STEPS) and saved < STEPS
     assert run.saw_each_sample_once_an_epoch()
-    from tests import ranks  # it imports torch, which the other tests can do without
+    from tests.support import ranks  # it imports torch, which the other tests can do without
 
     elsewhere = Workspace.at(tmp_path / "elsewhere")
     samples.idx_folder(elsewhere.root / "digits", train=SAMPLES)

@@ -1,0 +1,271 @@
+"""The verdict and the page, from real ranks and from records that stand for hardware we lack."""
+
+import html
+import json
+import time
+from html.parser import HTMLParser
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.command import trainlane
+from tests.support.nccl_logs import log
+from tests.support.ranks import job
+from trainlane import client
+from trainlane.data.shards.format import Manifest, Split
+from trainlane.report import charts, learning, page, speed, verdict
+from trainlane.report.facts import Facts
+from trainlane.settings import dump, load
+from trainlane.stages import results
+from trainlane.workspace import nccl_log
+from trainlane.workspace.observations import Observations, Probe, Survey, TimeSplit
+from trainlane.workspace.records import Attempt, Failure, JobSpec, Plan, RunState, Verdict
+
+MARKUP = '</pre></title>"><script>alert(1)</script><img src="http://example.invalid/x">{{ 7 * 7 }}'
+
+
+class Parsed(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.links, self.pieces = set(), [], []
+        self.feed(source)
+        self.text = " ".join(" ".join(self.pieces).split())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href") or name.startswith("on")]
+
+    def handle_data(self, data):
+        if self.lasttag != "style":
+            self.pieces.append(data)
+
+
+def shown(run):
+    parsed = Parsed(run.report.read_text())
+    assert parsed.links == ["data:,"] and not parsed.tags & {"script", "img", "iframe"}
+    return parsed.text
+
+
+def attempt(number=1, **fields):
+    usual = {"stage": "train", "job": "job", "launcher": "local", "world_size": 2, "cause": "finished"}
+    return Attempt(number=number, **usual | {"started": 0, "ended": 100} | fields)
+
+
+def make_run(space, name="run", *overrides, attempts=None, rows=(), kinds=()):
+    """A run's folder, with a node for each kind of NCCL log."""
+    run, settings = space.run(name), load("quickstart", overrides)
+    run.plan.parent.mkdir(parents=True, exist_ok=True)
+    Plan(owner="test", settings=settings.model_dump(mode="json")).save(run.plan)
+    run.settings.write_text(dump(settings))
+    run.save_state(RunState(attempts=[attempt()] if attempts is None else attempts))
+    if rows:
+        run.metrics.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for folder in (run.attempt(item.name) for item in run.state().attempts):
+        folder.path.mkdir(parents=True, exist_ok=True)
+        JobSpec(stage="train", settings={}, dataset="datasets/key").save(folder.spec)
+        files = Observations(folder)
+        for node, kind in enumerate(kinds):
+            survey = Survey(node=node, host=f"gpu{node}", label=f"gpu{node}", gpus=["H100"], expects_rdma=True)
+            survey.transports = [nccl_log.transport(log(kind, node))]
+            survey.save(files.survey(node))
+    return run
+
+
+def splits(*ranks):
+    """Each rank's milliseconds a step on data, compute and communication."""
+    return [
+        TimeSplit(
+            rank=rank,
+            node=rank // 2,
+            host=f"gpu{rank // 2}",
+            steps=100,
+            seconds=dict(zip(speed.STEP, (ms / 10 for ms in times), strict=True)),
+            recent_waits=dict.fromkeys(range(2, 102), times[2] / 1000),
+        )
+        for rank, times in enumerate(ranks)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "headline", "words"),
+    [
+        ([(1, 90, 9), (1, 95, 4)], "compute", "cluster.nodes"),
+        ([(1, 99, 0)], "compute", "99%"),
+        ([(60, 35, 5)] * 2, "data", "train.workers"),
+        ([(1, 30, 69)] * 4, "communication", "train.accumulation_steps"),
+        ([(1, 30, 69)] * 3 + [(1, 95, 4)], "compute on rank 3", "node 1 (gpu1), spent 95 ms"),
+        ([(66, 30, 4), (1, 30, 69)], "data on rank 0", "storage"),
+        ([(1, 95, 4)] * 2 + [(1, 30, 69)] * 2, "compute on ranks 0-1", "(gpu0)"),
+        ([(1, 10, 989), (1, 20, 979)], "communication", "network.rdma"),
+    ],
+)
+def test_what_limited_speed(ranks, headline, words):
+    found = speed.limit(splits(*ranks), {}, is_tcp=True)
+    assert found.headline == f"Limited by {headline}" and words in str(found)
+
+
+def test_ranks_that_take_turns_at_being_slow_do_not_put_the_blame_on_the_network():
+    uneven = splits((0, 65, 35), (0, 65, 35))
+    for split in uneven:
+        split.recent_waits = {step: 0.068 if (step + split.rank) % 2 else 0.002 for step in split.recent_waits}
+    found = speed.limit(uneven, {}, is_tcp=True)
+    assert found.headline == "Limited by compute" and "33% in which ranks waited" in found.text
+
+
+def slow_second_rank(attempt, rank):
+    from trainlane.tasks.image_classification.task import ImageClassification as Task
+
+    loss = Task.loss
+    Task.loss = lambda *arguments: time.sleep(0.5 * rank) or loss(*arguments)
+
+
+def test_real_ranks_leave_a_time_split_and_tensorboard_events(space, digits):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    options = [f"data.source={digits}", "model.name=mnist-cnn", "train.batch_size=4", "train.log_steps=2"]
+    trained = job(space, "run", *options, "train.max_steps=6", ranks=2, hook=slow_second_rank)
+    assert trained.outcome.finished
+    files, run = Observations(trained.attempt), trained.attempt.run
+    assert speed.limit(files.splits(), {}, is_tcp=False).headline == "Limited by compute on rank 1"
+    assert nccl_log.summarize(Probe.load(files.probe).transports)[0] == "TCP on loopback"
+    assert job(space, "run", *options, "train.max_steps=8", ranks=2).outcome.step == 8
+    events = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("train/loss")
+    assert [event.step for event in events] == [2, 4, 6, 8]
+    assert [event.value for event in events] == pytest.approx([row["loss"] for row in run.metric_rows()])
+
+
+@pytest.mark.parametrize(
+    ("kinds", "rate", "level", "words"),
+    [
+        (["gpudirect"] * 2, "2e8", "ok", "with GPUDirect. The RDMA port counters confirm it: 2.0 GB sent."),
+        (["gpudirect"] * 2, "0", "warning", "counters did not move"),
+        (["gpudirect"] * 2, "", "ok", "counters are unavailable"),
+        (["roce", "roce", "socket", "roce"], "2e8", "warning", "but rank 2 used TCP over net1"),
+        (["socket"] * 2, "0", "warning", "a fallback from RDMA"),
+        (["one-node"], "0", None, "not exercised"),
+    ],
+)
+def test_the_transport_is_backed_by_counters_and_a_fallback_is_stated(space, kinds, rate, level, words):
+    run = make_run(space, kinds=kinds)
+    for node in range(len(kinds)):
+        table = f"elapsed_seconds,gpu0_use_percent,gpu1_use_percent,mlx5_4:1_rdma_sent_bytes_per_s\n5,90,96,{rate}\n"
+        Observations(run.attempt("train-1")).hwstat(f"gpu{node}").write_text(table)
+    results.write(run, status="succeeded")
+    assert verdict.statements(Facts(run))[1].level == level
+    assert words in shown(run) and "1 x H100 93%" in shown(run)
+
+
+def test_foreign_text_stays_text(space):
+    run = make_run(space, "a<b>&c", f"model.name={json.dumps(MARKUP)}", rows=[{"step": n, MARKUP: n} for n in (1, 2)])
+    (space.datasets / "key").mkdir(parents=True)
+    splits = {"train": Split(samples=9, shards=[])}
+    manifest = Manifest(task="", format="", splits=splits, notes=["3 rows cut"], warnings=[f"skipped SOURCE/{MARKUP}"])
+    manifest.save(space.datasets / "key/manifest.json")
+    evaluation = {
+        "accuracy": 0.5,
+        "per_class": [{"class": name, "samples": 1, "accuracy": 0.5} for name in (MARKUP, "猫\x00\x1b[31m\udcff")],
+        "confusion_matrix": [[1, 0], [1, 0]],
+        "generations": [{"prompt": f"say {MARKUP}", "output": "</dd>"}],
+    }
+    results.write(run, status="succeeded", evaluation=evaluation)
+    text = shown(run)
+    assert all(part in text for part in ("a<b>&c", f"say {MARKUP}", "</dd>", " 猫 ", "3 rows cut", f"{MARKUP} 50.0%"))
+    assert f"skipped sample://fashion-mnist/{MARKUP}" in text
+
+
+def test_a_failed_run_has_its_cause_its_log_and_each_attempt(space):
+    first = attempt(cause="preempted", message="Node 1 was evicted.", last_step=40, steps_lost=10, step_seconds=80)
+    second = attempt(2, cause="error", message="Rank 1 failed.", first_step=30, last_step=30)
+    run = make_run(space, attempts=[first, second], rows=[{"step": 10, "loss": float("nan")}, {"step": 20, "loss": 1}])
+    folder = run.attempt("train-2")
+    Failure(cause="peer", message="reset", node=0, rank=0, traceback="ConnectionReset").save(folder.rank_failure(0))
+    Failure(cause="error", message="no", node=1, rank=1, time=9, traceback="KeyError: 7").save(folder.rank_failure(1))
+    folder.log(1).write_bytes(b"\xff early\n" * 9000 + MARKUP.encode())
+    results.write_failure(run, "Rank 1 failed.\nLower the rate.")
+    text = shown(run)
+    assert text.index("Failed Rank 1 failed. Lower the rate.") < text.index("KeyError: 7") < text.index(MARKUP)
+    assert "0 to 40 10 60% preempted: Node 1 was evicted." in text and "ConnectionReset" not in text
+
+
+def test_a_run_that_failed_before_any_job_has_a_report(space):
+    run = make_run(space, attempts=[])
+    results.write_failure(run, "No mirror answered.")
+    assert all(words in shown(run) for words in ("No mirror answered.", "Not exercised", "Not measured", "resnet8"))
+
+
+def test_a_rejected_run_gives_the_gates_reason(space):
+    run = make_run(space, "run", "gate.metric=perplexity", "gate.max=5")
+    results.write(run, status="succeeded")
+    assert "The gate has yet to judge" in shown(run)
+    gate = Verdict(passed=False, reason="perplexity 6.5 is above gate.max=5", metric="perplexity", value=6.5)
+    results.write(run, status="rejected", gate=gate, evaluation={"perplexity": 6.5, "base_perplexity": 40.0})
+    assert "Rejected: perplexity 6.5" in shown(run)
+    assert "the base model has 40. The gate refused the model: perplexity 6.5 is above gate.max=5." in shown(run)
+
+
+def test_a_model_that_has_learnt_nothing_is_doubted():
+    classes = [{"class": name, "samples": count, "accuracy": 0.5} for name, count in (("a", 21), ("b", 8))]
+    assert "commonest class" in learning.doubt({"accuracy": 21 / 29, "per_class": classes})
+    assert not learning.doubt({"accuracy": 22 / 29, "per_class": classes})
+    assert "base model" in learning.doubt({"perplexity": 9.0, "base_perplexity": 8.0})
+    assert not learning.doubt({"perplexity": 7.0, "base_perplexity": 8.0}) and not learning.doubt({"f1": 0.0})
+
+
+def test_a_large_run_gives_a_small_page(space):
+    run = make_run(
+        space, rows=[{"step": n, "loss": 1 / n, "throughput": 5e4} for n in range(1, 20_000)], kinds=["roce"]
+    )
+    for split in splits(*[(1, 30, 69)] * 99, (1, 95, 4)):
+        split.save(Observations(run.attempt("train-1")).split(split.rank), durable=False)
+    matrix = [[int(row == column or column == row % 7) for column in range(200)] for row in range(200)]
+    results.write(run, status="succeeded", evaluation={"confusion_matrix": matrix})
+    assert run.report.stat().st_size < 120_000
+    assert all(words in shown(run) for words in ("rank 99 gpu49 slow", "32 busiest of 100", "(others)"))
+
+
+def test_the_report_reaches_kfp_and_a_fault_in_it_does_not_fail_the_run(space, monkeypatch, capsys):
+    run = make_run(space)
+    results.write(run, status="succeeded")
+    artifact = space.root / "artifacts/report"
+    results.attach_report(run, SimpleNamespace(path=str(artifact)))
+    assert artifact.read_text() == run.report.read_text()
+    monkeypatch.setattr(page, "of_run", lambda _: 1 / 0)
+    assert results.write(run, status="failed", error="no").status == "failed"
+    assert "report could not be written" in capsys.readouterr().out and not run.report.exists()
+
+
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=300), st.booleans())
+def test_any_curve_stays_inside_its_chart(values, from_zero):
+    if drawn := charts.chart("loss", {"training": list(enumerate(values))}, from_zero=from_zero):
+        heights = [float(point.split(",")[1]) for point in drawn.lines[0].path.split()]
+        assert charts.TOP <= min(heights) <= max(heights) <= charts.BOTTOM and 2 <= len(drawn.y_ticks) <= 8
+
+
+def test_report_and_compare_as_commands_and_in_a_notebook(space, tmp_path):
+    for name, rate, accuracy in (("tcp", 100, 0.81), ("roce", 250, 0.8125)):
+        mode, kind = ("off", "socket") if name == "tcp" else ("require", "gpudirect")
+        rows = [{"step": 10, "loss": 1.0, "throughput": rate}]
+        run = make_run(space, name, f"network.rdma={mode}", rows=rows, kinds=[kind] * 2)
+        results.write(run, status="succeeded", evaluation={"accuracy": accuracy})
+    run.result.unlink()
+    printed = trainlane("report", "roce", "--workspace", space.root).stdout
+    assert "Not finished" in printed and printed.splitlines()[-1] == str(run.report) and "Not finished" in shown(run)
+    results.write(run, status="succeeded", evaluation={"accuracy": 0.8125})
+
+    output = tmp_path / "both.html"
+    printed = trainlane("compare", "tcp", run.path, "--workspace", space.root, "-o", output).stdout
+    lines = [" ".join(line.split()) for line in printed.splitlines()]
+    assert {"accuracy 81.00% 81.25%", "network.rdma off require"} <= set(lines) and "train.epochs" not in printed
+    assert {"throughput 100 samples/s 250 samples/s (2.50x)", "transport TCP over net1 RoCE with GPUDirect"} <= set(
+        lines
+    )
+    assert "svg" in Parsed(output.read_text()).tags
+
+    assert html.escape(run.report.read_text()) in client.report("roce", workspace=space.root)._repr_html_()
+    for runs, words in ((["tcp"], "two or more"), (["tcp", "rocee"], "roce")):
+        with pytest.raises(client.InputError, match=words):
+            client.compare(runs, workspace=space.root)
+    with pytest.raises(client.InputError, match="Cannot write"):
+        client.report("tcp", workspace=space.root, output=run.result)

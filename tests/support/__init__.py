@@ -1,0 +1,1 @@
+"""What the tests share: fakes, sample data, and ways to run steps and ranks."""

@@ -1,0 +1,209 @@
+"""Each short cut through a language model gives what the stock model does."""
+
+import copy
+import inspect
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.attention.varlen
+from safetensors.torch import load_file, save_file
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support import tiny_models
+from trainlane import console
+from trainlane.errors import InputError
+from trainlane.settings.sections.model import Lora
+from trainlane.tasks.causal_lm import attention, loss, models
+from trainlane.tasks.causal_lm.documents import Documents, collate
+from trainlane.tasks.causal_lm.network import Network
+
+LENGTHS = (31, 3, 17)
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny_models.make(tmp_path_factory.mktemp("llama"), attention_bias=True)
+
+
+def rows():
+    chance = np.random.default_rng(1)
+    for length in LENGTHS:
+        ids, places = chance.integers(2, 300, length), np.arange(length)
+        yield np.stack([ids, np.where(places > length // 3, ids, -100), places])
+
+
+def pack(device="cpu"):
+    batch = collate(np.hstack(list(rows())))
+    return Documents.of({name: tensor.to("cpu" if "cpu_" in name else device) for name, tensor in batch.items()})
+
+
+def trainable(folder, method, **options):
+    torch.manual_seed(0)
+    model = models.load(folder, trusted=False)
+    if method == "full":
+        return model.requires_grad_(True)
+    model = models.with_adapters(model, Lora(**options))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:  # at zero, it would hide the other matrix's gradient
+            torch.nn.init.normal_(parameter, std=0.05)
+    return model
+
+
+def gradient(model, total):
+    total.backward()
+    return torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.grad is not None])
+
+
+def stock_loss(model):
+    """Of each document on its own."""
+    total = 0
+    for ids, labels, _ in map(torch.from_numpy, rows()):
+        total += model(input_ids=ids[None], labels=labels[None], use_cache=False).loss * (labels != -100).sum()
+    return total
+
+
+def assert_agrees_with_stock(model, tolerance=1e-5, device="cpu", dtype=None):
+    stock, network = copy.deepcopy(model), Network(model, 64, speaks=True).to(device)
+    with torch.autocast(device, dtype, enabled=dtype is not None):
+        ours = network(pack(device))
+    expected = stock_loss(stock)
+    assert ours.item() == pytest.approx(expected.item(), tolerance)
+    found, wanted = gradient(model, ours), gradient(stock, expected)
+    assert (found - wanted).norm() < tolerance * wanted.norm()
+    return network
+
+
+@pytest.mark.parametrize(
+    ("architecture", "method", "options", "obstacle", "chunks"),
+    [
+        ("llama", "lora", {"attention_bias": True}, "", True),
+        ("llama", "full", {"attention_bias": True, "tie_word_embeddings": True}, "", True),
+        ("gpt2", "lora", {}, "", True),
+        ("gpt2", "full", {}, "", True),
+        ("phi", "full", {}, "", True),  # its head has a bias
+        ("granite", "lora", {"logits_scaling": 4.0}, "", False),
+        ("mistral", "lora", {"sliding_window": 16}, "sliding_window of 16", True),
+        ("bloom", "lora", {}, "no attention that can be kept within documents", True),
+    ],
+)
+def test_a_pack_has_the_loss_and_gradient_of_its_documents(
+    tmp_path, monkeypatch, architecture, method, options, obstacle, chunks
+):
+    monkeypatch.setitem(loss._CHUNK_LOGITS, "cpu", 20 * 320)
+    said = []
+    with console.sent_to(said.append):
+        network = assert_agrees_with_stock(trainable(tiny_models.make(tmp_path, architecture, **options), method))
+    assert (network.packs, network.chunks) == (not obstacle, chunks)
+    warnings = [event.text for event in said if event.kind == "warning"]
+    assert len(warnings) == bool(obstacle) and all("unpacked" in text and obstacle in text for text in warnings)
+
+
+def test_a_model_that_mixes_tokens_outside_attention_is_trained_unpacked(llama):
+    model, said = trainable(llama, "lora"), []
+    models.blocks(model)[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
+    with console.sent_to(said.append):
+        assert not assert_agrees_with_stock(model).packs
+    assert "affected by the one before it" in said[0].text
+
+
+def test_dropout_reaches_only_the_adapters(llama):
+    stock = trainable(llama, "lora", dropout=0.5).train()
+    fused, ids, found = Network(copy.deepcopy(stock), 64).model, pack().ids[None], []
+    for model in (stock, fused):
+        torch.manual_seed(1)
+        found.append(gradient(model, model(input_ids=ids, labels=ids).loss))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("short", [512, 0])
+def test_bf16_stays_close_to_fp32(llama, monkeypatch, short):
+    monkeypatch.setattr(attention, "_SHORT", short)
+    assert assert_agrees_with_stock(trainable(llama, "lora"), 0.03, dtype=torch.bfloat16).packs
+
+
+def test_the_gpus_kernel_is_asked_for_causal_attention_within_documents(llama, monkeypatch):
+    """torch's own function is called. Only the GPU kernel under it is a fake."""
+    calls = []
+
+    def kernel(query, key, value, starts, _, longest, __, is_causal, scale, *rest):
+        calls.append((starts.dtype, starts.tolist(), longest, query.dtype))
+        parts = zip(*(t.transpose(0, 1).split(starts.diff().tolist(), 1) for t in (query, key, value)), strict=True)
+        options = {"is_causal": is_causal, "scale": scale, "enable_gqa": True}
+        outputs = [functional.scaled_dot_product_attention(*part, **options) for part in parts]
+        return torch.cat(outputs, 1).transpose(0, 1), None, None
+
+    monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", kernel)
+    known = set(inspect.signature(torch.nn.attention.varlen.varlen_attn).parameters)  # torch 2.11 has no enable_gqa
+    monkeypatch.setattr(attention, "_kernel_options", lambda _: known)
+    assert assert_agrees_with_stock(trainable(llama, "lora"), 0.03, dtype=torch.bfloat16).packs
+    assert calls[-1] == (torch.int32, [0, 31, 34, 51], 31, torch.bfloat16)
+
+
+def test_no_pass_uses_an_operation_that_makes_the_host_wait(llama):
+    used = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            used.add(operation)
+            return operation(*arguments, **options or {})
+
+    network, documents = Network(trainable(llama, "lora"), 64), pack()
+    network(documents)  # the trials, which happen once
+    with Watch():
+        network(documents).backward()
+    waiting = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    assert len(used) > 20 and not [operation for operation in used if waiting & set(operation.tags)]
+
+
+@needs_gpu
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-3), (torch.bfloat16, 0.03)])
+def test_a_gpu_agrees_with_the_cpu_and_never_holds_up_the_host(llama, method, dtype, tolerance):
+    network = assert_agrees_with_stock(trainable(llama, method), tolerance, "cuda", dtype)
+    assert network.packs and network.chunks
+    documents = pack("cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.autocast("cuda", dtype, enabled=dtype is not None):
+            total = network(documents)
+        total.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_an_unknown_target_module_lists_the_models(llama):
+    with pytest.raises(InputError, match=r"no layer 'qproj'.*Did you mean 'q_proj'.*down_proj, gate_proj, k_proj"):
+        models.check(llama, ["v_proj", "qproj"])
+    with pytest.raises(InputError, match="no layer 'lm_head'"):
+        models.check(llama, ["lm_head"])
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "bert"}, "not a causal language model"),
+        ({"model_type": "t5"}, "not a causal language model"),
+        ({"model_type": "novel", "auto_map": {"AutoConfig": "code.Config"}}, "set model.trust_remote_code=true"),
+    ],
+)
+def test_other_kinds_of_model_are_refused_without_running_their_code(tmp_path, config, message):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "code.py").write_text("raise SystemExit")
+    with pytest.raises(InputError, match=message):
+        models.check(tmp_path, [])
+
+
+def test_a_model_with_missing_or_cut_weights_is_refused(llama, tmp_path):
+    file = shutil.copytree(llama, tmp_path / "copy") / "model.safetensors"
+    save_file({name: weight for name, weight in load_file(llama / file.name).items() if "lm_head" not in name}, file)
+    with pytest.raises(InputError, match=r"lacks 1 of its weights, such as lm_head\.weight"):
+        models.load(file.parent, trusted=False)
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(InputError, match="cannot be loaded"):
+        models.load(file.parent, trusted=False)
