@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-import xxhash
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
@@ -23,7 +22,7 @@ from trainlane.training import metadata
 from trainlane.training.parallel import Parallel, local
 from trainlane.training.world import World
 from trainlane.workspace import AttemptFolder
-from trainlane.workspace.files import carry_over, files_in, flush, remove
+from trainlane.workspace.files import carry_over, files_in, flush, remove, xxh128_of
 from trainlane.workspace.layout import is_of_checkpoint
 from trainlane.workspace.records import Record
 
@@ -39,11 +38,7 @@ class Complete(Record):
 
 
 def _fingerprint(path: Path) -> tuple[int, str]:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(4 << 20):
-            digest.update(block)
-        return file.tell(), digest.hexdigest()
+    return path.stat().st_size, xxh128_of(path)
 
 
 class Checkpoints:

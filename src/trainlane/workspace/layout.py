@@ -76,6 +76,14 @@ def is_of_checkpoint(name: str) -> bool:
     return bool(re.fullmatch(CHECKPOINT_FILES, name))
 
 
+def _is_checkpoint(folder: Path) -> bool:
+    """A folder in which only a user's own files are left is none."""
+    if (folder / "complete.json").is_file():  # which spares listing a file for each rank
+        return True
+    names = list(files_in(folder))
+    return not names or any(map(is_of_checkpoint, names))
+
+
 def _rows(content: bytes) -> list[dict[str, Any]]:
     rows = []
     for line in content.splitlines():
@@ -123,10 +131,8 @@ class RunFolder:
         return self.checkpoints / f"step-{step:09}"
 
     def checkpoint_steps(self) -> list[int]:
-        """A folder in which only a user's own files are left is none."""
-        folders = {path: list(files_in(path)) for path in self.checkpoints.glob("step-" + "[0-9]" * 9)}
-        ours = (path for path, names in folders.items() if not names or any(map(is_of_checkpoint, names)))
-        return sorted(int(path.name.removeprefix("step-")) for path in ours)
+        folders = filter(_is_checkpoint, self.checkpoints.glob("step-" + "[0-9]" * 9))
+        return sorted(int(path.name.removeprefix("step-")) for path in folders)
 
     def has_progress(self) -> bool:
         return self.model.exists() or bool(self.checkpoint_steps())

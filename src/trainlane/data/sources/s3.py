@@ -81,12 +81,13 @@ def _partial_file(item: _Object, partial: Path) -> Path:
 
 def _reuse(objects: list[_Object], receipt: _Receipt, earlier: Download, partial: Path) -> None:
     """Take the objects that have not changed from the last copy, as hard links where the file system has them."""
-    listing = earlier.listing()
+    if (listing := earlier.listing()) is None:
+        return
     partial.mkdir(parents=True, exist_ok=True)
-    for item in objects if listing else ():
+    for item in objects:
         have, want = earlier.path / item.name, _partial_file(item, partial)
         want_again = receipt.etags.get(item.name) == item.etag and have.is_file() and not want.exists()
-        if listing and want_again and xxh128_of(have) == listing.files.get(item.name):
+        if want_again and xxh128_of(have) == listing.files.get(item.name):
             try:
                 want.hardlink_to(have)
             except OSError:
