@@ -207,10 +207,11 @@ def test_a_rejected_run_gives_the_gates_reason(space):
 
 def test_a_model_that_has_learnt_nothing_is_doubted():
     classes = [{"class": name, "samples": count, "accuracy": 0.5} for name, count in (("a", 21), ("b", 8))]
-    assert "commonest class" in learning.doubt({"accuracy": 21 / 29, "per_class": classes})
-    assert not learning.doubt({"accuracy": 22 / 29, "per_class": classes})
-    assert "base model" in learning.doubt({"perplexity": 9.0, "base_perplexity": 8.0})
-    assert not learning.doubt({"perplexity": 7.0, "base_perplexity": 8.0}) and not learning.doubt({"f1": 0.0})
+    assert "commonest class" in learning.sanity_warning({"accuracy": 21 / 29, "per_class": classes})
+    assert not learning.sanity_warning({"accuracy": 22 / 29, "per_class": classes})
+    assert "base model" in learning.sanity_warning({"perplexity": 9.0, "base_perplexity": 8.0})
+    assert not learning.sanity_warning({"perplexity": 7.0, "base_perplexity": 8.0})
+    assert not learning.sanity_warning({"f1": 0.0})
 
 
 def test_a_large_run_gives_a_small_page(space):

@@ -69,7 +69,7 @@ def _per_class(evaluation: dict[str, Any]) -> list[dict[str, Any]]:
     return [row for row in _rows(evaluation, "per_class") if {"class", "samples", "accuracy"} <= row.keys()]
 
 
-def doubt(evaluation: dict[str, Any]) -> str:
+def sanity_warning(evaluation: dict[str, Any]) -> str:
     """Why a run that ended well has not given a useful model, if that is plain to see."""
     counts = [row["samples"] for row in _per_class(evaluation)]
     accuracy, perplexity, before = map(evaluation.get, ("accuracy", "perplexity", "base_perplexity"))

@@ -54,10 +54,10 @@ def _result(facts: Facts) -> Statement:
         if published := result.gate.published:
             later = superseded(facts.run.workspace, published)
             gate += f" It {'was' if later else 'is'} published as {published}{later}."
-    doubt = learning.doubt(facts.evaluation)
-    is_doubtful = doubt or result.status == "unfinished"
-    level: Level = "error" if result.status == "rejected" else "warning" if is_doubtful else "ok"
-    return Statement("Result", headline, f"{text}. {gate}".strip(), doubt, level)
+    warning = learning.sanity_warning(facts.evaluation)
+    is_suspect = warning or result.status == "unfinished"
+    level: Level = "error" if result.status == "rejected" else "warning" if is_suspect else "ok"
+    return Statement("Result", headline, f"{text}. {gate}".strip(), warning, level)
 
 
 def _transport(facts: Facts) -> Statement:

@@ -58,8 +58,8 @@ def evaluate(ticket: str, data: DatasetPointer, trained: ModelPointer, report: A
         if report is not None:
             results.attach_report(run, report)
         console.note(console.headline(outcome.evaluation))
-        if doubt := learning.doubt(outcome.evaluation):
-            console.warn(doubt)
+        if warning := learning.sanity_warning(outcome.evaluation):
+            console.warn(warning)
         return scores(outcome.evaluation)
 
 

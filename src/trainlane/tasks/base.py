@@ -30,7 +30,7 @@ class Context:
     dtype: torch.dtype = torch.float32  # of the arithmetic
 
 
-class Task(Protocol):
+class Trainer(Protocol):
     unit: str  # what the loss is counted in
 
     def __init__(self, context: Context) -> None: ...
@@ -67,7 +67,7 @@ class Predicting(Protocol):
 
 
 @runtime_checkable
-class Compared(Protocol):
+class SupportsBaseline(Protocol):
     """What a task may add, to have its model evaluated beside the one that training started from."""
 
     def baseline(self) -> nn.Module: ...
@@ -77,17 +77,17 @@ class Compared(Protocol):
 
 
 @runtime_checkable
-class RowWise(Protocol):
+class SupportsBulkCollate(Protocol):
     """What a task may add if each tensor of its batches has a row for each sample, whatever the others are."""
 
     collates_at_once: int  # samples. Tiny ones cost less than the calls for a batch, so several batches share those
 
 
 @runtime_checkable
-class Watching(Protocol):
+class LogCallback(Protocol):
     """What a task may add, to hear on rank 0 of each row of metrics.jsonl. An epoch's last step always has one."""
 
-    def logged(self, model: nn.Module, row: dict[str, Any]) -> None: ...
+    def on_log(self, model: nn.Module, row: dict[str, Any]) -> None: ...
 
 
 class PlainBatches(Protocol):

@@ -48,7 +48,7 @@ class Classic(ImageClassification):
             )
         return loss, count
 
-    def logged(self, model: nn.Module, row: dict[str, Any]) -> None:
+    def on_log(self, model: nn.Module, row: dict[str, Any]) -> None:
         train, per_epoch = self._settings.train, round(row["step"] / row["epoch"])
         epoch, step = divmod(row["step"] - 1, per_epoch)
         samples = min((step + 1) * train.global_batch(self._settings.cluster.world_size), self._samples)

@@ -108,7 +108,7 @@ class Adapted:
         return self._task.load(folder)
 
 
-def trainer_class(name: str, code: Path | None = None) -> type[base.Task]:
+def trainer_class(name: str, code: Path | None = None) -> type[base.Trainer]:
     """The class that a spec names, in the loop's protocol. A user's module is looked for first in `code`."""
     module, _, attribute = name.partition(":")
     is_ours = module.startswith("trainlane.")

@@ -47,7 +47,7 @@ class TaskSpec:
 
     Attributes:
         modality: The kind of data. It decides which settings apply, and tasks of one modality share datasets.
-        trainer: The `module:Class` that the ranks train, a `base.Task` or a `trainlane.api.Task`.
+        trainer: The `module:Class` that the ranks train, a `base.Trainer` or a `trainlane.api.Task`.
         preparation_module: The module that is this task's `Preparation`.
         plain_batches: The `module:Class` that gives a user's own code batches of this modality.
         metrics: What the evaluation reports, the main one first, and which way is better. Empty if only the code knows.

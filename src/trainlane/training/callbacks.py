@@ -8,7 +8,7 @@ import psutil
 
 from trainlane import console
 from trainlane.settings.sections.train import Train
-from trainlane.tasks.base import Task, Watching
+from trainlane.tasks.base import LogCallback, Trainer
 from trainlane.training import optim
 from trainlane.training.checkpoints import Checkpoints
 from trainlane.training.evaluation import evaluate
@@ -26,7 +26,7 @@ class TrainState:
     """What the loop and its callbacks share."""
 
     train: Train
-    task: Task
+    task: Trainer
     parallel: Parallel
     loader: BatchLoader
     eval_loader: BatchLoader
@@ -94,8 +94,8 @@ class Logging(Callback):
                 "memory_bytes": psutil.Process().memory_info().rss,
             }
             state.trackers.log(**row)
-            if isinstance(state.task, Watching):
-                state.task.logged(state.parallel.model, row)
+            if isinstance(state.task, LogCallback):
+                state.task.on_log(state.parallel.model, row)
             self._loss = self._count = self._seconds = 0.0
 
 

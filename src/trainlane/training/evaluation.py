@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from trainlane import console
-from trainlane.tasks.base import Task, Totals
+from trainlane.tasks.base import Totals, Trainer
 from trainlane.training.loader import BatchLoader
 from trainlane.training.monitor import RankMonitor
 from trainlane.training.parallel import Parallel
@@ -16,7 +16,7 @@ from trainlane.workspace.records import Phase
 
 @torch.no_grad()
 def evaluate(
-    task: Task, parallel: Parallel, loader: BatchLoader, monitor: RankMonitor, *, label: str = ""
+    task: Trainer, parallel: Parallel, loader: BatchLoader, monitor: RankMonitor, *, label: str = ""
 ) -> dict[str, Any]:
     """Progress is shown if it has a label."""
     was_training = parallel.model.training

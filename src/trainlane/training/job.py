@@ -15,7 +15,7 @@ from trainlane.data.shards.format import MANIFEST, Manifest
 from trainlane.data.shards.reader import SplitReader
 from trainlane.errors import InputError
 from trainlane.settings.schema import FILES
-from trainlane.tasks.base import Batch, Context, PlainBatches, Task, plain_batches
+from trainlane.tasks.base import Batch, Context, PlainBatches, Trainer, plain_batches
 from trainlane.training.loader import BatchLoader
 from trainlane.training.script import ScriptRunner
 from trainlane.training.trackers import Trackers
@@ -33,7 +33,7 @@ class Loader:
         reader, train = SplitReader(Path(script.variables[script_variables.DATASET]), split), script.settings.train
         size = script.spec.global_batch if self._is_training else train.batch_size * script.world.size
         order = Order(reader.split.samples, reader.sample_bytes, size, train.seed if self._is_training else None)
-        self._loader = BatchLoader(reader, order, cast(Task, batches), script.world, size)
+        self._loader = BatchLoader(reader, order, cast(Trainer, batches), script.world, size)
         self._per_epoch = order.steps_per_epoch
         self._has_begun = False
         self.step = 0  # batches given out, over all epochs

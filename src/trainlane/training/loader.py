@@ -10,7 +10,7 @@ import torch
 from trainlane.data.order import Ids, Order, Window, mix
 from trainlane.data.parallel import chunks, ordered_map
 from trainlane.data.shards.reader import Samples, SplitReader
-from trainlane.tasks.base import Batch, RowWise, Seeds, Task
+from trainlane.tasks.base import Batch, Seeds, SupportsBulkCollate, Trainer
 from trainlane.training.world import World
 
 _Piece = tuple[Samples, Seeds | None, list[int]]  # of one or several micro-batches, with the size of each
@@ -30,7 +30,7 @@ class BatchLoader:
         self,
         reader: SplitReader,
         order: Order,
-        task: Task,
+        task: Trainer,
         world: World,
         batch_size: int,
         *,
@@ -44,7 +44,9 @@ class BatchLoader:
         self._copies = torch.cuda.Stream(world.device) if world.device.type == "cuda" else None
         # The same on every rank, because sharded models communicate in each pass.
         self._per_step = -(-order.global_batch // (world.size * batch_size))
-        self._together = max(task.collates_at_once // batch_size, 1) if isinstance(task, RowWise) and not repeat else 1
+        self._together = (
+            max(task.collates_at_once // batch_size, 1) if isinstance(task, SupportsBulkCollate) and not repeat else 1
+        )
 
     def first(self, count: int) -> MicroBatch:
         """The split's first samples, the same on every rank."""

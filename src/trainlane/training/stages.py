@@ -17,7 +17,7 @@ from trainlane.data.shards.reader import SplitReader
 from trainlane.data.sources import SYNTHETIC
 from trainlane.errors import TrainlaneError
 from trainlane.settings import Settings
-from trainlane.tasks.base import Compared, Context
+from trainlane.tasks.base import Context, SupportsBaseline
 from trainlane.tasks.own import trainer_class
 from trainlane.training.evaluation import evaluate
 from trainlane.training.loader import BatchLoader
@@ -45,7 +45,7 @@ class Stages:
         context = Context(self.settings, self.manifest, base_model, world.device, world.dtype)
         self.task = trainer_class(self.settings.spec.trainer, attempt.run.code)(context)
         # Of another run's model, only the metrics are wanted.
-        self._compared = self.task if isinstance(self.task, Compared) and not self.spec.model else None
+        self._with_baseline = self.task if isinstance(self.task, SupportsBaseline) and not self.spec.model else None
 
     def loader(self, split: str) -> BatchLoader:
         train, reader = self.settings.train, SplitReader(self.dataset, split)
@@ -112,11 +112,13 @@ class Stages:
     def evaluate(self) -> Outcome:
         run = self.attempt.run
         folder = run.workspace.root / self.spec.model if self.spec.model else run.model
-        metrics, outputs = self._examine(self._load(folder), "the trained model" if self._compared else "the model")
-        if self._compared:
+        metrics, outputs = self._examine(
+            self._load(folder), "the trained model" if self._with_baseline else "the model"
+        )
+        if self._with_baseline:
             gc.collect()  # there may be room for only one model
             self.monitor.enter(Phase.LOADING_BASE_MODEL, slow=True)
-            before, earlier = self._examine(self._compared.baseline(), "the base model")
+            before, earlier = self._examine(self._with_baseline.baseline(), "the base model")
             metrics |= {f"base_{name}": value for name, value in before.items() if isinstance(value, float)}
             metrics["generations"] = [
                 new | {"base_output": old["output"]} for new, old in zip(outputs, earlier, strict=True)
@@ -138,7 +140,7 @@ class Stages:
         parallel, loader = self.parallelize(model, training=False), self.loader("eval")
         label = f"evaluating {which}" if self.world.rank == 0 else ""
         metrics = evaluate(self.task, parallel, loader, self.monitor, label=label)
-        if not self._compared:
+        if not self._with_baseline:
             return metrics, []
         self.monitor.enter(Phase.GENERATING, slow=True)
         if self.world.rank != 0 and not parallel.needs_all_ranks:
@@ -146,7 +148,7 @@ class Stages:
         if self.world.rank == 0:
             console.note(f"answering held-out prompts with {which}")
         with torch.no_grad():
-            return metrics, parallel(self._compared.generate, loader.to_device(loader.first(_GENERATIONS)))
+            return metrics, parallel(self._with_baseline.generate, loader.to_device(loader.first(_GENERATIONS)))
 
 
 def _shortened(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Causal language modelling as a `Task`."""
+"""Causal language modelling as a `Trainer`."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""Image classification as a `Task`."""
+"""Image classification as a `Trainer`."""
 
 import os
 from pathlib import Path
