@@ -202,9 +202,12 @@ def test_a_job_that_the_run_no_longer_names_does_nothing(job, monkeypatch):
         pytest.fail("it ran")
 
 
-def test_a_job_that_would_wait_for_ever_is_cancelled(job, tools, tmp_path):
+@pytest.mark.parametrize(
+    "reason", ["PartitionTimeLimit", "QOSMaxWallDurationPerJobLimit", "AssocMaxCpuPerJobLimit", "QOSMaxMemoryPerNode"]
+)
+def test_a_job_that_would_wait_for_ever_is_cancelled(job, tools, tmp_path, reason):
     tools(scancel=f'echo "$@" >{tmp_path}/cancelled')
-    tools(squeue=f"[ -e {tmp_path}/cancelled ] || echo '7|PENDING|PartitionTimeLimit'")
+    tools(squeue=f"[ -e {tmp_path}/cancelled ] || echo '7|PENDING|{reason}'")
     with pytest.raises(InputError, match="would never start"):
         job.follow("", 0)
     assert (tmp_path / "cancelled").read_text() == "7\n"

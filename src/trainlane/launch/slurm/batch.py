@@ -20,7 +20,7 @@ from trainlane.workspace.records import Record
 _TICK_SECONDS = 0.2
 _LATE_FILE_SECONDS = 10  # a network file system may show a file well after the job that wrote it has ended
 _NEVER_STARTS = re.compile(
-    r"PartitionTimeLimit|BadConstraints|DependencyNeverSatisfied|(QOS|Assoc)Max\w*Per(LaunchJob|Node)\w*|QOSMin\w+"
+    r"PartitionTimeLimit|BadConstraints|DependencyNeverSatisfied|(QOS|Assoc)Max\w*Per(Job|Node)\w*|QOSMin\w+"
 )
 _ENDS = {
     "TIMEOUT": "reached its time limit. Raise slurm.time, or cluster.grace_seconds if saving took too long",
