@@ -1,4 +1,4 @@
-"""`python -m trainlane.compat.entrypoint`: a container's command, set by variables. Each node runs it once."""
+"""`python -m trainlane.compat.entrypoint`: run once on each node, and configured by environment variables."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from trainlane.node.supervisor import Supervisor
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.observations import Observations, Survey
 
-_FOR_EVER = 10**9
+_NO_TIMEOUT = 10**9
 
 
 def _cached(name: str) -> str:
@@ -42,7 +42,7 @@ def _translation(output: Path) -> translate.Translation:
     if "HF_HOME" in os.environ and "MODEL_NAME_OR_PATH" in given and "TRAINING_SCRIPT" not in given:
         values["model.name"] = _cached(values["model.name"])
     values["cluster.launcher"] = "pytorchjob" if "KUBERNETES_SERVICE_HOST" in os.environ else "local"
-    values["cluster.lease_seconds"] = _FOR_EVER  # nobody follows this job
+    values["cluster.lease_seconds"] = _NO_TIMEOUT  # nobody follows this job
     return made
 
 
@@ -53,18 +53,18 @@ def _port() -> int:
     return int(text)
 
 
-def _keep_measurements(attempt: AttemptFolder, node: int, output: Path) -> None:
+def _copy_hardware_logs(attempt: AttemptFolder, node: int, output: Path) -> None:
     files = Observations(attempt)
     if survey := Survey.peek(files.survey(node)):
         for path in (files.hwstat(survey.label), files.storage_log(survey.label)):
-            with contextlib.suppress(OSError):  # no measurement is worth a failed job
+            with contextlib.suppress(OSError):  # a lost log must not fail the job
                 output.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, output / path.name)
 
 
 def main() -> int:
     if sys.argv[1:]:
-        usage = "usage: python -m trainlane.compat.entrypoint\nIt is set by variables; see docs/migrating.md."
+        usage = "usage: python -m trainlane.compat.entrypoint\nIt reads environment variables; see docs/migrating.md."
         if sys.argv[1] not in ("-h", "--help"):
             raise InputError("This command takes no arguments.", *usage.splitlines())
         print(usage)
@@ -88,7 +88,7 @@ def main() -> int:
         sizes = {"NNODES": cluster.nodes, "NPROC_PER_NODE": cluster.processes}
         os.environ.update({f"PET_{name}": str(value) for name, value in (places | sizes).items()})
         code = job.exit_code(attempt, Supervisor(attempt).run())
-        _keep_measurements(attempt, node, output)
+        _copy_hardware_logs(attempt, node, output)
         if node == 0:
             drop_in.conclude(attempt, code)
     return code

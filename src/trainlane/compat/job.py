@@ -44,7 +44,7 @@ def command(main: Callable[[], int]) -> NoReturn:
     os._exit(code)  # an orderly exit would wait for threads that are stuck in a broken collective
 
 
-def _placed(translation: Translation, settings: Settings) -> Settings:
+def _with_backend(translation: Translation, settings: Settings) -> Settings:
     """Whoever asks for NCCL or RDMA does not get something slower without a word."""
     if translation.backend in ("nccl", "rccl"):
         vendor, count = ask.gpus()
@@ -62,7 +62,7 @@ class DropIn:
     def __init__(self, translation: Translation, output: Path, shared: Path) -> None:
         self._translation, self._output = translation, output.absolute()
         self._workspace = Workspace.at(shared / "workspace")
-        self._claim = contextlib.ExitStack()
+        self._run_lock = contextlib.ExitStack()
         self._dataset: DatasetUse | None = None
         # Each process is given the same secrets, and keeps them to itself.
         self._settings, variables = credentials.separate(translation.settings(), is_on_node=True)
@@ -75,7 +75,7 @@ class DropIn:
                 console.warn(note)
             if any(path.is_file() for path in (self._output, *self._output.parents)):
                 raise InputError(f"The output folder {self._output} is a file, or lies under one. Name a folder.")
-            settings = _placed(self._translation, self._settings)
+            settings = _with_backend(self._translation, self._settings)
             fetched = Downloads(data="", data_digest="")
             if not settings.train.script:
                 settings, fetched = self._with_data(settings)
@@ -94,7 +94,7 @@ class DropIn:
             settings = locate(settings, workspace, [Path.cwd()])
             settings = settings.spec.preparation.check_model(settings, None)
         except InputError as error:
-            raise self._translation.reworded(error) from None
+            raise self._translation.with_old_names(error) from None
         fetched = download.fetch_all(settings, workspace)
         dataset = shard.make_dataset(settings, workspace, fetched)
         self._dataset = DatasetUse(path=str(dataset.path), reused=dataset.reused, digest=dataset.manifest.digest)
@@ -107,7 +107,7 @@ class DropIn:
         key = key_of(fixed, wanted.script, wanted.epochs, batch, digest, fetched.base_model_digest, str(self._output))
         run = self._workspace.run(f"drop-in-{key[:10]}")
         with lock(self._workspace.planning_lock):
-            self._claim.enter_context(claim(run, wait=10))
+            self._run_lock.enter_context(claim(run, wait=10))
         console.note(f"the run's folder is {run.path}")
         if run.state().trained_steps:
             console.note("this job has been done before; remove that folder to train afresh")
@@ -130,9 +130,9 @@ class DropIn:
     def conclude(self, attempt: AttemptFolder, code: int) -> None:
         """Record how the first process ended, and put a finished model in the output folder."""
         run = attempt.run
-        with self._claim, shown_on_stderr():
+        with self._run_lock, shown_on_stderr():
             if code:
-                failure = cause(attempt)
+                failure = _first_failure(attempt)
                 restarts.close_attempt(run, failure)
                 results.write_failure(run, diagnose.describe(failure))
                 return
@@ -150,7 +150,7 @@ class DropIn:
             console.note(f"done; the output is in {self._output}")
 
 
-def cause(attempt: AttemptFolder) -> Failure:
+def _first_failure(attempt: AttemptFolder) -> Failure:
     found = diagnose.evidence(job_for(attempt, Settings()), None)
     return found[0] if found else Failure(cause="error", message="see the log above")
 
@@ -162,7 +162,7 @@ def exit_code(attempt: AttemptFolder, code: int) -> int:
         print("Stopped early. The same command continues from the last checkpoint.", file=sys.stderr)
         return STOPPED_EARLY
     if code:
-        failure = cause(attempt)
+        failure = _first_failure(attempt)
         print(f"error: {diagnose.describe(failure)}", file=sys.stderr)
         return InputError.exit_code if failure.cause == "input" else 1
     return 0

@@ -21,7 +21,7 @@ class Draft:
     origin: str
     values: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    claim_mount: tuple[str, str] | None = None  # where the job saw the workspace's PVC, and which folder of it
+    pvc_mount: tuple[str, str] | None = None  # where the job saw the workspace's PVC, and which folder of it
     repeated: int = 0  # characters
 
     def repeat(self, text: str, what: str) -> str:

@@ -93,8 +93,8 @@ def _volumes(spec: Fields, container: Fields, draft: Draft) -> None:
             continue
         claim = Fields(source, name, spec.origin).section("persistentVolumeClaim")
         is_writable = not options["readOnly"] and not claim.take("readOnly", bool, False)
-        if "claimName" in claim and is_writable and not draft.claim_mount:
-            draft.values["cluster.volume"], draft.claim_mount = claim.text("claimName"), (path, options["subPath"])
+        if "claimName" in claim and is_writable and not draft.pvc_mount:
+            draft.values["cluster.volume"], draft.pvc_mount = claim.text("claimName"), (path, options["subPath"])
             if path == MOUNT and not options["subPath"]:
                 continue
         if path == MOUNT:
@@ -104,7 +104,7 @@ def _volumes(spec: Fields, container: Fields, draft: Draft) -> None:
     draft.put("cluster.volumes", mounted)
     for name in unused:
         draft.note(f"the volume {name}: the container that trains does not mount it")
-    if not draft.claim_mount:
+    if not draft.pvc_mount:
         draft.note("the job has no writable PVC, and a run needs one: see `trainlane setup`, and set cluster.volume")
 
 

@@ -125,8 +125,8 @@ def _translation(program: list[str], variables: dict[str, str], draft: Draft) ->
 def _in_the_workspace(key: str, draft: Draft) -> None:
     """The steps that prepare the data mount only the workspace's PVC, and not where the job had it."""
     path = PurePosixPath(draft.values.get(key, ""))
-    if draft.claim_mount and path.is_relative_to(draft.claim_mount[0]):
-        inside = PurePosixPath(draft.claim_mount[1], path.relative_to(draft.claim_mount[0]))
+    if draft.pvc_mount and path.is_relative_to(draft.pvc_mount[0]):
+        inside = PurePosixPath(draft.pvc_mount[1], path.relative_to(draft.pvc_mount[0]))
         draft.values[key] = f"./{inside}"
         if not inside.parts:
             draft.note(f"{key} is the whole PVC, which now holds the workspace too; name a folder within it")

@@ -1,4 +1,4 @@
-"""From old flags and variables to settings. Each setting lists its own old names; here are the values that differ."""
+"""From old flags and environment variables to settings. Each setting lists its old names; values are mapped here."""
 
 import json
 import re
@@ -71,9 +71,9 @@ class Translation:
         try:
             return load("{}", form=self.values)
         except InputError as error:
-            raise self.reworded(error) from None
+            raise self.with_old_names(error) from None
 
-    def reworded(self, error: InputError) -> InputError:
+    def with_old_names(self, error: InputError) -> InputError:
         """Name the flag or the variable that the user wrote."""
         names = {key: old for old, key in KEYS.items() if old in self.given}
         return InputError(*(re.sub(r"^\w+\.\w+", lambda key: names.get(key[0], key[0]), line) for line in error.args))
