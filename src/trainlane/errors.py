@@ -4,15 +4,19 @@ import errno
 
 from trainlane.redaction import safe_line
 
+# Codes, for errors that other code must tell apart whatever their wording.
+NOT_SHARED, NO_ACCESS, DISK_FULL = "workspace-not-shared", "no-access", "disk-full"
+
 
 class TrainlaneError(Exception):
     """The run failed."""
 
     exit_code = 1
 
-    def __init__(self, *lines: object) -> None:
+    def __init__(self, *lines: object, code: str = "") -> None:
         """Each argument is one line. A line break within one comes from a user's text, and is spelt out."""
         super().__init__(*map(safe_line, lines))
+        self.code = code
 
     def __str__(self) -> str:
         return "\n".join(self.args)
@@ -48,7 +52,7 @@ def from_exit_code(code: int, message: str) -> TrainlaneError:
 
 
 # torch and safetensors wrap the system's error in types of their own, so only its text survives.
-_DISK_FULL = ("No space left on device", "Disk quota exceeded", "File too large")
+_NO_SPACE = ("No space left on device", "Disk quota exceeded", "File too large")
 
 
 def explain(error: BaseException) -> TrainlaneError | None:
@@ -58,11 +62,11 @@ def explain(error: BaseException) -> TrainlaneError | None:
     cause: BaseException | None = error
     while cause is not None:
         where = f" at {cause.filename}" if isinstance(cause, OSError) and cause.filename else ""
-        if reason := next((text for text in _DISK_FULL if text in str(cause)), None):
+        if reason := next((text for text in _NO_SPACE if text in str(cause)), None):
             return TrainlaneError(
-                f"The disk is full{where} ({reason}). Free space or enlarge the volume, then run again."
+                f"The disk is full{where} ({reason}). Free space or enlarge the volume, then run again.", code=DISK_FULL
             )
         if isinstance(cause, OSError) and cause.errno in (errno.EACCES, errno.EROFS):
-            return TrainlaneError(f"{cause.strerror}{where}. Check its owner, mode and mount options.")
+            return TrainlaneError(f"{cause.strerror}{where}. Check its owner, mode and mount options.", code=NO_ACCESS)
         cause = cause.__cause__ or cause.__context__
     return None

@@ -47,6 +47,13 @@ def cpu_count(root: Path = Path("/")) -> int:
     return max(int(cpu_quota(root / "sys", root / "proc/self/cgroup")), 1)
 
 
+def memory_limit(sysfs: Path = _SYS, membership: Path = _MEMBERSHIP) -> int:
+    """The machine's memory, capped by the container's limit."""
+    names = {"memory": "memory.limit_in_bytes", "": "memory.max"}
+    limits = [_text(path).strip() for item in names.items() for path in cgroup_files(*item, sysfs, membership)]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
 def oom_kills() -> int:
     """How many processes of our cgroup the kernel has killed for want of memory."""
     for path in (*cgroup_files("", "memory.events"), *cgroup_files("memory", "memory.oom_control")):

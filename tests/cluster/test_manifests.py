@@ -13,7 +13,7 @@ from tests.cluster.trainjobs import TrainJobs
 from trainlane import client
 from trainlane.launch import sriov
 from trainlane.launch.base import job_for
-from trainlane.launch.choose import launcher_for
+from trainlane.launch.registry import launcher_for
 from trainlane.settings import load
 
 TRAINJOB = "cluster.launcher=trainjob"

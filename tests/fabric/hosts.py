@@ -10,6 +10,7 @@ from unittest import mock
 
 from trainlane import host
 from trainlane.launch.base import JobStatus, NodeStatus
+from trainlane.launch.local import LocalLauncher
 from trainlane.stages import download, evaluate, plan, results, shard, train
 from trainlane.workspace.layout import VARIABLE
 
@@ -57,10 +58,9 @@ def slowed(name, rate):
     return shaped(name, "tbf", "rate", rate, "burst", "32kb", "latency", "400ms")
 
 
-class Hosts:
+class Hosts(LocalLauncher):
     """A launcher that starts the node command on n1, n2 and so on, with the variables of the training operator."""
 
-    name = "local"
     poll_seconds = 0.05
 
     def __init__(self, first):
@@ -98,7 +98,7 @@ class Hosts:
 def as_launcher(**first):
     """Have the hosts stand for the local launcher. For a host's name, give shell code to run there first."""
     assert os.environ.get("TRAINLANE_FABRIC_BED"), "start these tests with tests/fabric/run.sh"
-    return mock.patch("trainlane.launch.choose.LocalLauncher", lambda: Hosts(first))
+    return mock.patch.dict("trainlane.launch.registry.LAUNCHERS", local=lambda _: Hosts(first))
 
 
 def pipeline(space, *overrides, name="run", evaluated=False):

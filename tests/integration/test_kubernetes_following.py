@@ -11,8 +11,8 @@ from tests.support.api_server import CREATED, NAMESPACE, RUNNING, ApiServer, con
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.launch import follow, restarts, watchdog
 from trainlane.launch.base import job_for
-from trainlane.launch.choose import launcher_for, launcher_name
 from trainlane.launch.kubernetes import api, here, launcher
+from trainlane.launch.registry import launcher_for, launcher_name
 from trainlane.settings import load
 from trainlane.workspace.records import Failure, JobSpec, Outcome
 

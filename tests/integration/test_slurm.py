@@ -141,7 +141,7 @@ def test_paths_that_slurm_or_apptainer_would_misread_are_refused(space, tools):
 def test_a_machine_without_slurm_says_so(space, monkeypatch):
     monkeypatch.setenv("PATH", str(space.root))
     with pytest.raises(InputError, match="sbatch is not on PATH"):
-        launcher.SlurmLauncher().check(job_for(space.run("run").attempt("train-1"), on_slurm()))
+        launcher.SlurmLauncher().resolve(on_slurm(), space.run("run"))
 
 
 def test_srun_tells_which_nodes_failed_and_how():
@@ -230,12 +230,12 @@ def test_other_settings_wait_for_the_job_and_then_hear_of_its_failure(job, space
     run.plan.parent.mkdir()
     Plan(owner="", settings=on_slurm().model_dump(mode="json")).save(run.plan)
     tools(squeue="echo '7|RUNNING|None'")
-    launcher.admit(run, on_slurm())
+    launcher.SlurmLauncher().admit(run, on_slurm())
     with pytest.raises(RunConflict, match="still has Slurm job 7"):
-        launcher.admit(run, on_slurm("train.learning_rate=1"))
+        launcher.SlurmLauncher().admit(run, on_slurm("train.learning_rate=1"))
     tools(squeue="")
     Ending(exit_code=1, message="The disk is full.").save(job.folder / "ending.json")
-    launcher.admit(run, on_slurm("train.learning_rate=1"))
+    launcher.SlurmLauncher().admit(run, on_slurm("train.learning_rate=1"))
     assert "failed while nobody followed it: The disk is full." in capsys.readouterr().out and not job.id
 
 

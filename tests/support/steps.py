@@ -8,16 +8,16 @@ from unittest import mock
 
 from tests.support import ranks
 from trainlane import console
-from trainlane.launch import choose
+from trainlane.launch import registry
 from trainlane.launch.base import JobStatus, NodeStatus
+from trainlane.launch.local import LocalLauncher
 from trainlane.stages import download, evaluate, plan, promote, shard, train
 from trainlane.workspace import RunFolder
 from trainlane.workspace.layout import VARIABLE
 from trainlane.workspace.records import Failure, Result
 
 
-class ForkedLauncher:
-    name = "local"
+class ForkedLauncher(LocalLauncher):
     poll_seconds = 0.02
 
     def __init__(self, hook):
@@ -82,7 +82,7 @@ class Stepwise(Ran):
     def step(self):
         with (
             mock.patch.dict("os.environ", {VARIABLE: str(self.run.workspace.root)}),
-            mock.patch.object(choose, "LocalLauncher", lambda: ForkedLauncher(self._hook)),
+            mock.patch.dict(registry.LAUNCHERS, local=lambda _: ForkedLauncher(self._hook)),
             console.sent_to(self.events.append),
         ):
             try:

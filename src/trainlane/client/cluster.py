@@ -8,23 +8,23 @@ from trainlane.client.request import Overrides, Recipe, explained, override_item
 from trainlane.data.sources import SYNTHETIC, credentials
 from trainlane.errors import InputError
 from trainlane.launch import sriov as networks
-from trainlane.launch.base import job_for
-from trainlane.launch.choose import launcher_for
+from trainlane.launch.base import for_cluster, job_for
 from trainlane.launch.kubernetes import setup as namespace_setup
-from trainlane.launch.kubernetes.launcher import as_yaml
+from trainlane.launch.kubernetes.api import as_yaml
+from trainlane.launch.registry import launcher_for
 from trainlane.settings import Settings
 from trainlane.settings.load import as_parameter, find_recipe
-from trainlane.stages import gate, placement, plan
+from trainlane.stages import gate, plan
 from trainlane.workspace import Workspace
 from trainlane.workspace.layout import DEFAULT_IMAGE, DEFAULT_VOLUME, MOUNT
 
 
 def _manifest(settings: Settings, workspace: Workspace, name: str) -> str:
     cluster = settings.cluster
-    if cluster.launcher == "auto" or cluster.on_kubernetes:
+    if cluster.may_run_in_pods:
         known = {"image": cluster.image or DEFAULT_IMAGE, "volume": cluster.volume or DEFAULT_VOLUME}
         launcher = cluster.launcher if cluster.on_kubernetes else "pytorchjob"
-        settings = placement.for_cluster(settings.replace(cluster={"launcher": launcher, **known}))
+        settings = for_cluster(settings.replace(cluster={"launcher": launcher, **known}), quiet=True)
     return launcher_for(settings).render(job_for(workspace.run(name).attempt("train-1"), settings))
 
 

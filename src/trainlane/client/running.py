@@ -10,7 +10,7 @@ from typing import Any
 from trainlane.client.here import find_run
 from trainlane.client.request import explained, in_workspace
 from trainlane.errors import InputError, TrainlaneError
-from trainlane.launch.choose import launcher_for
+from trainlane.launch.registry import launcher_for
 from trainlane.launch.restarts import stop_unattended
 from trainlane.redaction import redact
 from trainlane.settings import Settings

@@ -9,9 +9,9 @@ from kubernetes.utils import parse_quantity
 
 from trainlane.compat.manifest_fields import Draft, Fields
 from trainlane.errors import InputError
-from trainlane.launch.kubernetes.pytorchjob import PyTorchJob
 from trainlane.workspace.layout import MOUNT
 
+_CONTAINER = "pytorch"  # the name that the operator requires
 _NETWORKS = "k8s.v1.cni.cncf.io/networks"
 _GPUS = {"nvidia.com/gpu": "nvidia", "amd.com/gpu": "amd"}
 _RDMA = re.compile(r"roce|rdma|sriov|mellanox|mlnx|hostdev|^openshift\.io/")
@@ -23,7 +23,7 @@ def carry(template: Fields, draft: Draft) -> Fields:
     containers = spec.items("containers")
     if not containers:
         raise InputError(f"{spec.origin}: {spec.path} has no containers.")
-    container = next((item for item in containers if item.text("name") == PyTorchJob.container), containers[0])
+    container = next((item for item in containers if item.text("name") == _CONTAINER), containers[0])
     for other in (*containers, *spec.items("initContainers")):
         if other is not container:
             draft.note(f"the container {other.text('name')}: only the one that trains is kept")
@@ -127,7 +127,7 @@ def carry_resources(resources: Fields, draft: Draft) -> None:
     requests = resources.texts("requests")
     amounts, values = requests | resources.texts("limits"), draft.values
     if smaller := {n: a for n, a in requests.items() if _quantity(a, resources) != _quantity(amounts[n], resources)}:
-        container = {"name": PyTorchJob.container, "resources": {"requests": smaller}}
+        container = {"name": _CONTAINER, "resources": {"requests": smaller}}
         values["cluster.pod_patch"] = {"spec": {"containers": [container]}}
     for name, key in (("cpu", "cluster.cpus"), ("memory", "cluster.memory")):
         if name in amounts:

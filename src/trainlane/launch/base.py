@@ -1,13 +1,16 @@
 """What a launcher is. Waiting, retrying and diagnosing are written once, above it."""
 
 import re
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, Protocol, runtime_checkable
 
+from trainlane import console
 from trainlane.settings import Settings
 from trainlane.workspace import AttemptFolder, RunFolder
 from trainlane.workspace.files import key_of
-from trainlane.workspace.records import Failure, JobSpec, Outcome
+from trainlane.workspace.records import Failure, JobSpec, Outcome, Record
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,15 @@ def job_for(folder: AttemptFolder, settings: Settings) -> LaunchJob:
     slug = re.sub(r"[^a-z0-9]+", "-", run.lower())[:22].strip("-")
     slug = slug if slug[:1].isalpha() else f"run-{slug}"[:22].strip("-")
     return LaunchJob(f"{slug}-{key_of(run, cluster.volume, cluster.volume_path)[:8]}-{folder.name}", settings, folder)
+
+
+def for_cluster(settings: Settings, *, quiet: bool = False) -> Settings:
+    """A cluster's GPUs cost money, so they are never taken unasked."""
+    cluster = settings.cluster
+    if cluster.accelerator == "auto" and not quiet:
+        console.note("the nodes get no GPUs; set cluster.accelerator to nvidia or amd for that")
+    accelerator = cluster.accelerator if cluster.has_gpus else "cpu"
+    return settings.replace(cluster={"accelerator": accelerator, "procs_per_node": cluster.processes})
 
 
 def is_same_work(stored: JobSpec | None, wanted: JobSpec) -> bool:
@@ -66,15 +78,11 @@ class Unreachable(Exception):
     """The scheduler did not answer this time. The job may be fine."""
 
 
-class Launcher(Protocol):
+class Scheduler(Protocol):
+    """What following and restarting need."""
+
     name: str
     poll_seconds: float
-
-    def render(self, job: LaunchJob) -> str:
-        """What `submit` would send. Contacts nothing."""
-
-    def check(self, job: LaunchJob) -> None:
-        """Raise what `submit` would, without starting anything."""
 
     def submit(self, job: LaunchJob) -> None:
         """Start the job. Doing so twice starts it once."""
@@ -89,16 +97,38 @@ class Launcher(Protocol):
         """Send the nodes SIGTERM and have the job removed. Does not wait."""
 
 
+class Planner(Protocol):
+    def resolve(self, settings: Settings, run: RunFolder) -> Settings:
+        """Fill in what the settings leave to the launcher. Raise what submitting would, without starting anything."""
+
+    def render(self, job: LaunchJob) -> str:
+        """What would be submitted. Contacts nothing."""
+
+
+class Launcher(Planner, Scheduler, Protocol):
+    """Starts nodes that the calling step follows."""
+
+
 @runtime_checkable
-class Delegate(Protocol):
-    """A launcher whose job follows and restarts its own nodes, and so needs nobody outside."""
-
-    def render(self, job: LaunchJob) -> str: ...
-
-    def check(self, job: LaunchJob) -> None: ...
+class Delegate(Planner, Protocol):
+    """A launcher whose job follows and restarts its own nodes, and so outlasts the command that submitted it."""
 
     def submit_and_wait(self, run: RunFolder, spec: JobSpec) -> tuple[AttemptFolder, Outcome]:
         """Submit the stage, or attach to it. Gives the attempt that finished."""
 
+    def awaits_follower(self, run: RunFolder) -> bool:
+        """Whether the run has a job to follow, or a success to collect."""
+
+    def admit(self, run: RunFolder, settings: Settings) -> None:
+        """Raise if the run still has a job with other settings, whose checkpoints would pass for those of these."""
+
     def stop(self, run: RunFolder) -> None:
         """Have the run's job save and end, or leave the queue, and wait for that."""
+
+    def shards_in_a_job(self, settings: Settings) -> bool: ...
+
+    def shard(self, folder: Path, settings: Settings, spec: Record, command: list[str]) -> None:
+        """Save `spec` as the folder's `job.json` and run the command as a job, or attach to it. Waits for its end."""
+
+    def inside(self, folder: Path) -> AbstractContextManager[None]:
+        """Wraps the work of that command, so that its errors reach whoever follows the job."""

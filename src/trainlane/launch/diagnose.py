@@ -1,9 +1,11 @@
 """From all that a failed job left behind to its one cause, in words, with what to do."""
 
+import errno
+import os
 import re
 import time
 
-from trainlane.errors import InputError, Interrupted, TrainlaneError, explain
+from trainlane.errors import NO_ACCESS, NOT_SHARED, InputError, Interrupted, TrainlaneError, explain
 from trainlane.launch.base import JobStatus, LaunchJob
 from trainlane.workspace.records import Cause, Failure, Outcome
 
@@ -40,15 +42,17 @@ def evidence(job: LaunchJob, status: JobStatus | None) -> list[Failure]:
 
 def from_log(node: int, log: str) -> Failure:
     """For a node that failed before it could leave a record."""
-    lines = [line for line in log.splitlines() if line.strip()]
+    last = log.strip().rpartition("\n")[2] or "no output"
     if known := explain(RuntimeError(log[-20_000:])):
-        return Failure(cause="fatal", message=str(known), node=node)
+        return Failure(cause="fatal", message=str(known), node=node, code=known.code)
     if full := re.search(r"OutOfMemoryError: .*", log):
         ranks = re.findall(r"(?m)^rank (\d+): Traceback", log[: full.start()])
         return Failure(cause="gpu-memory", message=full[0][:2000], node=node, rank=int(ranks[-1]) if ranks else None)
-    if lines and any(text in lines[-1] for text in ("Permission denied", "Read-only file system", "share one")):
-        return Failure(cause="fatal", message=f"A node cannot use the workspace: {lines[-1]}", node=node)
-    return Failure(cause="error", message=lines[-1] if lines else "no output", node=node)
+    tagged = re.fullmatch(rf"(.*) \[({NOT_SHARED}|{NO_ACCESS})\]", last)  # as the node command prints its error
+    if tagged or any(os.strerror(number) in last for number in (errno.EACCES, errno.EROFS)):
+        message, code = tagged.groups() if tagged else (last, NO_ACCESS)
+        return Failure(cause="fatal", message=f"A node cannot use the workspace: {message}", node=node, code=code)
+    return Failure(cause="error", message=last, node=node)
 
 
 def describe(failure: Failure) -> str:
@@ -74,7 +78,9 @@ def as_error(job: LaunchJob, failure: Failure, ending: str = "") -> TrainlaneErr
     if failure.cause == "stopped":
         return Interrupted(failure.message)
     if failure.cause in ("input", "fatal"):
-        return (InputError if failure.cause == "input" else TrainlaneError)(*describe(failure).split("\n"))
+        return (InputError if failure.cause == "input" else TrainlaneError)(
+            *describe(failure).split("\n"), code=failure.code
+        )
     where = job.folder.path if failure.cause == "hang" or failure.node is None else job.folder.log(failure.node)
     parts = (*describe(failure).splitlines(), ending, _ADVICE.get(failure.cause, ""), f"See {where}")
     return TrainlaneError(*filter(None, parts))

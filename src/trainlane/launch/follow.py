@@ -10,7 +10,7 @@ from typing import TypeVar
 from trainlane import console, host
 from trainlane.errors import TrainlaneError
 from trainlane.launch import diagnose, lease
-from trainlane.launch.base import JobStatus, Launcher, LaunchJob, Unreachable
+from trainlane.launch.base import JobStatus, LaunchJob, Scheduler, Unreachable
 from trainlane.launch.watchdog import Watchdog
 from trainlane.workspace.records import Failure, Outcome
 
@@ -36,7 +36,7 @@ def retry(call: Callable[[], Answer], seconds: float = _OUTAGE_SECONDS) -> Answe
             time.sleep(pause)
 
 
-def remove(launcher: Launcher, job: LaunchJob, seconds: float, meanwhile: Callable[[], None] = lambda: None) -> None:
+def remove(launcher: Scheduler, job: LaunchJob, seconds: float, meanwhile: Callable[[], None] = lambda: None) -> None:
     """Cancel a job, and wait a while for its nodes to end."""
     deadline = time.monotonic() + seconds
     retry(lambda: launcher.cancel(job), seconds)
@@ -56,7 +56,7 @@ def relay(log: Path, position: int) -> int:
 
 
 class Follower:
-    def __init__(self, launcher: Launcher, job: LaunchJob) -> None:
+    def __init__(self, launcher: Scheduler, job: LaunchJob) -> None:
         self._launcher, self._job, self._folder = launcher, job, job.folder
         self._log_position = 0
         self._signal = ""

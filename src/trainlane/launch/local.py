@@ -11,10 +11,17 @@ from typing import IO
 
 import psutil
 
-from trainlane import host
+from trainlane import console, host
+from trainlane.errors import InputError
 from trainlane.launch.base import JobStatus, LaunchJob, NodeStatus
+from trainlane.settings import Settings, limits
+from trainlane.tasks.ask import ask
+from trainlane.workspace import RunFolder
 from trainlane.workspace.layout import SHARED_HOST
 from trainlane.workspace.records import Failure
+
+_MAX_LOCAL_PROCESSES = 256
+_PROCESS_BYTES = 300 * 10**6  # less than torch takes to import
 
 
 def _variables(job: LaunchJob, node: int, port: int) -> dict[str, str]:
@@ -39,6 +46,37 @@ def _leftovers(job: LaunchJob) -> list[psutil.Process]:
     return found
 
 
+def _check_room(settings: Settings) -> None:
+    cluster, memory = settings.cluster, host.memory_limit()
+    needed = (cluster.nodes + cluster.world_size) * _PROCESS_BYTES
+    if cluster.world_size > _MAX_LOCAL_PROCESSES or (cluster.world_size > 2 and needed > memory):
+        raise InputError(
+            f"This machine cannot run {cluster.world_size:,} processes: the limit is {_MAX_LOCAL_PROCESSES}, and "
+            f"they need over {console.size(needed)} of its {console.size(memory)}. Lower cluster.nodes or "
+            "cluster.procs_per_node, or set cluster.launcher for a cluster."
+        )
+
+
+def _fit_to_machine(settings: Settings) -> Settings:
+    cluster = settings.cluster
+    accelerator: str = cluster.accelerator
+    processes = cluster.procs_per_node or 1
+    if accelerator != "cpu":
+        kind, count = ask("gpus") if host.has_gpu_driver() else ("", 0)
+        processes = cluster.procs_per_node or max(count // cluster.nodes, 1)
+        needed = cluster.nodes * processes
+        found = f"{console.count(count, f'{kind} GPU'.strip())} for {console.count(needed, 'process', 'processes')}"
+        if count >= needed and accelerator in ("auto", kind):
+            accelerator = kind
+        elif accelerator != "auto":
+            raise InputError(f"cluster.accelerator is {accelerator}, but this machine has {found}.")
+        else:
+            accelerator = "cpu"
+            if count:
+                console.warn(f"training on the CPU, as this machine has {found}; lower cluster.nodes to use them")
+    return settings.replace(cluster={"accelerator": accelerator, "procs_per_node": processes})
+
+
 class LocalLauncher:
     name = "local"
     poll_seconds = 0.15  # more often would cost the ranks, whose cores we share, a hundredth of their speed
@@ -56,8 +94,11 @@ class LocalLauncher:
         ]
         return "\n".join(["# The local launcher starts these, on a free port.", *lines, "wait", ""])
 
-    def check(self, job: LaunchJob) -> None:
-        """Nobody else has a say."""
+    def resolve(self, settings: Settings, run: RunFolder) -> Settings:
+        _check_room(settings)
+        settings = _fit_to_machine(settings)
+        limits.check(settings)
+        return settings
 
     def submit(self, job: LaunchJob) -> None:
         if job.name in self._nodes:

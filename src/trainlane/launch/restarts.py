@@ -8,7 +8,7 @@ import time
 from trainlane import console
 from trainlane.errors import Interrupted
 from trainlane.launch import diagnose, lease
-from trainlane.launch.base import Delegate, Launcher, LaunchJob, is_same_work, job_for
+from trainlane.launch.base import Delegate, LaunchJob, Scheduler, is_same_work, job_for
 from trainlane.launch.follow import Follower, remove, retry
 from trainlane.settings import Settings
 from trainlane.workspace import AttemptFolder, RunFolder
@@ -22,7 +22,7 @@ class Preempted(Exception):
 
 
 def run_job(
-    launcher: Launcher | Delegate, run: RunFolder, spec: JobSpec, *, outlasts_preemption: bool = True
+    launcher: Scheduler | Delegate, run: RunFolder, spec: JobSpec, *, outlasts_preemption: bool = True
 ) -> tuple[AttemptFolder, Outcome]:
     if isinstance(launcher, Delegate):
         return launcher.submit_and_wait(run, spec)
@@ -65,7 +65,7 @@ def run_job(
         job = None
 
 
-def stop_unattended(launcher: Launcher | Delegate, run: RunFolder, settings: Settings) -> None:
+def stop_unattended(launcher: Scheduler | Delegate, run: RunFolder, settings: Settings) -> None:
     """End the job of a step that is gone. The run's stop request makes a follower do just that."""
     if isinstance(launcher, Delegate):
         launcher.stop(run)
@@ -86,7 +86,7 @@ def _back_off(run: RunFolder, seconds: float) -> None:
         time.sleep(0.1)
 
 
-def _find_live_job(launcher: Launcher, run: RunFolder, settings: Settings, spec: JobSpec) -> LaunchJob | None:
+def _find_live_job(launcher: Scheduler, run: RunFolder, settings: Settings, spec: JobSpec) -> LaunchJob | None:
     """The job of a step that died, if it is still doing what we would ask of a new one."""
     attempts = run.state().attempts
     if not attempts or attempts[-1].cause != "running":
@@ -109,7 +109,7 @@ def mark_as_lost(run: RunFolder) -> None:
         close_attempt(run, Failure(cause="lost", message="lost the step that followed it"), unattended=True)
 
 
-def new_job(launcher: Launcher | None, run: RunFolder, settings: Settings, spec: JobSpec) -> LaunchJob:
+def new_job(launcher: Scheduler | None, run: RunFolder, settings: Settings, spec: JobSpec) -> LaunchJob:
     """There is no launcher where somebody else has started the nodes."""
     state = run.state()
     number = sum(attempt.stage == spec.stage for attempt in state.attempts) + 1

@@ -14,5 +14,5 @@ if __name__ == "__main__":
     except Exception as error:
         if not (known := explain(error)):
             raise
-        print(known, file=sys.stderr)
+        print(f"{known} [{known.code}]" if known.code else known, file=sys.stderr)
         sys.exit(known.exit_code)

@@ -23,8 +23,7 @@ class Cgroup:
         return host.cpu_quota(*self._place)
 
     def memory_limit(self) -> int:
-        limits = map(text, (*self._files("memory", "memory.limit_in_bytes"), *self._files("", "memory.max")))
-        return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+        return host.memory_limit(*self._place)
 
     def cpu_seconds(self) -> float:
         if not self._cpu:

@@ -33,7 +33,7 @@ def survey(settings: Settings, folder: Path, environment: Mapping[str, str], sys
     is_local = SHARED_HOST in environment
     # The local launcher's default. It stays unless interfaces are named, but contradicts nothing.
     loopback = given.pop("GLOO_SOCKET_IFNAME") if is_local and given.get("GLOO_SOCKET_IFNAME", "")[:2] == "lo" else ""
-    found = Discovery(sysfs, network, is_pod=not is_local and cluster.launcher not in ("local", "slurm"))
+    found = Discovery(sysfs, network, is_pod=not is_local and cluster.may_run_in_pods)
     devices = [] if cluster.accelerator == "cpu" else gpus.find(sysfs)
     has_gpus = cluster.accelerator != "cpu" and (bool(devices) or host.has_gpu_driver())
     nccl = libraries.nccl_version(environment) if has_gpus or found.ports else None

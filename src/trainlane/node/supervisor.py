@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from trainlane import host
-from trainlane.errors import InputError
+from trainlane.errors import NOT_SHARED, InputError
 from trainlane.node.observer import Observer
 from trainlane.node.relay import Relay
 from trainlane.node.torchrun import Torchrun, describe_exit, environment, local_ranks
@@ -39,7 +39,9 @@ class Supervisor:
         spec = JobSpec.find(attempt.spec)
         if spec is None:
             where = f"node {self._node} ({socket.gethostname()})"
-            raise InputError(f"{attempt.spec} is missing on {where}. All nodes must share one workspace.")
+            raise InputError(
+                f"{attempt.spec} is missing on {where}. All nodes must share one workspace.", code=NOT_SHARED
+            )
         self._saves = spec.stage == "train"
         self._is_doctor = spec.stage == "doctor"
         self._settings = Settings.model_validate(spec.settings)

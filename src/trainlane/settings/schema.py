@@ -16,7 +16,7 @@ from trainlane.settings.sections.gate import Gate
 from trainlane.settings.sections.model import Lora, Model
 from trainlane.settings.sections.monitor import Monitor
 from trainlane.settings.sections.network import Network
-from trainlane.settings.sections.slurm import Slurm
+from trainlane.settings.sections.slurm import Slurm, parse_cores
 from trainlane.settings.sections.train import Train
 from trainlane.tasks import registry
 from trainlane.tasks.spec import TaskSpec
@@ -72,6 +72,11 @@ class Settings(Section):
         if self.kind == FILES and not train.script:
             raise InputError("data.kind=files applies only to train.script. A task gets images or text.")
         return self
+
+    @property
+    def rank_cores(self) -> list[set[int]]:
+        """The cores to bind each local rank to. Empty where the launcher does not hand out whole nodes."""
+        return [set(parse_cores(text)) for text in self.slurm.rank_cores] if self.cluster.launcher == "slurm" else []
 
     @property
     def has_own_code(self) -> bool:

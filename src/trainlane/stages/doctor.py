@@ -6,13 +6,12 @@ from pathlib import Path
 
 from pydantic import Field
 
-from trainlane.errors import InputError, Interrupted, TrainlaneError
-from trainlane.launch.choose import launcher_for
+from trainlane.errors import NOT_SHARED, InputError, Interrupted, TrainlaneError
+from trainlane.launch.registry import launcher_for, resolve
 from trainlane.launch.restarts import run_job
 from trainlane.node import preflight, torchrun
 from trainlane.node.sysfs import SYS, Sysfs
 from trainlane.settings import Settings
-from trainlane.stages.placement import place
 from trainlane.workspace import RunFolder, Workspace
 from trainlane.workspace.files import remove
 from trainlane.workspace.layout import new_name
@@ -52,10 +51,10 @@ def examine_here(settings: Settings, workspace: Workspace, sysfs: Path | None) -
 def examine_nodes(settings: Settings, workspace: Workspace) -> Diagnosis:
     """The job's folder is kept only where its logs may be needed."""
     run = RunFolder(workspace.root / "doctor" / new_name("doctor-"))
-    settings = place(settings.replace(cluster={"max_restarts": 0}, monitor={"interval": 0}), run)
+    settings = resolve(settings.replace(cluster={"max_restarts": 0}, monitor={"interval": 0}), run)
     spec = JobSpec(stage="doctor", settings=settings.model_dump(mode="json"), dataset="")
     run.lease.parent.mkdir(parents=True)
-    failure = ""
+    failure: TrainlaneError | None = None
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # the first node's log would only repeat the findings
             run_job(launcher_for(settings), run, spec)
@@ -63,13 +62,13 @@ def examine_nodes(settings: Settings, workspace: Workspace) -> Diagnosis:
         remove(run.path)
         raise Interrupted("The check was stopped.") from None
     except TrainlaneError as error:
-        failure = str(error)
+        failure = error
     files = Observations(run.attempt(attempts[-1].name if (attempts := run.state().attempts) else "doctor-1"))
     findings = files.findings()
     if failure:
-        is_apart = "share one workspace" in failure
+        is_apart = failure.code == NOT_SHARED
         fix = SHARING_FIX if is_apart else f"The nodes' logs may say more: {run.logs}"
-        findings.append(Finding(check="sharing" if is_apart else "job", level="error", message=failure, fix=fix))
+        findings.append(Finding(check="sharing" if is_apart else "job", level="error", message=str(failure), fix=fix))
     diagnosis = _diagnosis(files.surveys(), findings, (Probe.peek(files.probe) or Probe()).bus_bandwidth)
     if not failure:
         remove(run.path)

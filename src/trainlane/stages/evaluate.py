@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainlane import console
-from trainlane.launch.choose import launcher_for
 from trainlane.launch.kubernetes import here
+from trainlane.launch.registry import launcher_for
 from trainlane.launch.restarts import run_job
 from trainlane.report import learning
 from trainlane.stages import results, stored
 from trainlane.stages.pointers import Artifact, DatasetPointer, ModelPointer
-from trainlane.stages.step import step
+from trainlane.stages.step import Step, step
 from trainlane.workspace.files import stamp_of
 from trainlane.workspace.records import DatasetUse, JobSpec, Outcome, scalars
 
@@ -27,40 +27,44 @@ class Scores:
 
 def evaluate(ticket: str, data: DatasetPointer, trained: ModelPointer, report: Artifact | None = None) -> Scores:
     with step("evaluate", ticket) as current:
-        run, settings = current.run, current.settings
-        done_by = run.state().evaluated_by
-        outcome = Outcome.peek(run.attempt(done_by).outcome) if done_by else None
-        if outcome is None:
-            files = stored.exported_files(run)
-            before = stamp_of(run.model, files)
-            spec = JobSpec(
-                stage="evaluate",
-                settings=settings.model_dump(mode="json"),
-                dataset=data.path,
-                base_model=trained.base_model,
-            )
-            attempt, outcome = run_job(launcher_for(settings), run, spec)
-            if stamp_of(run.model, files) != before:
-                stored.check_exported(run, files)
-            run.save_state(run.state().model_copy(update={"evaluated_by": attempt.name, "model_files": files}))
-        if not settings.train.script:
-            results.log_evaluation(run, trained.steps, outcome.evaluation)
-        use = DatasetUse(path=str(current.workspace.root / data.path), reused=data.reused, digest=data.digest)
-        results.write(
-            run,
-            # The gate's step writes the report. Only a pipeline server shows one sooner, as this step's output.
-            with_report=not settings.gate.metric or here.is_step(),
-            status="unfinished" if settings.gate.metric else "succeeded",
-            dataset=use if data.path else None,
-            model=str(run.model),
-            evaluation=outcome.evaluation,
+        return evaluate_model(current, data, trained, report)
+
+
+def evaluate_model(current: Step, data: DatasetPointer, trained: ModelPointer, report: Artifact | None) -> Scores:
+    run, settings = current.run, current.settings
+    done_by = run.state().evaluated_by
+    outcome = Outcome.peek(run.attempt(done_by).outcome) if done_by else None
+    if outcome is None:
+        files = stored.exported_files(run)
+        before = stamp_of(run.model, files)
+        spec = JobSpec(
+            stage="evaluate",
+            settings=settings.model_dump(mode="json"),
+            dataset=data.path,
+            base_model=trained.base_model,
         )
-        if report is not None:
-            results.attach_report(run, report)
-        console.note(console.headline(outcome.evaluation))
-        if warning := learning.sanity_warning(outcome.evaluation):
-            console.warn(warning)
-        return scores(outcome.evaluation)
+        attempt, outcome = run_job(launcher_for(settings), run, spec)
+        if stamp_of(run.model, files) != before:
+            stored.check_exported(run, files)
+        run.save_state(run.state().model_copy(update={"evaluated_by": attempt.name, "model_files": files}))
+    if not settings.train.script:
+        results.log_evaluation(run, trained.steps, outcome.evaluation)
+    use = DatasetUse(path=str(current.workspace.root / data.path), reused=data.reused, digest=data.digest)
+    results.write(
+        run,
+        # The gate's step writes the report. Only a pipeline server shows one sooner, as this step's output.
+        with_report=not settings.gate.metric or here.is_step(),
+        status="unfinished" if settings.gate.metric else "succeeded",
+        dataset=use if data.path else None,
+        model=str(run.model),
+        evaluation=outcome.evaluation,
+    )
+    if report is not None:
+        results.attach_report(run, report)
+    console.note(console.headline(outcome.evaluation))
+    if warning := learning.sanity_warning(outcome.evaluation):
+        console.warn(warning)
+    return scores(outcome.evaluation)
 
 
 def scores(evaluation: dict[str, Any]) -> Scores:

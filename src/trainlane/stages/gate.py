@@ -8,7 +8,7 @@ from typing import Any
 
 from trainlane import console
 from trainlane.errors import InputError
-from trainlane.launch.choose import launcher_for
+from trainlane.launch.registry import launcher_for
 from trainlane.launch.restarts import run_job
 from trainlane.settings import Settings
 from trainlane.settings.load import suggest

@@ -59,11 +59,6 @@ def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) ->
     return settings
 
 
-def _may_be_in_the_image(settings: Settings) -> bool:
-    cluster = settings.cluster
-    return cluster.launcher == "slurm" or (bool(cluster.image) and cluster.launcher != "local")
-
-
 def _find_script(settings: Settings, folders: Sequence[Path]) -> Path | None:
     name = settings.train.script[0]
     if re.fullmatch(r"torchrun|python[\d.]*|(ba)?sh|-.*", name):
@@ -71,7 +66,7 @@ def _find_script(settings: Settings, folders: Sequence[Path]) -> Path | None:
     try:
         file = local_path(name, folders)
     except InputError as error:
-        if name.startswith("/") and _may_be_in_the_image(settings):
+        if name.startswith("/") and settings.cluster.has_own_files:
             return None
         raise InputError(f"train.script: {error} {_IN_THE_PVC}") from None
     if not file.is_file() or file.suffix in (".sh", ".ipynb"):
@@ -96,7 +91,7 @@ def _find_module(settings: Settings, folders: Sequence[Path]) -> Path | None:
                 if attribute and not re.search(rf"\b{attribute}\b|import \*", file.read_text(errors="replace")):
                     raise InputError(f"task: {file} has no class {attribute}. Check the name.")
                 return folder.resolve()
-    if module.endswith(".py") or not (_may_be_in_the_image(settings) or importlib.util.find_spec(package)):
+    if module.endswith(".py") or not (settings.cluster.has_own_files or importlib.util.find_spec(package)):
         places = " or ".join(map(str, dict.fromkeys(folders)))
         raise InputError(
             f"{key}: the module {module} is not installed, and there is no {stem}.py in {places}. "

@@ -9,14 +9,13 @@ from urllib.parse import quote, unquote
 from trainlane import console
 from trainlane.data.sources import credentials
 from trainlane.escaping import KFP_SYNTAX
-from trainlane.launch.slurm.launcher import admit
+from trainlane.launch import registry
 from trainlane.settings import dump, load
 from trainlane.settings.load import find_recipe
 from trainlane.settings.text import split_overrides
 from trainlane.stages import continuation, gate
 from trainlane.stages.download import secrets_of
 from trainlane.stages.locate import locate
-from trainlane.stages.placement import place
 from trainlane.stages.pointers import Ticket
 from trainlane.stages.step import claim, reporting
 from trainlane.workspace import Workspace
@@ -46,35 +45,39 @@ def name_parameter(name: str) -> str:
 def plan(recipe: str, overrides: str, name: str, form: Mapping[str, Any]) -> str:
     """Gives the ticket that the other steps present."""
     with reporting("plan"):
-        workspace = Workspace.of_step()
-        folders = [workspace.root]
-        given = {FORM[key]: value for key, value in form.items() if value}  # KFP has no way to say "unset"
-        settings = load(recipe, split_overrides(overrides), given, folders)
-        credentials.refuse_secrets(settings)
-        recipe_file = find_recipe(recipe, folders)
-        settings = locate(settings, workspace, [*folders, *([recipe_file.parent] if recipe_file else [])])
-        settings = gate.settled(settings, recipe_file)
-        name = unquote(name.removeprefix(_QUOTED)) if name.startswith(_QUOTED) else name
-        run = workspace.run(run_name(name, recipe_file))
-        settings = place(settings, run)
-        with secrets_of(settings, settings.model.secret):
-            settings = settings.spec.preparation.check_model(settings, workspace)
-        if run.submission.exists():  # asking Slurm may take long, so other runs must not wait for it
-            with claim(run, wait=1):
-                admit(run, settings)
-        with lock(workspace.planning_lock), claim(run, wait=1):
-            continuation.check_settings(run, settings)
-            ticket = Ticket(name=run.name, owner=secrets.token_hex(8))
-            Plan(owner=ticket.owner, settings=settings.model_dump(mode="json")).save(run.plan)
-            run.stop_request.unlink(missing_ok=True)
-            if not run.has_progress():
-                write_text(run.settings, dump(settings))
-        cluster = settings.cluster
-        processes = console.count(cluster.procs_per_node or 1, "process", "processes")
-        script = settings.train.script
-        what = " ".join(script[: 2 if script[:1] == ["-m"] else 1]) or settings.model.name or settings.task
-        console.note(f"run {run.name}: {what} on {console.count(cluster.nodes, 'node')} x {processes}")
-        return ticket.as_parameter()
+        return plan_run(Workspace.of_step(), recipe, overrides, name, form).as_parameter()
+
+
+def plan_run(workspace: Workspace, recipe: str, overrides: str, name: str, form: Mapping[str, Any]) -> Ticket:
+    folders = [workspace.root]
+    given = {FORM[key]: value for key, value in form.items() if value}  # KFP has no way to say "unset"
+    settings = load(recipe, split_overrides(overrides), given, folders)
+    credentials.refuse_secrets(settings)
+    recipe_file = find_recipe(recipe, folders)
+    settings = locate(settings, workspace, [*folders, *([recipe_file.parent] if recipe_file else [])])
+    settings = gate.settled(settings, recipe_file)
+    name = unquote(name.removeprefix(_QUOTED)) if name.startswith(_QUOTED) else name
+    run = workspace.run(run_name(name, recipe_file))
+    settings = registry.resolve(settings, run)
+    with secrets_of(settings, settings.model.secret):
+        settings = settings.spec.preparation.check_model(settings, workspace)
+    if run.submission.exists():  # asking a scheduler may take long, so other runs must not wait for it
+        with claim(run, wait=1):
+            for delegate in registry.DELEGATES.values():  # the run may be moving to another launcher
+                delegate.admit(run, settings)
+    with lock(workspace.planning_lock), claim(run, wait=1):
+        continuation.check_settings(run, settings)
+        ticket = Ticket(name=run.name, owner=secrets.token_hex(8))
+        Plan(owner=ticket.owner, settings=settings.model_dump(mode="json")).save(run.plan)
+        run.stop_request.unlink(missing_ok=True)
+        if not run.has_progress():
+            write_text(run.settings, dump(settings))
+    cluster = settings.cluster
+    processes = console.count(cluster.procs_per_node or 1, "process", "processes")
+    script = settings.train.script
+    what = " ".join(script[: 2 if script[:1] == ["-m"] else 1]) or settings.model.name or settings.task
+    console.note(f"run {run.name}: {what} on {console.count(cluster.nodes, 'node')} x {processes}")
+    return ticket
 
 
 def run_name(name: str, recipe_file: Path | None) -> str:

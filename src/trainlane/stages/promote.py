@@ -22,27 +22,31 @@ from trainlane.workspace.records import Result, Verdict, scalars
 
 def promote(ticket: str, data: DatasetPointer, trained: ModelPointer) -> None:
     with step("promote", ticket) as current:
-        run, settings = current.run, current.settings
-        if not settings.gate.metric:
-            console.note("nothing is published, as gate.metric is not set")
-            return
-        models = ModelFolder(current.workspace, settings.gate.name)
-        try:
-            new = _provenance(current, data, trained)
-            with models.held():
-                models.restore_link()
-                verdict = _judge_and_publish(run, new, models, settings)
-                verdict.current = models.current_version()
-        except Exception as error:
-            results.amend(run, status="failed", error=str(explain(error) or redact(repr(error))))
-            raise
-        if not verdict.passed:
-            message = f"The gate refused the model: {verdict.reason}."
-            results.amend(run, status="rejected", error=message, gate=verdict)
-            raise Rejected(message, f"Nothing was published. The run's report is {run.report}")
-        results.amend(run, status="succeeded", error=None, gate=verdict)
-        published = str(verdict.published)
-        console.note(f"{verdict.reason}; published as {published}{superseded(current.workspace, published)}")
+        promote_model(current, data, trained)
+
+
+def promote_model(current: Step, data: DatasetPointer, trained: ModelPointer) -> None:
+    run, settings = current.run, current.settings
+    if not settings.gate.metric:
+        console.note("nothing is published, as gate.metric is not set")
+        return
+    models = ModelFolder(current.workspace, settings.gate.name)
+    try:
+        new = _provenance(current, data, trained)
+        with models.held():
+            models.restore_link()
+            verdict = _judge_and_publish(run, new, models, settings)
+            verdict.current = models.current_version()
+    except Exception as error:
+        results.amend(run, status="failed", error=str(explain(error) or redact(repr(error))))
+        raise
+    if not verdict.passed:
+        message = f"The gate refused the model: {verdict.reason}."
+        results.amend(run, status="rejected", error=message, gate=verdict)
+        raise Rejected(message, f"Nothing was published. The run's report is {run.report}")
+    results.amend(run, status="succeeded", error=None, gate=verdict)
+    published = str(verdict.published)
+    console.note(f"{verdict.reason}; published as {published}{superseded(current.workspace, published)}")
 
 
 def _judge_and_publish(run: RunFolder, new: Provenance, models: ModelFolder, settings: Settings) -> Verdict:

@@ -1,18 +1,28 @@
 """Writes the downloaded data as shards, unless the workspace already has them."""
 
+import dataclasses
 from pathlib import Path
+from typing import Any
 
-from trainlane import console
-from trainlane.data.shards.format import Manifest
-from trainlane.data.shards.store import Dataset
+from trainlane import console, host
+from trainlane.data.shards import store
+from trainlane.data.shards.format import DAMAGED, MANIFEST, Manifest
 from trainlane.data.sources import Source
 from trainlane.errors import InputError
+from trainlane.launch.registry import DELEGATES
 from trainlane.settings import Settings
 from trainlane.settings.schema import FILES
-from trainlane.stages import shard_job, stored
+from trainlane.stages import stored
 from trainlane.stages.pointers import DatasetPointer, Downloads
 from trainlane.stages.step import step
 from trainlane.workspace import Workspace
+from trainlane.workspace.files import exclusive
+from trainlane.workspace.records import Record
+
+
+class ShardSpec(Record):
+    settings: dict[str, Any]
+    downloads: Downloads
 
 
 def shard(ticket: str, downloads: str) -> DatasetPointer:
@@ -34,7 +44,23 @@ def shard(ticket: str, downloads: str) -> DatasetPointer:
         )
 
 
-def make_dataset(settings: Settings, workspace: Workspace, downloads: Downloads) -> Dataset:
+def _write_in_a_job(settings: Settings, workspace: Workspace, downloads: Downloads, key: str) -> bool:
+    """Whether a job had to write the dataset. It belongs to no run, so whoever wants the same data attaches to it."""
+    delegate = DELEGATES.get(settings.cluster.launcher)
+    if not (delegate and delegate.shards_in_a_job(settings)):
+        return False
+    target, folder = workspace.datasets / key, workspace.datasets / ".jobs" / key
+    with exclusive(folder, "sharding the same data"):
+        if (target / MANIFEST).exists() and not (target / DAMAGED).exists():
+            return False
+        spec = ShardSpec(settings=settings.model_dump(mode="json"), downloads=downloads)
+        delegate.shard(folder, settings, spec, host.python("trainlane.stages.shard_job", folder))
+    return True
+
+
+def make_dataset(
+    settings: Settings, workspace: Workspace, downloads: Downloads, *, in_this_process: bool = False
+) -> store.Dataset:
     if settings.kind == FILES:
         raise InputError(
             "There is nothing to shard, as the script reads its own data. Set data.source, and unset data.kind."
@@ -50,7 +76,9 @@ def make_dataset(settings: Settings, workspace: Workspace, downloads: Downloads)
             raise stored.changed(source)
         return manifest
 
-    dataset = shard_job.publish(settings, workspace, downloads, key, write_unchanged)
+    is_new = not in_this_process and _write_in_a_job(settings, workspace, downloads, key)
+    dataset = store.publish(workspace, key, write_unchanged)
+    dataset = dataclasses.replace(dataset, reused=dataset.reused and not is_new)
     manifest = dataset.manifest
     train, evaluation = manifest.splits["train"], manifest.splits["eval"]
     classes = f", {len(manifest.classes):,} classes" if manifest.classes else ""

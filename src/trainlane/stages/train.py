@@ -2,12 +2,12 @@
 
 from trainlane import console
 from trainlane.errors import InputError, RunConflict
-from trainlane.launch.choose import launcher_for
+from trainlane.launch.registry import launcher_for
 from trainlane.launch.restarts import run_job
 from trainlane.settings import Settings, dump
 from trainlane.stages import continuation, own_code, results, script_output, stored
 from trainlane.stages.pointers import DatasetPointer, Downloads, ModelPointer
-from trainlane.stages.step import step
+from trainlane.stages.step import Step, step
 from trainlane.workspace import RunFolder, activity, digests
 from trainlane.workspace.files import write_text
 from trainlane.workspace.records import JobSpec, Outcome, Result, ResumeFingerprint
@@ -17,24 +17,27 @@ _FEW_STEPS = 10
 
 def train(ticket: str, downloads: str, data: DatasetPointer) -> ModelPointer:
     with step("train", ticket) as current:
-        run, settings = current.run, current.settings
-        fetched = Downloads.model_validate_json(downloads)
-        basis = continuation.check(run, settings, data.digest, fetched.base_model_digest)
-        _keep_to_one_trainer(run, settings)
-        _note(run, model_files=stored.recorded_files(run))
-        spec = JobSpec(
-            stage="train",
-            settings=settings.model_dump(mode="json"),
-            dataset=data.path,
-            base_model=fetched.base_model,
-            global_batch=basis.global_batch,
-        )
-        if settings.train.script:
-            steps = _by_script(run, settings, spec, basis)
-        else:
-            steps = settings.train.total_steps(-(-data.train_samples // basis.global_batch))
-            _by_loop(run, settings, spec, basis, steps)
-        return ModelPointer(path=current.workspace.portable(run.model), base_model=fetched.base_model, steps=steps)
+        return train_model(current, Downloads.model_validate_json(downloads), data)
+
+
+def train_model(current: Step, fetched: Downloads, data: DatasetPointer) -> ModelPointer:
+    run, settings = current.run, current.settings
+    basis = continuation.check(run, settings, data.digest, fetched.base_model_digest)
+    _keep_to_one_trainer(run, settings)
+    _note(run, model_files=stored.recorded_files(run))
+    spec = JobSpec(
+        stage="train",
+        settings=settings.model_dump(mode="json"),
+        dataset=data.path,
+        base_model=fetched.base_model,
+        global_batch=basis.global_batch,
+    )
+    if settings.train.script:
+        steps = _by_script(run, settings, spec, basis)
+    else:
+        steps = settings.train.total_steps(-(-data.train_samples // basis.global_batch))
+        _by_loop(run, settings, spec, basis, steps)
+    return ModelPointer(path=current.workspace.portable(run.model), base_model=fetched.base_model, steps=steps)
 
 
 def _last_training(run: RunFolder) -> Settings | None:

@@ -7,13 +7,12 @@ import psutil
 
 from trainlane import console
 from trainlane.settings import Settings
-from trainlane.settings.sections.slurm import parse_cores
 
 
 def bind(settings: Settings, local_rank: int) -> int:
     """Gives the number of cores that the rank now has to itself, or 0 if it is left unbound."""
-    ranges = [set(parse_cores(text)) for text in settings.slurm.rank_cores]
-    if settings.cluster.launcher != "slurm" or not ranges:
+    ranges = settings.rank_cores
+    if not ranges:
         return 0
     # On part of a node, Slurm has chosen other cores and other GPUs than the list has in mind.
     if not set().union(*ranges) <= os.sched_getaffinity(0):

@@ -151,6 +151,7 @@ class Failure(Record):
     rank: int | None = None
     step: int | None = None
     traceback: str = ""
+    code: str = ""  # one of those in `errors`
 
     def leave(self, path: Path) -> None:
         """Save if the disk allows. The failure may well be that it does not."""

@@ -23,9 +23,18 @@ _START_SECONDS = 20  # a server that has just started denies everybody, until it
 class Refused(TrainlaneError):
     """The server understood, and said no."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, kind: str = "") -> None:
         super().__init__(*message.splitlines())
-        self.status = status
+        self.status, self.kind = status, kind  # the plural of the resource at fault, if the server names one
+
+
+class _PlainDumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+def as_yaml(*documents: Object) -> str:
+    return yaml.dump_all(documents, Dumper=_PlainDumper, sort_keys=False, allow_unicode=True, width=120)
 
 
 def own_namespace() -> str:
@@ -95,9 +104,10 @@ class Api:
 
     def _sort(self, error: Any, request: tuple[str, str]) -> Exception:
         try:
-            message = json.loads(error.body)["message"]
+            answer = json.loads(error.body)
+            message, kind = answer["message"], (answer.get("details") or {}).get("kind", "")
         except (TypeError, ValueError, KeyError):
-            message = str(error.reason)
+            message, kind = str(error.reason), ""
         if "CERTIFICATE_VERIFY_FAILED" in message:
             return Refused(0, "The API server's certificate is not trusted. Check the CA in your kubeconfig.")
         is_denied = error.status == 401 or (error.status == 403 and " cannot " in message)
@@ -110,7 +120,7 @@ class Api:
             return Refused(401, "The API server does not accept our credentials (401). Log in again.")
         if is_denied:
             message += f"\nAsk for the Role that `trainlane setup --namespace {self.namespace}` prints."
-        return Refused(error.status, f"The API server refused ({error.status}): {message}")
+        return Refused(error.status, f"The API server refused ({error.status}): {message}", kind)
 
     def _may_pass(self, status: int, request: tuple[str, str]) -> bool:
         timeout = _START_SECONDS if request in self._granted else _ROTATION_SECONDS if status == 401 else 0
@@ -128,3 +138,7 @@ class Api:
 
     def items(self, plural: str, **query: object) -> list[Object]:
         return list((self.find(self.path("v1", plural), **query) or {}).get("items") or [])
+
+    def serves(self, version: str, plural: str) -> bool:
+        """The group alone proves nothing: notebooks share PyTorchJob's."""
+        return any(item["name"] == plural for item in (self.find(f"/apis/{version}") or {}).get("resources", []))

@@ -10,12 +10,13 @@ import os
 import time
 from typing import Protocol
 
-import yaml
-
 from trainlane.errors import InputError, TrainlaneError
-from trainlane.launch.base import JobStatus, LaunchJob, NodeStatus, Waiting
+from trainlane.launch.base import JobStatus, LaunchJob, NodeStatus, Waiting, for_cluster, job_for
+from trainlane.launch.follow import retry
 from trainlane.launch.kubernetes import here, pod, states
-from trainlane.launch.kubernetes.api import Api, Object, Refused
+from trainlane.launch.kubernetes.api import Api, Object, Refused, as_yaml
+from trainlane.settings import Settings
+from trainlane.workspace import RunFolder
 from trainlane.workspace.records import Failure
 
 _EVENT_SECONDS = 5
@@ -38,15 +39,6 @@ class Kind(Protocol):
         """Matches the labels of the job's nodes."""
 
     def node_of(self, metadata: Object) -> int: ...
-
-
-class _PlainDumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-
-def as_yaml(*documents: Object) -> str:
-    return yaml.dump_all(documents, Dumper=_PlainDumper, sort_keys=False, allow_unicode=True, width=120)
 
 
 class KubernetesLauncher:
@@ -101,7 +93,7 @@ class KubernetesLauncher:
             manifest = pod.merge(self.manifest(job), extra)
             self._api.request("POST", self._path(), manifest, fieldValidation="Strict", **query)
         except Refused as refusal:
-            if refusal.status == 404 and "namespaces" not in str(refusal):
+            if refusal.status == 404 and refusal.kind != "namespaces":
                 raise TrainlaneError(f"This cluster has no {self._kind.kind}. Install {self._kind.operator}.") from None
             if refusal.status in (400, 422):
                 raise InputError(
@@ -109,12 +101,14 @@ class KubernetesLauncher:
                 ) from None
             raise
 
-    def check(self, job: LaunchJob) -> None:
+    def resolve(self, settings: Settings, run: RunFolder) -> Settings:
+        settings = here.inherit(for_cluster(settings), run.workspace.root)
         try:
-            self._create(job, {}, dryRun="All")
+            retry(lambda: self._create(job_for(run.attempt("train-1"), settings), {}, dryRun="All"), 60)
         except Refused as refusal:
             if refusal.status != 409:
                 raise
+        return settings
 
     def submit(self, job: LaunchJob) -> None:
         ownership = self._ownership()

@@ -1,17 +1,19 @@
 """The login node's side: it submits a stage or finds it submitted, and collects what came of it."""
 
 import shutil
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from trainlane import console
 from trainlane.errors import InputError, Interrupted, RunConflict, TrainlaneError
-from trainlane.launch.base import LaunchJob, is_same_work
+from trainlane.launch.base import LaunchJob, for_cluster, is_same_work
+from trainlane.launch.follow import retry
 from trainlane.launch.restarts import mark_as_lost
 from trainlane.launch.slurm import batch, script
 from trainlane.launch.slurm.batch import BatchJob
 from trainlane.settings import Settings
 from trainlane.workspace import AttemptFolder, RunFolder
-from trainlane.workspace.records import JobSpec, Outcome, Plan
+from trainlane.workspace.records import JobSpec, Outcome, Plan, Record
 
 
 def job_of(run: RunFolder) -> BatchJob:
@@ -29,8 +31,12 @@ class SlurmLauncher:
     def render(self, job: LaunchJob) -> str:
         return str(_script(job.folder.run, "train", job.settings))
 
-    def check(self, job: LaunchJob) -> None:
-        run, settings = job.folder.run, job.settings
+    def resolve(self, settings: Settings, run: RunFolder) -> Settings:
+        settings = for_cluster(settings)
+        retry(lambda: self._check(run, settings), 60)
+        return settings
+
+    def _check(self, run: RunFolder, settings: Settings) -> None:
         image = script.image_of(settings)
         if image and "://" not in image and not Path(image).exists():
             raise InputError(
@@ -65,19 +71,36 @@ class SlurmLauncher:
         attempt = run.attempt(run.state().attempts[-1].name)
         return attempt, Outcome.load(attempt.outcome)
 
+    def awaits_follower(self, run: RunFolder) -> bool:
+        return job_of(run).awaits_follower()
+
+    def admit(self, run: RunFolder, settings: Settings) -> None:
+        if not run.submission.exists():
+            return
+        plan = Plan.peek(run.plan)
+        if not (plan and Settings.model_validate(plan.settings) == settings and self.awaits_follower(run)):
+            _make_way(run)
+
+    def shards_in_a_job(self, settings: Settings) -> bool:
+        return bool(settings.slurm.shard_partition)
+
+    def shard(self, folder: Path, settings: Settings, spec: Record, command: list[str]) -> None:
+        job = BatchJob(folder)
+        if job.has_succeeded():  # yet we are asked again, so the dataset has since been removed
+            job.forget()
+        if not job.attach():
+            folder.mkdir(exist_ok=True)
+            spec.save(job.spec)
+            job.submit(script.for_sharding(folder, settings, command))
+        job.follow("To continue, run the same command again.", grace_seconds=0)
+
+    def inside(self, folder: Path) -> AbstractContextManager[None]:
+        return BatchJob(folder).inside()
+
     def stop(self, run: RunFolder) -> None:
         job = job_of(run)
         job.stop(Settings.model_validate(JobSpec.load(job.spec).settings).cluster.grace_seconds)
         mark_as_lost(run)
-
-
-def admit(run: RunFolder, settings: Settings) -> None:
-    """While a run has a job, accept only the settings of that job. Its checkpoints would pass for those of others."""
-    if not run.submission.exists():
-        return
-    plan = Plan.peek(run.plan)
-    if not (plan and Settings.model_validate(plan.settings) == settings and job_of(run).awaits_follower()):
-        _make_way(run)
 
 
 def _make_way(run: RunFolder) -> None:

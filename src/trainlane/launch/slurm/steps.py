@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import shlex
 import signal
 import subprocess
 from pathlib import Path
@@ -53,22 +52,13 @@ class StepLauncher:
         self._process: subprocess.Popen[bytes] | None = None
         self._is_cancelled = False
 
-    def _command(self, job: LaunchJob, port: int) -> list[str]:
-        return ["bash", str(self._script), str(job.folder.path), str(port)]
-
-    def render(self, job: LaunchJob) -> str:
-        return shlex.join(self._command(job, 23456))
-
-    def check(self, job: LaunchJob) -> None:
-        """The allocation is ours already."""
-
     def submit(self, job: LaunchJob) -> None:
         if job == self._job:
             return
         self.close()
         with _output(job).open("wb") as output:
             self._process = subprocess.Popen(
-                self._command(job, host.free_port()),
+                ["bash", str(self._script), str(job.folder.path), str(host.free_port())],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

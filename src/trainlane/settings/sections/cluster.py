@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, field_validator
 from trainlane.settings.fields import Document, Names, Section, Size, setting
 
 
-def _claim_by_name(value: Any) -> Any:
+def _pvc_by_name(value: Any) -> Any:
     return {"persistentVolumeClaim": {"claimName": str(value)}} if isinstance(value, str) else value
 
 
@@ -66,7 +66,7 @@ class Cluster(Section):
     service_account: str = setting("", "Kubernetes: the pods' service account. They need no permission.")
     pull_secrets: Names = setting([], "Kubernetes: secrets for pulling the image. Unset: those of this pod.")
     secrets: Names = setting([], "Kubernetes: secrets whose keys become the nodes' environment variables.")
-    volumes: dict[str, Annotated[Document, BeforeValidator(_claim_by_name)]] = setting(
+    volumes: dict[str, Annotated[Document, BeforeValidator(_pvc_by_name)]] = setting(
         {}, "Kubernetes: for each mount path, a PVC's name or a volume's source, with `subPath` or `readOnly`."
     )
     pod_patch: Document = setting(
@@ -97,6 +97,15 @@ class Cluster(Section):
     @property
     def on_kubernetes(self) -> bool:
         return self.launcher in ("pytorchjob", "trainjob")
+
+    @property
+    def may_run_in_pods(self) -> bool:
+        return self.on_kubernetes or self.launcher == "auto"
+
+    @property
+    def has_own_files(self) -> bool:
+        """Whether the nodes may see files that this process does not."""
+        return self.launcher == "slurm" or (bool(self.image) and self.may_run_in_pods)
 
     @property
     def processes(self) -> int:
