@@ -32,6 +32,7 @@ ROWS = {
     "scale-conversation": "growth.conversation_length",
     "oversized": "growth.oversized_inputs",
     "busy-machine": "busy.busy_machine",
+    "tricks": "tricks.tricks",
 }
 GPU_ROWS = {"gpu-resnet50": "gpu_images.resnet50", "gpu-lora": "gpu_lora.gpu_lora", "gpu-nvjpeg": "gpu_images.nvjpeg"}
 
