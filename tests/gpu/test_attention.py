@@ -37,7 +37,7 @@ def test_a_pack_has_the_loss_and_gradient_of_padded_rows(tmp_path, monkeypatch, 
     assert sum(call is pack for call in calls) == (stock.config.num_hidden_layers if ON_GPU else 0)
 
     ids = pack.padded()
-    mask = torch.arange(ids.shape[1], device=DEVICE) < pack.bounds.diff()[:, None]
+    mask = torch.arange(ids.shape[1], device=DEVICE) < pack.cu_seqlens.diff()[:, None]
     expected = stock(input_ids=ids, attention_mask=mask, labels=ids.where(mask, -100), use_cache=False).loss
     found, wanted = (
         torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, list(model.parameters()))])

@@ -69,7 +69,7 @@ def stock_loss(model):
 
 
 def assert_agrees_with_stock(model, tolerance=1e-5, device="cpu", dtype=None):
-    stock, network = copy.deepcopy(model), Network(model, 64, speaks=True).to(device)
+    stock, network = copy.deepcopy(model), Network(model, 64, verbose=True).to(device)
     with torch.autocast(device, dtype, enabled=dtype is not None):
         ours = network(pack(device))
     expected = stock_loss(stock)

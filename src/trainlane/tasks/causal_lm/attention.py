@@ -13,7 +13,7 @@ from trainlane.tasks.causal_lm.documents import Documents
 
 NAME = "trainlane_documents"
 
-_SHORT = 512  # up to here, a CPU does plain bf16 products three times as fast as torch's attention kernel
+_SHORT = 512  # up to here, a CPU does plain bf16 products faster than torch's attention kernel
 
 
 @functools.cache
@@ -40,13 +40,13 @@ def _in_one_kernel(query: Tensor, key: Tensor, value: Tensor, documents: Documen
         options["enable_gqa"] = groups > 1
     else:
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    bounds, longest = documents.bounds, max(documents.lengths)
-    output = varlen_attn(query, key, value, bounds, bounds, longest, longest, **options)
+    cu_seqlens, longest = documents.cu_seqlens, max(documents.lengths)
+    output = varlen_attn(query, key, value, cu_seqlens, cu_seqlens, longest, longest, **options)
     assert isinstance(output, Tensor)
     return output[None]
 
 
-def _by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+def _eager(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
     """One document. The heads that share keys are taken as one head with more queries."""
     _, heads, length, width = query.shape
     shared = key.shape[1]
@@ -69,18 +69,20 @@ def _attend(
     """Takes (1, heads, tokens, width), and gives (1, tokens, heads, width)."""
     is_plain = attention_mask is None and options.get("position_bias") is None
     if documents is None or not is_plain or not query.shape[2] == key.shape[2] == len(documents.ids):
-        # The model has ways of its own. The proof will show that its documents meet.
+        # Fall back to SDPA. The self-check will then find attention across documents.
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     width, device, longest = query.shape[3], query.device, max(documents.lengths)
     scale = options.get("scaling") or width**-0.5
-    is_narrow = torch.is_autocast_enabled(device.type) and not options.get("dropout") and not options.get("softcap")
+    is_half_precision = (
+        torch.is_autocast_enabled(device.type) and not options.get("dropout") and not options.get("softcap")
+    )
     has_kernel = {"scale", "window_size"} <= _kernel_options(device)
-    if is_narrow and has_kernel and width == value.shape[3] <= 128 and width % 8 == 0:
+    if is_half_precision and has_kernel and width == value.shape[3] <= 128 and width % 8 == 0:
         return _in_one_kernel(query, key, value, documents, scale), None
     parts = zip(*(tensor.split(documents.lengths, dim=2) for tensor in (query, key, value)), strict=True)
-    if is_narrow and query.is_cpu and value.dtype == torch.bfloat16 and longest <= _SHORT:
+    if is_half_precision and query.is_cpu and value.dtype == torch.bfloat16 and longest <= _SHORT:
         mask = value.new_full((longest, longest), -torch.inf).triu_(1)
-        return torch.cat([_by_products(q, k, v, mask, scale) for q, k, v in parts], dim=1), None
+        return torch.cat([_eager(q, k, v, mask, scale) for q, k, v in parts], dim=1), None
     return torch.cat([sdpa_attention_forward(module, q, k, v, None, **options)[0] for q, k, v in parts], dim=1), None
 
 

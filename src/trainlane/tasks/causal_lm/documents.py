@@ -17,16 +17,16 @@ from trainlane.tasks.base import Batch
 def collate(tokens: NDArray[np.int32]) -> Batch:
     """From ids, labels and positions. What would make the host wait for the device is worked out here."""
     ids, labels, positions = tokens.astype(np.int64)
-    bounds = np.append(np.flatnonzero(positions == 0), len(ids))
-    places = np.flatnonzero(labels[1:] != IGNORED)  # a document's first token is never a target
+    cu_seqlens = np.append(np.flatnonzero(positions == 0), len(ids))
+    target_indices = np.flatnonzero(labels[1:] != IGNORED)  # a document's first token is never a target
     arrays = {
         "ids": ids,
         "positions": positions,
-        "bounds": bounds.astype(np.int32),
-        "cpu_lengths": np.diff(bounds),
-        "places": places,
-        "owners": np.searchsorted(bounds, places, side="right") - 1,
-        "targets": labels[places + 1],
+        "cu_seqlens": cu_seqlens.astype(np.int32),
+        "cpu_lengths": np.diff(cu_seqlens),
+        "target_indices": target_indices,
+        "document_ids": np.searchsorted(cu_seqlens, target_indices, side="right") - 1,
+        "targets": labels[target_indices + 1],
     }
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
@@ -35,10 +35,10 @@ def collate(tokens: NDArray[np.int32]) -> Batch:
 class Documents:
     ids: Tensor
     positions: Tensor
-    bounds: Tensor
+    cu_seqlens: Tensor
     lengths: list[int]
-    places: Tensor  # of the tokens that a target follows
-    owners: Tensor  # the document of each place
+    target_indices: Tensor  # of the tokens that a target follows
+    document_ids: Tensor  # the document of each target
     targets: Tensor
 
     @classmethod
@@ -52,11 +52,11 @@ class Documents:
 
     def exchanges(self) -> list[tuple[list[int], list[int]]]:
         """Each document's tokens before its first target, and the run of targets that follows them."""
-        ids, trained = self.ids.tolist(), set((self.places + 1).tolist())
+        ids, trained = self.ids.tolist(), set((self.target_indices + 1).tolist())
         found = []
-        for start, end in itertools.pairwise(self.bounds.tolist()):
-            first = next(place for place in range(start, end) if place in trained)
-            last = next((place for place in range(first, end) if place not in trained), end)
+        for start, end in itertools.pairwise(self.cu_seqlens.tolist()):
+            first = next(index for index in range(start, end) if index in trained)
+            last = next((index for index in range(first, end) if index not in trained), end)
             if first == start + 1:  # running text, whose opening words serve as a prompt
                 first = max(first, min(start + 32, (start + last) // 2))
             found.append((ids[start:first], ids[first:last]))

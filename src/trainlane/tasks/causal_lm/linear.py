@@ -33,7 +33,7 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(rows, weight, bias)
 
 
-def arithmetic_type(weight: Tensor) -> torch.dtype:
+def compute_dtype(weight: Tensor) -> torch.dtype:
     device = weight.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
@@ -48,46 +48,46 @@ class _Linear(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         dropped: Tensor | None,
-        down: Tensor | None,
-        up: Tensor | None,
+        lora_a: Tensor | None,
+        lora_b: Tensor | None,
         scale: float,
     ) -> Tensor:
-        dtype = arithmetic_type(weight)
+        dtype = compute_dtype(weight)
         rows, weight = rows.to(dtype), weight.to(dtype)
         output = product(rows, weight, None if bias is None else bias.to(dtype))
         adapter: tuple[Tensor, ...] = ()
-        if down is not None and up is not None:
-            seen, down, up = rows if dropped is None else dropped.to(dtype), down.to(dtype), up.to(dtype)
-            narrow = seen @ down.T
-            output.addmm_(narrow, up.T, alpha=scale)
-            adapter = seen, down, up, narrow
+        if lora_a is not None and lora_b is not None:
+            seen, lora_a, lora_b = rows if dropped is None else dropped.to(dtype), lora_a.to(dtype), lora_b.to(dtype)
+            low_rank = seen @ lora_a.T
+            output.addmm_(low_rank, lora_b.T, alpha=scale)
+            adapter = seen, lora_a, lora_b, low_rank
         ctx.scale = scale
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight, *adapter)
         return output
 
     @staticmethod
-    def backward(ctx: Any, error: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, *adapter = ctx.saved_tensors
         needed = ctx.needs_input_grad
-        to_rows = product(error, weight.T) if needed[0] else None
-        to_weight = product(error.T, rows.T) if needed[1] else None
-        to_bias = error.sum(0) if needed[2] else None
-        to_dropped = to_down = to_up = None
+        grad_rows = product(grad_output, weight.T) if needed[0] else None
+        grad_weight = product(grad_output.T, rows.T) if needed[1] else None
+        grad_bias = grad_output.sum(0) if needed[2] else None
+        grad_dropped = grad_a = grad_b = None
         if adapter:
-            seen, down, up, narrow = adapter
+            seen, lora_a, lora_b, low_rank = adapter
             # A CPU is several times faster where the wide operand is read along its rows.
-            to_narrow = (error @ up.T.contiguous().T).mul_(ctx.scale)
-            to_down, to_up = to_narrow.T @ seen, (narrow.T @ error).mul_(ctx.scale).T
+            grad_low_rank = (grad_output @ lora_b.T.contiguous().T).mul_(ctx.scale)
+            grad_a, grad_b = grad_low_rank.T @ seen, (low_rank.T @ grad_output).mul_(ctx.scale).T
             if needed[3]:
-                to_dropped = to_narrow @ down
-            elif to_rows is not None:
-                to_rows.addmm_(to_narrow, down)
-        return to_rows, to_weight, to_bias, to_dropped, to_down, to_up, None
+                grad_dropped = grad_low_rank @ lora_a
+            elif grad_rows is not None:
+                grad_rows.addmm_(grad_low_rank, lora_a)
+        return grad_rows, grad_weight, grad_bias, grad_dropped, grad_a, grad_b, None
 
 
 def _plain(layer: nn.Linear, hidden: Tensor) -> Tensor:
     rows = hidden.reshape(-1, layer.in_features)
-    if not _suits_wide_kernels(rows, arithmetic_type(layer.weight)):
+    if not _suits_wide_kernels(rows, compute_dtype(layer.weight)):
         return functional.linear(hidden, layer.weight, layer.bias)
     output: Tensor = _Linear.apply(rows, layer.weight, layer.bias, None, None, None, 0.0)
     return output.view(*hidden.shape[:-1], layer.out_features)
@@ -96,9 +96,9 @@ def _plain(layer: nn.Linear, hidden: Tensor) -> Tensor:
 def _adapted(layer: Any, hidden: Tensor) -> Tensor:
     (name,), base, rows = layer.active_adapters, layer.base_layer, hidden.reshape(-1, layer.in_features)
     dropped = layer.lora_dropout[name](rows)
-    down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
+    lora_a, lora_b = layer.lora_A[name].weight, layer.lora_B[name].weight
     output: Tensor = _Linear.apply(
-        rows, base.weight, base.bias, None if dropped is rows else dropped, down, up, layer.scaling[name]
+        rows, base.weight, base.bias, None if dropped is rows else dropped, lora_a, lora_b, layer.scaling[name]
     )
     return output.view(*hidden.shape[:-1], layer.out_features)
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainlane.tasks.causal_lm.linear import arithmetic_type, product
+from trainlane.tasks.causal_lm.linear import compute_dtype, product
 
 _CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 28}
 
@@ -16,11 +16,11 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, learn: bool) -> Tensor:
         device = hidden.device.type
-        to_hidden, to_weight, to_bias = (
+        grad_hidden, grad_weight, grad_bias = (
             torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and learn and needed else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         )
-        dtype = arithmetic_type(weight)
+        dtype = compute_dtype(weight)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
         size = max(_CHUNK_LOGITS[device] // len(weight), 1)
@@ -31,15 +31,15 @@ class _HeadLoss(torch.autograd.Function):
             total -= right.sum()
             if not learn:
                 continue
-            # The smallest chances would be denormal numbers, on which a CPU is many times slower.
-            error = scores.clamp_(min=-60).exp_().scatter_(1, wanted, right.expm1()).to(dtype)
-            if to_hidden is not None:
-                to_hidden[rows] = product(error, weight.T)
-            if to_weight is not None:
-                to_weight += product(error.T, hidden[rows].T)
-            if to_bias is not None:
-                to_bias += error.sum(0)
-        ctx.save_for_backward(to_hidden, to_weight, to_bias)
+            # The smallest probabilities would be denormal numbers, on which a CPU is many times slower.
+            grad_logits = scores.clamp_(min=-60).exp_().scatter_(1, wanted, right.expm1()).to(dtype)
+            if grad_hidden is not None:
+                grad_hidden[rows] = product(grad_logits, weight.T)
+            if grad_weight is not None:
+                grad_weight += product(grad_logits.T, hidden[rows].T)
+            if grad_bias is not None:
+                grad_bias += grad_logits.sum(0)
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         return total
 
     @staticmethod

@@ -24,7 +24,6 @@ transformers.logging.disable_progress_bar()
 # On import, bitsandbytes misses a kernel from the hub that only speeds up 4-bit inference on some CPUs.
 for _logger in ("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"):
     logging.getLogger(_logger).setLevel(logging.ERROR)
-warnings.filterwarnings("ignore", "fan_in_fan_out is set to")  # peft corrects it for each layer
 
 
 def unwrapped(model: Model) -> Model:
@@ -131,7 +130,9 @@ def with_adapters(model: Model, lora: Lora) -> Model:
         lora_dropout=lora.dropout,
         target_modules=_targets(model, lora.target_modules),
     )
-    return get_peft_model(model, config)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out is set to")  # peft corrects it for each layer
+        return get_peft_model(model, config)
 
 
 def with_saved_adapters(model: Model, folder: Path) -> Model:

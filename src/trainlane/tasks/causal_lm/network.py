@@ -21,7 +21,7 @@ from trainlane.tasks.causal_lm.documents import Documents, collate
 from trainlane.tasks.causal_lm.loss import head_loss
 from trainlane.tasks.causal_lm.models import Model, blocks, unwrapped
 
-_TRIAL_LENGTH = 8
+_CHECK_LENGTH = 8
 
 
 def _distance(one: Tensor, other: Tensor) -> float:
@@ -29,12 +29,12 @@ def _distance(one: Tensor, other: Tensor) -> float:
 
 
 class Network(nn.Module):
-    def __init__(self, model: Model, length: int, *, speaks: bool = False) -> None:
-        """`length` is that of the longest document. With `speaks`, the user hears of a short cut that fails."""
+    def __init__(self, model: Model, length: int, *, verbose: bool = False) -> None:
+        """`length` is that of the longest document. With `verbose`, the user hears of a short cut that fails."""
         super().__init__()
-        self.model, self._length, self._speaks = model, length, speaks
+        self.model, self._length, self._verbose = model, length, verbose
         self._own_attention = self.core.config._attn_implementation
-        self.packs = self.chunks = self._is_proven = False
+        self.packs = self.chunks = self._is_checked = False
         self._set_fused(True)
 
     @property
@@ -55,22 +55,22 @@ class Network(nn.Module):
 
     def forward(self, documents: Documents) -> Tensor:
         """The summed loss of the targets."""
-        if not self._is_proven:
-            self._prove(documents.ids.device)
+        if not self._is_checked:
+            self._self_check(documents.ids.device)
         if self.chunks:
-            hidden = self._at_places(self.core.base_model, documents)
+            hidden = self._at_targets(self.core.base_model, documents)
             return head_loss(hidden, self.core.get_output_embeddings(), documents.targets)
-        logits = self._at_places(self.core, documents)
+        logits = self._at_targets(self.core, documents)
         return functional.cross_entropy(logits.float(), documents.targets, reduction="sum")
 
-    def _at_places(self, module: nn.Module, documents: Documents) -> Tensor:
+    def _at_targets(self, module: nn.Module, documents: Documents) -> Tensor:
         if self.packs:
             ids, positions = documents.ids[None], documents.positions[None]
             output: Tensor = module(input_ids=ids, position_ids=positions, use_cache=False, documents=documents)[0]
-            return output.squeeze(0).index_select(0, documents.places)
+            return output.squeeze(0).index_select(0, documents.target_indices)
         rows: Tensor = module(input_ids=documents.padded(), use_cache=False)[0]
-        places = documents.owners * rows.shape[1] + documents.positions[documents.places]
-        return rows.flatten(0, 1).index_select(0, places)
+        indices = documents.document_ids * rows.shape[1] + documents.positions[documents.target_indices]
+        return rows.flatten(0, 1).index_select(0, indices)
 
     def _set_packs(self, packs: bool) -> None:
         self.packs, wanted = packs, attention.NAME if packs else self._own_attention
@@ -78,33 +78,33 @@ class Network(nn.Module):
             self.core.set_attn_implementation(wanted)
 
     @torch.no_grad()
-    def _prove(self, device: torch.device) -> None:
+    def _self_check(self, device: torch.device) -> None:
         """Every rank comes here in its first pass, as a sharded model requires."""
         was_training = self.training
         self.eval()
         vocabulary = self.core.config.get_text_config().vocab_size
-        ids = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2, (3, _TRIAL_LENGTH))
-        places = np.arange(_TRIAL_LENGTH)
-        tokens = [np.stack([row, np.where(places, row, IGNORED), places]) for row in ids]
+        ids = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2, (3, _CHECK_LENGTH))
+        positions = np.arange(_CHECK_LENGTH)
+        tokens = [np.stack([row, np.where(positions, row, IGNORED), positions]) for row in ids]
         batches = (collate(np.hstack([first, tokens[2]])) for first in tokens[:2])
         one, other = (Documents.of({name: tensor.to(device) for name, tensor in batch.items()}) for batch in batches)
         logits = self.core(input_ids=one.padded(), use_cache=False)[0]
         self.chunks = self._all_agree(self._head_is_plain(one, logits), device)
         obstacle = self._obstacle_to_packs() or self._fault_of_packs(one, other, logits[:, :-1].flatten(0, 1))
         self._set_packs(not obstacle)
-        if self._speaks and obstacle:
+        if self._verbose and obstacle:
             console.warn(
                 f"training unpacked, with a padded row for each document: {obstacle}. data.packing=false pads less"
             )
-        if self._speaks and not self.chunks:
+        if self._verbose and not self.chunks:
             console.note("this model changes its logits after the output layer, so they are computed whole")
         self.train(was_training)
         torch.clear_autocast_cache()  # its copies of the weights were made without gradients
-        self._is_proven = True
+        self._is_checked = True
 
     @staticmethod
     def _all_agree(verdict: bool, device: torch.device) -> bool:
-        """Ranks that judged differently would go on to different trials, and wait for each other."""
+        """Ranks that judged differently would go on to different checks, and wait for each other."""
         vote = torch.tensor(int(verdict), device=device)
         if torch.distributed.is_initialized():
             torch.distributed.all_reduce(vote, torch.distributed.ReduceOp.MIN)
@@ -122,7 +122,7 @@ class Network(nn.Module):
         if self._own_attention != "sdpa" or not self.core.is_backend_compatible():
             return "this model has no attention that can be kept within documents"
         config = self.core.config.get_text_config()
-        for name in ("sliding_window", "attention_chunk_size"):  # a short trial would never reach its edge
+        for name in ("sliding_window", "attention_chunk_size"):  # a short check would never reach its edge
             if 0 < (getattr(config, name, None) or 0) < self._length:
                 return f"this model's {name} of {getattr(config, name)} is less than data.max_seq_length"
         return ""
@@ -130,8 +130,8 @@ class Network(nn.Module):
     def _fault_of_packs(self, one: Documents, other: Documents, alone: Tensor) -> str:
         """The two packs differ in their first document and share their second."""
         self._set_packs(True)
-        packed, changed = self._at_places(self.core, one), self._at_places(self.core, other)
-        second, device = slice(_TRIAL_LENGTH - 1, None), packed.device
+        packed, changed = self._at_targets(self.core, one), self._at_targets(self.core, other)
+        second, device = slice(_CHECK_LENGTH - 1, None), packed.device
         # The first comparison is of the same arithmetic, so it can be strict in any precision.
         if not self._all_agree(_distance(changed[second], packed[second]) < 1e-5, device):
             return "in this model, a document of a pack is affected by the one before it"

@@ -56,7 +56,7 @@ class CausalLanguageModelling:
             models.recompute_activations(model)
         is_full = settings.model.method == "full"
         model = model.requires_grad_(True) if is_full else models.with_adapters(model, settings.lora)
-        return Network(model, self._details.max_seq_length, speaks=os.environ.get("RANK", "0") == "0")
+        return Network(model, self._details.max_seq_length, verbose=os.environ.get("RANK", "0") == "0")
 
     def baseline(self) -> nn.Module:
         return Network(self._base_model(), self._details.max_seq_length)
