@@ -270,3 +270,17 @@ def test_report_and_compare_as_commands_and_in_a_notebook(space, tmp_path):
             client.compare(runs, workspace=space.root)
     with pytest.raises(client.InputError, match="Cannot write"):
         client.report("tcp", workspace=space.root, output=run.result)
+
+
+def slow_backward_on_second_rank(rank):
+    from trainlane.training.stopwatch import Stopwatch
+
+    backward = Stopwatch.backward
+    Stopwatch.backward = lambda *arguments: time.sleep(0.3 * rank) or backward(*arguments)
+
+
+def test_under_fsdp_the_wait_for_a_slow_rank_counts_as_communication(space, digits):
+    options = [f"data.source={digits}", "model.name=mnist-cnn", "train.batch_size=4", "train.strategy=fsdp"]
+    trained = job(space, "run", *options, "train.max_steps=5", ranks=2, hook=slow_backward_on_second_rank)
+    first, second = (split.seconds for split in Observations(trained.attempt).splits())
+    assert first["communication"] > first["compute"] and second["compute"] > second["communication"]

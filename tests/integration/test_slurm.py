@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 
 from trainlane import client
 from trainlane.errors import InputError, Interrupted, RunConflict, TrainlaneError
-from trainlane.launch.base import job_for
 from trainlane.launch.slurm import batch, keeper, launcher, script, steps
 from trainlane.launch.slurm.batch import Ending, Submission
 from trainlane.settings import load
@@ -133,9 +132,7 @@ def test_paths_that_slurm_or_apptainer_would_misread_are_refused(space, tools):
     with pytest.raises(InputError, match="cannot bind /a:b"):
         client.render("lumi-resnet50", workspace="/a:b")
     with pytest.raises(InputError, match=r"missing\.sif, and there is no such file"):
-        launcher.SlurmLauncher().check(
-            job_for(space.run("run").attempt("train-1"), on_slurm("cluster.image=missing.sif"))
-        )
+        launcher.SlurmLauncher().resolve(on_slurm("cluster.image=missing.sif"), space.run("run"))
 
 
 def test_a_machine_without_slurm_says_so(space, monkeypatch):

@@ -5,11 +5,12 @@ import io
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from trainlane.data.parallel import drain
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.launch.base import Unreachable
 
@@ -17,7 +18,9 @@ TOKEN_VARIABLE = "TRAINLANE_TOKEN"
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _RUNTIME = Path("/opt/app-root/runtimes/odh_dsp.json")  # which OpenShift AI mounts into a workbench
-_TIMEOUT = (10, 60)  # seconds to connect, and to answer
+_TIMEOUT = 60
+
+Answer = TypeVar("Answer")
 
 
 def _workbench() -> dict[str, Any]:
@@ -84,21 +87,18 @@ class Connection:
     def experiment_url(self, experiment_id: str) -> str:
         return f"{self._pages}/#/experiments/details/{experiment_id}"
 
-    @contextlib.contextmanager
-    def client(self) -> Iterator[Any]:
-        """KFP's client. Faults that may pass are raised as `Unreachable`."""
+    def call(self, action: Callable[[Any], Answer]) -> Answer:
+        """Act with KFP's client. Faults that may pass are raised as `Unreachable`."""
         import kfp  # it takes a second to import
         import urllib3
         from kfp_server_api import ApiException
 
         try:
             with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-                client = kfp.Client(**self._options)
-                client._context_setting["namespace"] = self.namespace  # its setter would write to the user's home
-                api = client._run_api.api_client
-                send = api.request  # the client offers no time-out, and would wait for ever
-                api.request = lambda *given, **named: send(*given, **named | {"_request_timeout": _TIMEOUT})
-                yield client
+                # The client offers no timeout, and would wait for ever.
+                return drain(map(action, [kfp.Client(**self._options)]), _TIMEOUT)[0]
+        except TimeoutError:
+            raise Unreachable(f"{self.endpoint} cannot be reached: it timed out after {_TIMEOUT} s") from None
         except ApiException as error:
             raise self._explain(error) from None
         except urllib3.exceptions.HTTPError as error:

@@ -66,8 +66,7 @@ class PipelineRun:
             raise TrainlaneError(f"The run {self.name} {ending}{where}.{why} See {self.url}")
 
     def _get(self) -> Any:
-        with self._connection.client() as client:
-            return client.get_run(self.id)
+        return self._connection.call(lambda client: client.get_run(self.id))
 
 
 def _state(item: Any) -> str:
@@ -147,13 +146,9 @@ class Server:
             TrainlaneError: The server cannot be reached.
         """
         name = run_name(name, find_recipe(str(recipe)))
-        with _request(recipe, overrides, image, volume, name) as request, self._client() as client:
-            run = client.run_pipeline(
-                client.create_experiment(experiment).experiment_id,
-                name,
-                service_account=service_account or None,
-                **request,
-            )
+        with _request(recipe, overrides, image, volume, name, service_account) as request:
+            where = self._experiment_id(experiment)
+            run = self._call(lambda client: client.run_pipeline(where, name, **request))
         return PipelineRun(run.run_id, name, self._connection.run_url(run.run_id), self._connection)
 
     def schedule(
@@ -191,19 +186,13 @@ class Server:
         cron = for_kfp(cron)
         if not name:
             raise InputError("A schedule needs a name.")
-        with _request(recipe, overrides, image, volume, f"{name}-*") as request:
+        with _request(recipe, overrides, image, volume, f"{name}-*", service_account) as request:
             if any(existing.name == name for existing in self.schedules()):
                 raise InputError(f"There is already a schedule '{name}'. Delete it, or choose another name.")
-            with self._client() as client:
-                made = client.create_recurring_run(
-                    client.create_experiment(experiment).experiment_id,
-                    name,
-                    cron_expression=cron,
-                    max_concurrency=1,
-                    no_catchup=True,  # else a pause would end in a burst of runs
-                    service_account=service_account or None,
-                    **request,
-                )
+            where = self._experiment_id(experiment)
+            # With catch-up, a pause would end in a burst of runs.
+            request |= {"cron_expression": cron, "max_concurrency": 1, "no_catchup": True}
+            made = self._call(lambda client: client.create_recurring_run(where, name, **request))
         return _schedule(made, self._connection)
 
     def schedules(self) -> list[Schedule]:
@@ -216,13 +205,13 @@ class Server:
             TrainlaneError: The server cannot be reached.
         """
         found: list[Schedule] = []
-        token = ""
-        with self._client() as client:
-            while True:
-                page = client.list_recurring_runs(token, 100, namespace=self._connection.namespace)
-                found += [_schedule(item, self._connection) for item in page.recurring_runs or []]
-                if not (token := page.next_page_token):
-                    return found
+        query = {"page_size": 100, "namespace": self._connection.namespace}
+        while True:
+            page = self._call(lambda client: client.list_recurring_runs(**query))
+            found += [_schedule(item, self._connection) for item in page.recurring_runs or []]
+            if not page.next_page_token:
+                return found
+            query["page_token"] = page.next_page_token
 
     def pause(self, schedule: str) -> None:
         """Start no more runs of a schedule. A run that has begun goes on.
@@ -267,25 +256,28 @@ class Server:
             raise InputError(f"There is no schedule '{name}'.{suggest(name, (schedule.name for schedule in known))}")
         if len(ids) > 1:
             raise InputError(f"Several schedules are named '{name}'. Give one's id: {', '.join(ids)}.")
-        with self._client() as client:
-            action(client)(ids[0])
+        self._call(lambda client: action(client)(ids[0]))
 
-    @contextlib.contextmanager
-    def _client(self) -> Iterator[Any]:
+    def _experiment_id(self, name: str) -> Any:
+        namespace = self._connection.namespace
+        return self._call(lambda client: client.create_experiment(name, namespace=namespace)).experiment_id
+
+    def _call(self, action: Callable[[Any], Any]) -> Any:
         """Nothing is sent twice: the first request may have started a run."""
         try:
-            with self._connection.client() as client:
-                yield client
+            return self._connection.call(action)
         except Unreachable as fault:
             raise TrainlaneError(str(fault)) from None
 
 
 @contextlib.contextmanager
-def _request(recipe: Recipe, overrides: Overrides, image: str, volume: str, name: str) -> Iterator[dict[str, Any]]:
+def _request(
+    recipe: Recipe, overrides: Overrides, image: str, volume: str, name: str, account: str
+) -> Iterator[dict[str, Any]]:
     Workspace(Path(MOUNT)).run(run_name(name, None))
     settings = cluster.for_pipeline(recipe, overrides, image, volume)
     with tempfile.TemporaryDirectory() as folder:
         cluster.write_pipeline(settings, file := Path(folder) / "pipeline.yaml")
         # The recipe is the pipeline's default too. As a parameter it shows on the run's page.
         parameters = {"recipe": cluster.recipe_text(settings), "name": name_parameter(name)}
-        yield {"pipeline_package_path": str(file), "params": parameters}
+        yield {"pipeline_package_path": str(file), "params": parameters, "service_account": account or None}

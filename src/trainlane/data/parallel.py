@@ -29,8 +29,8 @@ def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
         yield chunk
 
 
-def drain(items: Iterable[Item], patience: float) -> list[Item]:
-    """All items of a source that may block for ever. `TimeoutError` if none comes for `patience` seconds."""
+def drain(items: Iterable[Item], timeout: float) -> list[Item]:
+    """All items of a source that may block for ever. `TimeoutError` if none comes for `timeout` seconds."""
     found: list[Item] = []
     ended: Future[None] = Future()
 
@@ -44,7 +44,7 @@ def drain(items: Iterable[Item], patience: float) -> list[Item]:
 
     threading.Thread(target=pull, daemon=True).start()  # a pool's thread would hold up the process's exit
     seen = 0
-    while not wait([ended], patience).done:
+    while not wait([ended], timeout).done:
         if seen == len(found):
             raise TimeoutError
         seen = len(found)

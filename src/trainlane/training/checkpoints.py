@@ -28,8 +28,6 @@ from trainlane.workspace.records import Record
 
 _COMPLETE = "complete.json"
 
-warnings.filterwarnings("ignore", module=r"torch\.distributed\.checkpoint")
-
 
 class Complete(Record):
     step: int
@@ -51,6 +49,8 @@ class Checkpoints:
         scaler: torch.GradScaler,
         keep: int,
     ) -> None:
+        # Not `catch_warnings`, which the thread that saves cannot use safely.
+        warnings.filterwarnings("ignore", module=r"torch\.distributed\.checkpoint")
         self._attempt, self._run, self._world, self._keep = attempt, attempt.run, world, keep
         self._parallel, self._optimizer, self._scaler = parallel, optimizer, scaler
         # On the training group, the writer's collectives would be mixed up with the gradients'.

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from trainlane.training.monitor import RankMonitor
 from trainlane.training.world import World
@@ -55,6 +56,7 @@ class Stopwatch:
         self._marks: deque[tuple[Activity, int, Any]] = deque()
         self._step = 0  # counted from this attempt's start
         self._next_save = time.monotonic() + 2
+        self._is_computing = False
         self._time_sharding(model)
 
     @contextlib.contextmanager
@@ -65,7 +67,7 @@ class Stopwatch:
         try:
             yield
         finally:
-            monitor.on_enter = before
+            monitor.on_enter, self._is_computing = before, False
             with contextlib.suppress(RuntimeError):  # the GPU may be what failed
                 self._mark("startup")
                 self._add_up()
@@ -78,25 +80,35 @@ class Stopwatch:
         loss.backward()
 
     def _time_sharding(self, model: torch.nn.Module) -> None:
-        """FSDP also communicates inside the passes. It has no hooks for that; if its methods move, this is compute."""
+        """FSDP also communicates inside the passes, in hooks. Ours run just before and just after each of those."""
         for module in model.modules():
-            state = module._get_fsdp_state() if hasattr(type(module), "_get_fsdp_state") else None  # type: ignore[operator]
-            for group in getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]:
-                for name in ("unshard", "wait_for_unshard", "post_backward"):
-                    if method := getattr(group, name, None):
-                        setattr(group, name, functools.partial(self._communicate, method))
+            if isinstance(module, FSDPModule):
+                for is_first in (True, False):
+                    module.register_forward_pre_hook(functools.partial(self._on_inputs, is_first), prepend=is_first)
+                    module.register_forward_hook(functools.partial(self._on_outputs, is_first), prepend=is_first)
 
-    def _communicate(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        if not self._marks or self._marks[-1][0] != "compute":
-            return method(*arguments, **options)
-        self._mark("communication")
-        result = method(*arguments, **options)
-        self._mark("compute")
-        return result
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _on_inputs(self, is_first: bool, _: torch.nn.Module, inputs: Any) -> None:
+        self._set_waiting(is_first)  # the weights are gathered
+        self._on_gradient(inputs, not is_first)  # the gradients are reduced
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _on_outputs(self, is_first: bool, _: torch.nn.Module, inputs: Any, outputs: Any) -> None:
+        self._on_gradient(outputs, is_first)  # the weights are gathered again
+
+    def _on_gradient(self, values: Any, is_waiting: bool) -> None:
+        for value in values if isinstance(values, tuple) else [values]:
+            if isinstance(value, torch.Tensor) and value.grad_fn:
+                value.register_hook(lambda _: self._set_waiting(is_waiting))
+
+    def _set_waiting(self, is_waiting: bool) -> None:
+        if self._is_computing:
+            self._mark("communication" if is_waiting else "compute")
 
     def _enter(self, phase: Phase) -> None:
         if phase is Phase.LOADING:
             self._step += 1
+        self._is_computing = phase not in _ACTIVITIES
         self._mark(_ACTIVITIES.get(phase, "compute"))
         if phase in _ACTIVITIES:
             self._add_up()

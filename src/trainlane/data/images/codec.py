@@ -6,6 +6,7 @@ is otherwise stored as PNG.
 """
 
 import contextlib
+import functools
 import io
 import warnings
 from collections.abc import Iterator
@@ -21,10 +22,6 @@ SMALL = 128  # the longest side of a small image
 MAX_PIXELS = 250_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")  # Pillow runs programs for some others
 _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels"
-
-# Pillow's own limit lies below what some phones take. Its remarks on metadata concern no pixel.
-Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-warnings.filterwarnings("ignore", module=r"PIL\.")
 
 Shape = tuple[int, int, int]  # height, width, channels
 
@@ -45,6 +42,16 @@ def raw_header(shape: Shape) -> tuple[str, bytes]:
     height, width, channels = shape
     extension, magic = ("pgm", 5) if channels == 1 else ("ppm", 6)
     return extension, b"P%d\n%d %d\n255\n" % (magic, width, height)
+
+
+@functools.cache
+def _configure_pillow() -> None:
+    """Its limit lies below what some phones take, and its remarks on metadata concern no pixel.
+
+    Both settings are the process's, and threads decode side by side, so neither can be restored after each image.
+    """
+    Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+    warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 @contextlib.contextmanager
@@ -82,14 +89,15 @@ def _as_seen(image: Image.Image) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _plain_header(content: bytes | memoryview) -> jpeg.Header | None:
+def plain_header(content: bytes | memoryview) -> jpeg.Header | None:
+    _configure_pillow()  # it reads the EXIF
     head = jpeg.header(content)
     return head if head and head.height * head.width <= MAX_PIXELS else None
 
 
 def decode(content: bytes | memoryview, name: object, channels: int, *, is_checked: bool = True) -> Pixels:
     """The upright image, as (height, width, channel). `is_checked` says that it has been through `encode`."""
-    head = _plain_header(content)
+    head = plain_header(content)
     is_whole = head and (is_checked or jpeg.is_whole(bytes(content), head))  # the quick decoder fills in a cut file
     if head and is_whole and (pixels := jpeg.decode(content, head, channels)) is not None:
         return pixels
@@ -100,7 +108,7 @@ def decode(content: bytes | memoryview, name: object, channels: int, *, is_check
 
 def encode(content: bytes, name: object, *, in_place: bool = False) -> Encoded:
     """Check an image, and give its stored form. One that stays `in_place` is only checked."""
-    head = _plain_header(content)
+    head = plain_header(content)
     if head and jpeg.is_whole(content, head):
         return Encoded("jpg", content, (*head.upright, head.channels))
     with _opened(content, name) as original:

@@ -102,22 +102,18 @@ def _turned(pixels: Pixels, orientation: int) -> Pixels:
 
 
 def decode(
-    content: bytes | memoryview, head: Header, channels: int, *, rows: int = 0, shrink: int = 1, exact: bool = True
+    content: bytes | memoryview, head: Header, channels: int, *, shrink: int = 1, exact: bool = True
 ) -> Pixels | None:
-    """The upright image at 1/`shrink` of its size (1, 2, 4 or 8). What lies below `rows` may be left out.
+    """The upright image at 1/`shrink` of its size (1, 2, 4 or 8).
 
     With `exact`, the pixels are Pillow's. Without, colour is not smoothed between its stored samples.
     """
     if channels < head.channels:
         return None
-    height, patched = head.height, None
-    if 0 < rows < height and head.is_sequential and head.orientation == 1:
-        height, patched = rows, bytearray(content)
-        struct.pack_into(">H", patched, head.size_at, height)  # the decoder stops where the header says
-    smallest = {"min_height": -(-height // shrink), "min_width": -(-head.width // shrink)} if shrink > 1 else {}
+    smallest = {"min_height": -(-head.height // shrink), "min_width": -(-head.width // shrink)} if shrink > 1 else {}
     try:
         colours = "GRAY" if channels == 1 else "RGB"
-        pixels = simplejpeg.decode_jpeg(patched or content, colours, fastupsample=not exact, strict=False, **smallest)
+        pixels = simplejpeg.decode_jpeg(content, colours, fastupsample=not exact, strict=False, **smallest)
     except ValueError:
         return None
     return _turned(pixels, head.orientation)

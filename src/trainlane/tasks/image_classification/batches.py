@@ -59,13 +59,13 @@ class Batcher:
         return np.stack([self._input.fit(self._decode(samples, row)) for row in range(len(samples))])
 
     def _crop(self, samples: Samples, row: int, draws: Draws) -> Pixels:
-        """Of a JPEG, only the rows down to the crop's end are decoded, and no finer than the model will see them."""
+        """A JPEG is decoded no finer than the model will see it."""
         content = samples.content(row)
-        if head := jpeg.header(content):
+        if head := codec.plain_header(content):
             top, left, rows, columns = transforms.crop_box(*head.upright, draws)
             spare = min(rows // self._input.size[0], columns // self._input.size[1])
             shrink = next(factor for factor in (8, 4, 2, 1) if factor <= max(spare, 1))
-            pixels = jpeg.decode(content, head, self._input.channels, rows=top + rows, shrink=shrink, exact=False)
+            pixels = jpeg.decode(content, head, self._input.channels, shrink=shrink, exact=False)
             if pixels is not None:
                 return pixels[top // shrink : (top + rows) // shrink, left // shrink : (left + columns) // shrink]
         return transforms.random_crop(self._decode(samples, row), draws)

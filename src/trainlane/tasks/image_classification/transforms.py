@@ -135,13 +135,7 @@ def pad_crop(batch: Pixels, seeds: Seeds) -> Pixels:
 def flip(batch: Pixels, seeds: Seeds) -> Pixels:
     """Mirror half the images, in place."""
     chosen = mirrored(seeds).nonzero()[0]
-    images = batch.take(chosen, axis=0)
-    if batch.shape[3] == 1 and batch[0].size % 8 == 0:
-        # Reverse all the bytes, eight at a time, and then put the rows back in their order.
-        backwards = images.ravel().view(">u8")[::-1].astype("<u8").view(np.uint8)
-        batch[chosen] = backwards.view(f"V{batch.shape[2]}")[::-1].copy().view(np.uint8).reshape(images.shape)
-    else:
-        batch[chosen] = torch.from_numpy(images).flip(2).numpy()
+    batch[chosen] = torch.from_numpy(batch.take(chosen, axis=0)).flip(2).numpy()
     return batch
 
 

@@ -76,14 +76,6 @@ def test_jpegs_pass_through_and_decode_as_pillow_does(options):
     assert jpeg.is_whole(content, jpeg.header(content)) == ("progressive" not in options)
 
 
-def test_decoding_stops_below_the_rows_that_are_asked_for():
-    content = saved(photo(), "JPEG")
-    head = jpeg.header(content)
-    whole = jpeg.decode(content, head, 3, exact=False)
-    for rows in (1, 15, 16, 17, 149):
-        assert np.array_equal(jpeg.decode(content, head, 3, rows=rows, exact=False), whole[:rows])
-
-
 JPEG = saved(photo(48, 40), "JPEG")
 
 
