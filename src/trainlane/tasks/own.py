@@ -33,19 +33,32 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def build(self) -> nn.Module:
-        """The model at step 0. The random state is the same on every rank."""
+        """Return the model at step 0. The random state is the same on every rank."""
 
     @abc.abstractmethod
     def score(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor | float]:
-        """Sums over the batch: `loss`, the `count` of its terms, and any metrics. Each is divided by the count."""
+        """Compute the loss and the metrics of a batch, in training and in evaluation.
+
+        Args:
+            model: What `build` or `load` returned, wrapped for DDP or FSDP.
+            batch: Tensors by name, on the device.
+
+        Returns:
+            Sums over the batch: `loss`, the `count` of its terms, and any metrics. Each is divided by the count.
+        """
 
     def export(self, weights: dict[str, Tensor], folder: Path) -> None:
-        """Write the model's whole state dict. Only rank 0 is asked."""
+        """Write the trained model. It is called on rank 0 only.
+
+        Args:
+            weights: The whole state dict, gathered from all ranks.
+            folder: Where to write. Its contents are evaluated and published.
+        """
         copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in weights.items()}
         save_file(copies, folder / "model.safetensors")  # which refuses tied weights
 
     def load(self, folder: Path) -> nn.Module:
-        """Read what `export` wrote."""
+        """Return the model that `export` wrote to `folder`."""
         model = self.build()
         model.load_state_dict(load_file(folder / "model.safetensors"))
         return model

@@ -109,6 +109,11 @@ class Job:
         return plain_batches(self._context).shape
 
     def loader(self, split: Literal["train", "eval"]) -> Loader:
+        """Return this rank's batches of a split.
+
+        Raises:
+            InputError: The run has no prepared data, or `split` is neither "train" nor "eval".
+        """
         if split not in ("train", "eval"):
             raise InputError(f"The script asks for the split {split!r}. There are 'train' and 'eval'.")
         return Loader(self._script, split, plain_batches(self._context))
@@ -119,7 +124,12 @@ class Job:
             console.note(*" ".join(map(str, values)).expandtabs().splitlines())
 
     def log(self, step: int, **values: SupportsFloat) -> None:
-        """Add rank 0's values to metrics.jsonl, and so to the report's curves."""
+        """Add rank 0's values to metrics.jsonl, and so to the report's curves.
+
+        Args:
+            step: The number of steps done. It also counts as progress for the heartbeat.
+            **values: Numbers, or tensors of one element.
+        """
         heartbeat = self._script.monitor.heartbeat
         if self.rank == 0:
             self._trackers = self._trackers or Trackers(self._script.attempt, heartbeat.first_step or step - 1)
@@ -152,7 +162,14 @@ _job = functools.cache(Job)
 
 
 def join() -> Job:
-    """Start the process group, unless the script already has."""
+    """Start the process group, unless the script already has.
+
+    Returns:
+        This process's job, which is the same object on every call.
+
+    Raises:
+        InputError: The script was not started by Trainlane.
+    """
     script = ScriptRunner.current
     if script is None:
         raise InputError("This script needs a Trainlane job. Start it with: trainlane run RECIPE train.script=FILE")
