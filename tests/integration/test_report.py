@@ -272,7 +272,7 @@ def test_report_and_compare_as_commands_and_in_a_notebook(space, tmp_path):
         client.report("tcp", workspace=space.root, output=run.result)
 
 
-def slow_backward_on_second_rank(rank):
+def slow_backward_on_second_rank(attempt, rank):
     from trainlane.training.stopwatch import Stopwatch
 
     backward = Stopwatch.backward
@@ -280,7 +280,7 @@ def slow_backward_on_second_rank(rank):
 
 
 def test_under_fsdp_the_wait_for_a_slow_rank_counts_as_communication(space, digits):
-    options = [f"data.source={digits}", "model.name=mnist-cnn", "train.batch_size=4", "train.strategy=fsdp"]
+    options = [f"data.source={digits}", "model.name=mnist-cnn", "train.batch_size=4", "train.parallelism=fsdp"]
     trained = job(space, "run", *options, "train.max_steps=5", ranks=2, hook=slow_backward_on_second_rank)
     first, second = (split.seconds for split in Observations(trained.attempt).splits())
     assert first["communication"] > first["compute"] and second["compute"] > second["communication"]
