@@ -283,4 +283,5 @@ def test_under_fsdp_the_wait_for_a_slow_rank_counts_as_communication(space, digi
     options = [f"data.source={digits}", "model.name=mnist-cnn", "train.batch_size=4", "train.parallelism=fsdp"]
     trained = job(space, "run", *options, "train.max_steps=5", ranks=2, hook=slow_backward_on_second_rank)
     first, second = (split.seconds for split in Observations(trained.attempt).splits())
-    assert first["communication"] > first["compute"] and second["compute"] > second["communication"]
+    slept = 4 * 0.3  # the first step is not timed
+    assert first["communication"] > slept / 2 and second["compute"] >= slept

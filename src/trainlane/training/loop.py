@@ -19,7 +19,7 @@ from trainlane.workspace.records import Phase
 class Loop:
     def __init__(self, state: TrainState, callbacks: list[Callback]) -> None:
         self._state, self._callbacks = state, callbacks
-        self._stopwatch = Stopwatch(state.attempt, state.world, state.parallel.model, state.task.unit)
+        self._stopwatch = Stopwatch(state.attempt, state.world, state.parallel.root, state.task.unit)
         self._side_stream = torch.cuda.Stream() if state.world.device.type == "cuda" else None
         self._statistics = [buffer for norm in batch_norms(state.parallel.model) for buffer in norm.buffers()]
 

@@ -38,7 +38,7 @@ class Parallel(abc.ABC):
 
     def __init__(self, model: nn.Module, world: World, settings: Settings, *, training: bool) -> None:
         self.model, self._world, self._settings = model.train(training), world, settings
-        self._plain = _Applied(self.model)
+        self.root = _Applied(self.model)  # FSDP gathers the weights outside the blocks here
         self._wrapped = self._parallelize()
         self._trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
@@ -63,7 +63,7 @@ class Parallel(abc.ABC):
     def __call__(self, function: Function, batch: Batch) -> Any:
         with self._world.autocast():
             # FSDP would move a batch that it could see to the device, the host's part included.
-            return (self._wrapped if torch.is_grad_enabled() else self._plain)(lambda model: function(model, batch))
+            return (self._wrapped if torch.is_grad_enabled() else self.root)(lambda model: function(model, batch))
 
     def warm_up(self, loss: Function, batch: Batch) -> None:
         """DDP regroups its buckets after the first pass, which changes the order of additions. A pass that
@@ -114,16 +114,16 @@ class Replicated(Parallel):
     def _parallelize(self) -> nn.Module:
         self._place(self.model.parameters())
         self.model.to(self._world.device)
-        return self._ddp() if self.model.training else self._plain
+        return self._ddp() if self.model.training else self.root
 
     def _ddp(self, **options: Any) -> nn.Module:
         # Each rank keeps its own BatchNorm statistics between saves, which spares a collective a step.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         options["forward_sync_buffers" if renamed else "broadcast_buffers"] = False
         # Every rank has read the frozen weights itself, so they need not be sent.
-        frozen = [name for name, p in self._plain.named_parameters(remove_duplicate=False) if not p.requires_grad]
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self._plain, frozen)
-        return DistributedDataParallel(self._plain, gradient_as_bucket_view=True, **options)
+        frozen = [name for name, p in self.root.named_parameters(remove_duplicate=False) if not p.requires_grad]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self.root, frozen)
+        return DistributedDataParallel(self.root, gradient_as_bucket_view=True, **options)
 
     def _allow_unused(self) -> None:
         assert isinstance(self._wrapped, DistributedDataParallel)

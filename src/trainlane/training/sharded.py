@@ -50,25 +50,25 @@ class Sharded(Parallel):
         precision = MixedPrecisionPolicy(travelling, torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if train.cpu_offload else OffloadPolicy()
         # Weights that are mapped from a file take no memory until they are cast, so only one block is ever whole.
-        for module in (*_blocks(self.model), self._plain):
+        for module in (*_blocks(self.model), self.root):
             parameters = [parameter for parameter in module.parameters() if not isinstance(parameter, DTensor)]
             self._place(parameters)
             for parameter in parameters:
                 parameter.data = parameter.data.contiguous()
             fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
-        return self._plain
+        return self.root
 
     @property
-    def _root(self) -> FSDPModule:
-        assert isinstance(self._plain, FSDPModule)
-        return self._plain
+    def _fsdp(self) -> FSDPModule:
+        assert isinstance(self.root, FSDPModule)
+        return self.root
 
     @contextlib.contextmanager
     def accumulating(self, active: bool) -> Iterator[None]:
         if sum(parameter.numel() for parameter in self._trained) <= _WHOLE_GRADIENTS:
-            self._root.set_requires_gradient_sync(not active)
+            self._fsdp.set_requires_gradient_sync(not active)
         else:  # they are scattered in each pass, but a hybrid's nodes still meet only in the last
-            self._root.set_requires_all_reduce(not active)
+            self._fsdp.set_requires_all_reduce(not active)
         yield
 
     def clip_gradients(self, norm: float) -> None:
@@ -80,7 +80,7 @@ class Sharded(Parallel):
         torch._foreach_mul_(gradients, factor.to(gradients[0].device))
 
     def state(self) -> dict[str, Tensor]:
-        self._root.reshard()  # an evaluation leaves the weights outside the blocks gathered
+        self._fsdp.reshard()  # an evaluation leaves the weights outside the blocks gathered
         return super().state()
 
     def _whole(self, tensor: Tensor) -> Tensor:
