@@ -12,7 +12,7 @@ from trainlane.data.text.shapes import Example
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 
-_FORMATS = ("auto", "jsonl", "json", "csv", "parquet", "arrow", "text")
+_FORMATS = ("auto", *rows.FORMATS)
 
 
 def check_options(data: Data) -> None:

@@ -6,12 +6,10 @@ from pathlib import Path
 
 from trainlane.data.io.streams import encoding_of, first_bytes
 from trainlane.data.sources.local import unwrap, walk
+from trainlane.data.text.rows import FORMATS
 from trainlane.errors import InputError
 
-_EXTENSIONS = {
-    ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet",
-    ".pq": "parquet", ".arrow": "arrow", ".feather": "arrow", ".txt": "text", ".text": "text", ".md": "text",
-}  # fmt: skip
+_EXTENSIONS = {extension: name for name, known in FORMATS.items() for extension in known.extensions}
 _COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
 _NOT_DATA = re.compile(
     r"(readme|licen[sc]e|copying|notice|changelog|citation|sha256sums)([-_]\w+)?(\.(md|txt|rst|cff))?"
@@ -50,9 +48,7 @@ def _format_of(path: Path, wanted: str, encoding: str) -> str:
     if not named.startswith("json") and re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', text):
         return "jsonl"
     if not named:
-        raise InputError(
-            f"The format of {path} is not known. Set data.format to jsonl, json, csv, parquet, arrow or text."
-        )
+        raise InputError(f"The format of {path} is not known. Set data.format to one of {', '.join(FORMATS)}.")
     return named
 
 
@@ -73,7 +69,7 @@ def _data_files(folder: Path, files: list[Path], wanted: str) -> list[Path]:
             raise InputError("The source is an Excel workbook, which is not read. Save its sheet as 'CSV UTF-8'.")
         holds = ", ".join(path.name for path in files[:5]) or "no data file"
         raise InputError(
-            f"{folder} has no JSON Lines, JSON, CSV, Parquet, Arrow or text file. It holds {holds}. "
+            f"{folder} has no file in a known format ({', '.join(FORMATS)}). It holds {holds}. "
             "Check data.source, or set data.format."
         )
     return chosen

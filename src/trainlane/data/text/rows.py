@@ -1,8 +1,9 @@
-"""One stream of rows from a file of any format."""
+"""The formats of text data, each read as a stream of rows."""
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from trainlane.data.io import columnar, csv_rows, json_rows
@@ -39,9 +40,21 @@ def _table_rows(path: Path, format_name: str) -> Iterator[Row]:
             yield Row(f"{path}, row {number}", fields)
 
 
+@dataclass(frozen=True)
+class Format:
+    extensions: tuple[str, ...]
+    read: Callable[[Path, csv_rows.IsHeader, str], Iterator[Row]]  # the last argument is data.encoding
+
+
+FORMATS = {
+    "jsonl": Format((".jsonl", ".ndjson"), lambda path, _, encoding: json_rows.read(path, encoding)),
+    "json": Format((".json",), lambda path, _, encoding: json_rows.read(path, encoding)),
+    "csv": Format((".csv", ".tsv"), csv_rows.read),
+    "parquet": Format((".parquet", ".pq"), lambda path, *_: _table_rows(path, "parquet")),
+    "arrow": Format((".arrow", ".feather"), lambda path, *_: _table_rows(path, "arrow")),
+    "text": Format((".txt", ".text", ".md"), lambda path, _, encoding: _passages(path, encoding)),
+}
+
+
 def read(path: Path, format_name: str, is_header: csv_rows.IsHeader, encoding: str) -> Iterator[Row]:
-    if format_name in ("json", "jsonl"):
-        return json_rows.read(path, encoding)
-    if format_name == "csv":
-        return csv_rows.read(path, is_header, encoding)
-    return _passages(path, encoding) if format_name == "text" else _table_rows(path, format_name)
+    return FORMATS[format_name].read(path, is_header, encoding)
