@@ -113,11 +113,15 @@ def headline(evaluation: Mapping[str, Any]) -> str:
         "base_perplexity": "the base model's {:.3f}",
         "loss": "loss {:.4f}",
     }
+    others = [
+        f"{printable(name)} {value:.4g}"
+        for name, value in evaluation.items()
+        if isinstance(value, float) and name not in forms and not name.startswith("base_")
+    ]
     if evaluation.get("top5_accuracy") == 1:  # as it always is with up to five classes
         del forms["top5_accuracy"]
     known = [form.format(evaluation[name]) for name, form in forms.items() if name in evaluation]
-    others = (f"{printable(name)} {value:.4g}" for name, value in evaluation.items() if isinstance(value, float))
-    return ", ".join(known or list(others)[:3])
+    return ", ".join(known + others[:3])
 
 
 def size(count: float) -> str:

@@ -67,12 +67,12 @@ def encoding_of(start: bytes, declared: str = "") -> str:
     return "utf-8"
 
 
-def lines(path: Path, declared: str, longest: int = MAX_ROW, *, split_long: bool = False) -> Iterator[str]:
+def lines(path: Path, encoding: str, longest: int = MAX_ROW, *, split_long: bool = False) -> Iterator[str]:
     """A file's lines, each ending in a plain newline. A long one is refused, or comes in parts.
 
-    `declared` is the value of `data.encoding`.
+    `encoding` is the value of `data.encoding`.
     """
-    encoding, number = encoding_of(first_bytes(path), declared), 1
+    encoding, number = encoding_of(first_bytes(path), encoding), 1
     name = encoding.removesuffix("-sig").upper()
     # Bad bytes are let through the decoder, which reads ahead, so that the error can name their line.
     with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:

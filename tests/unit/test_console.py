@@ -1,0 +1,10 @@
+from trainlane import console
+
+
+def test_the_headline_has_a_metric_that_only_the_task_knows():
+    evaluation = {"samples": 8, "loss": 0.5, "psnr": 31.25, "base_loss": 2.0, "base_psnr": 9.0}
+    assert console.headline(evaluation) == "loss 0.5000, psnr 31.25"
+
+
+def test_the_headline_leaves_out_a_perfect_top_five():
+    assert console.headline({"accuracy": 0.5, "top5_accuracy": 1.0}) == "accuracy 0.5000"
