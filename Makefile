@@ -22,9 +22,9 @@ RESULTS ?= gpu-results
 run: $(VENV)/.installed
 	$(BIN)/trainlane run quickstart
 
-# Four workers on two cores, as many tests wait for a while.
+# Three workers on two cores, as many tests wait for a while.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
 test-fast: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal tests/unit

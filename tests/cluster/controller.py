@@ -5,7 +5,7 @@ import time
 
 import requests
 
-from tests.cluster.api import Api, Refused
+from tests.cluster.api import Api, Refused, wait_for
 
 QUEUE = "kueue.x-k8s.io/queue-name"
 
@@ -49,9 +49,14 @@ class Controller:
         return self.project.pods(self.job_label)
 
     def is_clear(self):
-        """A deleted worker's init container takes its grace period to end, and its node never starts."""
-        lingering = (p["status"]["phase"] == "Pending" and "deletionTimestamp" in p["metadata"] for p in self.pods())
-        return not self.jobs() and all(lingering)
+        """No job and no running pod is left. The garbage collector must then remove the other pods."""
+        if self.jobs() or any(pod["status"]["phase"] == "Running" for pod in self.pods()):
+            return False
+
+        def is_ending(pod):  # a deleted worker's init container takes its grace period, and its node never starts
+            return pod["status"]["phase"] == "Pending" and "deletionTimestamp" in pod["metadata"]
+
+        return wait_for(lambda: all(map(is_ending, self.pods())))
 
     def suspend(self, name, value):
         return self.api.patch(self.path(name), self.suspension(value))
