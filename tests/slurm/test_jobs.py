@@ -85,9 +85,9 @@ def test_a_failing_node_is_restarted_in_place_and_then_named(space):
     run = SmallRun(space)
     run.order("raise-1")
     said = run.run(code=1).stderr
+    assert causes(run) == ["error", "error"], "\n".join(map(repr, run.attempts()))
     assert "Rank 1 on node 1 (n2) failed: ZeroDivisionError: as the test ordered." in said
     assert "The same error came twice" in said and str(run.folder.attempt("train-2").log(1)) in said
-    assert causes(run) == ["error", "error"]
     assert (field(run.job, "JobState"), field(run.job, "Restarts")) == ("FAILED", "0")
 
 
