@@ -23,6 +23,15 @@ from trainlane.tasks.spec import TaskSpec
 
 FILES = "files"  # the kind of data that is left as it is, for a user's script to read
 
+# Datasets that are older than these settings keep their keys.
+_KEYED_WHEN_SET = (
+    "data.encoding",
+    "data.chat_template_kwargs",
+    "data.special_tokens",
+    "data.sample_by",
+    "model.new_tokens",
+)
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -96,10 +105,11 @@ class Settings(Section):
     def dataset_options(self) -> dict[str, Any]:
         """The settings that shape this run's shards."""
         keyed = (entry for entry in self.entries() if entry.keyed and entry.only in ("", self.kind))
-        options = {entry.key.partition(".")[2]: entry.value for entry in keyed}
-        if not self.data.encoding:  # datasets that are older than this setting keep their keys
-            del options["encoding"]
-        return options
+        return {
+            entry.key.partition(".")[2]: entry.value
+            for entry in keyed
+            if entry.key not in _KEYED_WHEN_SET or entry.value != entry.field.default
+        }
 
     def entries(self) -> Iterator[Entry]:
         """Every setting. Each takes on what its section declares."""

@@ -111,7 +111,7 @@ def _records(samples: Iterable[list[Document]], length: int) -> Iterator[Packed]
 def write(source: Source, settings: Settings, model: Path, into: Path) -> Manifest:
     data, length = settings.data, settings.data.max_seq_length
     corpus = Corpus(source.path, data)
-    tokenizer = load_tokenizer(model, data.chat_template, trusted=settings.model.trust_remote_code)
+    tokenizer = load_tokenizer(model, data.chat_template, trusted=settings.model.trust_remote_code, new_tokens=settings.model.new_tokens)
     encoder = Encoder(tokenizer, corpus.shape.name)
     documents = _Documents(corpus, encoder, length)
     train = shuffled(documents.of("train"), data.seed, into)

@@ -37,6 +37,7 @@ class TextDetails(BaseModel):
     fill: float  # training tokens over training samples times max_seq_length
     chat: bool  # whether rows went through a chat template
     stop_ids: list[int] = Field(default_factory=list)  # what responses end with: not always the tokenizer's end token
+    target_ids: list[int] = Field(default_factory=list)  # the added and special tokens that training has as targets
 
 
 def targets(document: Document) -> int:

@@ -1,6 +1,7 @@
 """Loads a model's tokenizer with the user's chat template, and tells when either has changed."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,8 @@ def tokenizer_digest(model: Path) -> str:
     return key_of(digests, config.get("model_type"), config.get("tokenizer_class"))
 
 
-def load_tokenizer(model: Path, template: str = "", *, trusted: bool = False) -> Tokenizer:
-    """The stock tokenizer of a local folder. Saving it saves the user's template too."""
+def load_tokenizer(model: Path, template: str = "", *, trusted: bool = False, new_tokens: Sequence[str] = ()) -> Tokenizer:
+    """The stock tokenizer of a local folder. Saving it saves the user's template and new tokens too."""
     os.environ.setdefault("RAYON_NUM_THREADS", str(host.cpu_count()))
     from transformers import AutoTokenizer
 
@@ -34,4 +35,5 @@ def load_tokenizer(model: Path, template: str = "", *, trusted: bool = False) ->
         raise InputError(f"{model} has no tokenizer files. Save the model's tokenizer into that folder.")
     if template:
         tokenizer.chat_template = template
+    tokenizer.add_tokens(list(new_tokens))
     return tokenizer

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import field_validator
+from pydantic import JsonValue, field_validator
 
 from trainlane.settings.fields import IMAGE, TEXT, Digests, Names, Section, Size, setting
 
@@ -91,6 +91,23 @@ class Data(Section):
     response_field: str = setting("", "The field that holds the response. Unset: detected.", only=TEXT, keyed=True)
     chat_template: str = setting(
         "", "A Jinja chat template, or its file. Unset: the tokenizer's own.", only=TEXT, free=True, keyed=True
+    )
+    chat_template_kwargs: dict[str, JsonValue] = setting(
+        {}, "Arguments for the chat template, such as `enable_thinking`. A row's own come first.", only=TEXT, keyed=True
+    )
+    special_tokens: Literal["auto", "text", "tokens"] = setting(
+        "auto",
+        "What text that spells a special token, such as `</s>`, becomes. `auto` is `text`, but `tokens` for rows "
+        "that are already in the model's chat format.",
+        only=TEXT,
+        keyed=True,
+    )
+    sample_by: Literal["auto", "line", "paragraph", "document"] = setting(
+        "auto",
+        "What makes one row of a plain text file. `auto` is `document` for many files that each fit a sample, "
+        "else `paragraph`, or `line` where there is no blank line.",
+        only=TEXT,
+        keyed=True,
     )
     max_seq_length: int = setting(
         1024, "Tokens in one training sample.", only=TEXT, old="MAX_SEQ_LENGTH", ge=8, keyed=True

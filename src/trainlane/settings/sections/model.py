@@ -21,6 +21,7 @@ class Model(Section):
     method: Literal["lora", "qlora", "full"] = setting(
         "lora", "Train adapters, adapters on a 4-bit model, or every weight.", only=TEXT, old="PEFT_METHOD"
     )
+    new_tokens: Names = setting([], "Tokens to add to the tokenizer, and to train.", only=TEXT, keyed=True)
     trust_remote_code: bool = setting(False, "Run the Python files that come with the model.", only=TEXT)
     weights: str = setting(
         "",
