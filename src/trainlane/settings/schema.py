@@ -26,6 +26,7 @@ FILES = "files"  # the kind of data that is left as it is, for a user's script t
 # Datasets that are older than these settings keep their keys.
 _KEYED_WHEN_SET = (
     "data.encoding",
+    "data.pixel_range",
     "data.chat_template_kwargs",
     "data.special_tokens",
     "data.sample_by",

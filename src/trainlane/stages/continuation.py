@@ -10,7 +10,7 @@ def _fixed(settings: Settings) -> dict[str, object]:
     return {entry.key: entry.value for entry in settings.entries() if not entry.free}
 
 
-def _earlier(run: RunFolder) -> ResumeFingerprint | None:
+def earlier(run: RunFolder) -> ResumeFingerprint | None:
     return run.state().basis if run.has_progress() or run.submission.exists() else None  # a job may save yet
 
 
@@ -27,7 +27,7 @@ def check_settings(run: RunFolder, settings: Settings) -> int:
     """Refuse settings that contradict the run's checkpoints. Gives the global batch to train with."""
     train = settings.train
     wanted = train.global_batch(settings.cluster.world_size)
-    basis = _earlier(run)
+    basis = earlier(run)
     if basis is None:
         return wanted
     # A setting that is newer than the run had, in effect, its default.
@@ -53,14 +53,14 @@ def check(run: RunFolder, settings: Settings, dataset_digest: str, base_model_di
         global_batch=check_settings(run, settings),
         batch_per_process=settings.train.global_batch(1) if not settings.train.global_batch_size else 0,
     )
-    if earlier := _earlier(run):
+    if begun := earlier(run):
         compared = (
-            (f"the data (data.source is now {settings.data.source})", earlier.dataset_digest, dataset_digest),
-            ("the starting weights", earlier.base_model_digest, base_model_digest),
+            (f"the data (data.source is now {settings.data.source})", begun.dataset_digest, dataset_digest),
+            ("the starting weights", begun.base_model_digest, base_model_digest),
         )
         _refuse(
             run,
             [f"{what}: {old[:12] or 'none'} -> {new[:12] or 'none'}" for what, old, new in compared if old != new],
         )
-        basis.batch_per_process = basis.batch_per_process or earlier.batch_per_process
+        basis.batch_per_process = basis.batch_per_process or begun.batch_per_process
     return basis

@@ -12,9 +12,10 @@ from trainlane.errors import InputError
 from trainlane.launch.registry import DELEGATES
 from trainlane.settings import Settings
 from trainlane.settings.schema import FILES
-from trainlane.stages import stored
+from trainlane.stages import continuation, stored
 from trainlane.stages.pointers import DatasetPointer, Downloads
 from trainlane.stages.step import step
+from trainlane.tasks.spec import DatasetWriter, SupportsEarlierKeys, SupportsReview
 from trainlane.workspace import Workspace
 from trainlane.workspace.files import exclusive
 from trainlane.workspace.records import Record
@@ -33,7 +34,9 @@ def shard(ticket: str, downloads: str) -> DatasetPointer:
             return DatasetPointer(
                 path=fetched.data, digest=fetched.data_digest, reused=True, train_samples=0, eval_samples=0
             )
-        dataset = make_dataset(current.settings, current.workspace, fetched)
+        basis = continuation.earlier(current.run)
+        begun_on = basis.dataset_digest if basis else ""
+        dataset = make_dataset(current.settings, current.workspace, fetched, begun_on=begun_on)
         splits = dataset.manifest.splits
         return DatasetPointer(
             path=current.workspace.portable(dataset.path),
@@ -58,16 +61,39 @@ def _write_in_a_job(settings: Settings, workspace: Workspace, downloads: Downloa
     return True
 
 
+def _key(writer: DatasetWriter, workspace: Workspace, begun_on: str) -> str:
+    """A run that a release began keeps its dataset, even where the same source is now read otherwise or refused."""
+
+    def is_the_runs(key: str) -> bool:
+        manifest = Manifest.peek(workspace.datasets / key / MANIFEST)
+        return bool(manifest and manifest.digest == begun_on and not (workspace.datasets / key / DAMAGED).exists())
+
+    keys = writer.earlier_keys() if begun_on and isinstance(writer, SupportsEarlierKeys) else ()
+    if (earlier := next(filter(is_the_runs, keys), None)) is None:
+        return writer.key()
+    try:
+        reasons = [] if writer.key() == earlier else ["A new run reads the source anew."]
+    except InputError as error:
+        reasons = ["A new run is refused:", *error.args]
+    if reasons:
+        console.warn(
+            f"this run keeps the dataset that it began on, which an earlier version may have misread. {reasons[0]}",
+            *reasons[1:],
+        )
+    return earlier
+
+
 def make_dataset(
-    settings: Settings, workspace: Workspace, downloads: Downloads, *, in_this_process: bool = False
+    settings: Settings, workspace: Workspace, downloads: Downloads, *, in_this_process: bool = False, begun_on: str = ""
 ) -> store.Dataset:
+    """`begun_on` is the digest of the dataset that a continued run has trained on."""
     if settings.kind == FILES:
         raise InputError(
             "There is nothing to shard, as the script reads its own data. Set data.source, and unset data.kind."
         )
     source = Source(workspace.root / downloads.data, downloads.data_digest)
     writer = settings.spec.preparation.dataset(source, workspace.root / downloads.base_model, settings, workspace)
-    key = writer.key()
+    key = _key(writer, workspace, begun_on)
 
     def write_unchanged(into: Path) -> Manifest:
         with stored.unchanged(source, settings.data.source, workspace):
@@ -91,4 +117,6 @@ def make_dataset(
         console.note(note)
     for warning in manifest.warnings:
         console.warn(warning.replace("SOURCE/", f"{source.folder}/"))
+    if isinstance(writer, SupportsReview):
+        writer.review(dataset.path, manifest)
     return dataset

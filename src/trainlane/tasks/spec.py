@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 if TYPE_CHECKING:  # the settings import this module
     from trainlane.data.shards.format import Manifest
@@ -23,6 +23,21 @@ class DatasetWriter(Protocol):
 
     def write(self, into: Path) -> Manifest:
         """Fill an empty folder with the shards."""
+
+
+@runtime_checkable
+class SupportsEarlierKeys(Protocol):
+    """What a writer adds if it reads some sources otherwise than a release did, so that its runs can continue."""
+
+    def earlier_keys(self) -> Iterable[str]:
+        """The keys that a release may have given to the same source and settings."""
+
+
+@runtime_checkable
+class SupportsReview(Protocol):
+    """What a writer may add, to warn of settings that would defeat training on its dataset, new or reused."""
+
+    def review(self, folder: Path, manifest: Manifest) -> None: ...
 
 
 class Preparation(Protocol):

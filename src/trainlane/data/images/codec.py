@@ -11,11 +11,14 @@ import io
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from numpy.typing import NDArray
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from trainlane.data.images import jpeg
+from trainlane.data.images import depth, jpeg
+from trainlane.data.images.depth import PixelRange
 from trainlane.data.images.source import Pixels, Unreadable
 
 SMALL = 128  # the longest side of a small image
@@ -31,6 +34,7 @@ class Encoded:
     extension: str
     content: bytes
     shape: Shape
+    levels: depth.Levels | None = None  # of an image that had more than 8 bits
 
     @property
     def is_raw(self) -> bool:
@@ -55,12 +59,12 @@ def _configure_pillow() -> None:
 
 
 @contextlib.contextmanager
-def _opened(content: bytes | memoryview, name: object) -> Iterator[Image.Image]:
+def _opened(content: bytes | memoryview, name: object) -> Iterator[ImageFile.ImageFile]:
+    """Its pixels are yet to be loaded."""
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(_TOO_LARGE)
-        image.load()
         yield image
     except UnidentifiedImageError:
         known = "it is not JPEG, PNG, WebP, AVIF, BMP, GIF, TIFF or PPM, or its header is damaged"
@@ -71,18 +75,29 @@ def _opened(content: bytes | memoryview, name: object) -> Iterator[Image.Image]:
         raise Unreadable(name, error) from None
 
 
-def _as_seen(image: Image.Image) -> Image.Image:
-    """Upright, in 8-bit grey or RGB, as a viewer shows it."""
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
     with contextlib.suppress(Exception):  # viewers show a photo whatever state its EXIF is in
         if image.getexif().get(jpeg.ORIENTATION, 1) != 1:
-            image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow's own conversion would clip, not scale
-        values = np.asarray(image)
-        if values.min() < 0 or values.max() > 65535:
-            raise ValueError("its pixels are negative or wider than 16 bits, so their range is unknown")
-        return Image.fromarray((values >> 8).astype(np.uint8))
-    if image.mode == "F":
-        raise ValueError("its pixels are floating-point numbers, whose range is unknown")
+            return ImageOps.exif_transpose(image)
+    return image
+
+
+def _deep_values(image: Image.Image, content: bytes | memoryview) -> NDArray[Any] | None:
+    """The pixels of an image that has more than 8 bits."""
+    if image.mode.startswith(("I", "F")):
+        return np.asarray(image)
+    if image.mode in ("RGB", "RGBA") and bytes(content[:2]) in (b"\x89P", b"II", b"MM"):
+        low = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if depth.read_low_bytes(low):
+            return (np.asarray(image, np.uint16) << 8 | np.asarray(_upright(low)))[..., :3]
+    return None
+
+
+def _as_seen(image: Image.Image, values: NDArray[Any] | None, pixel_range: PixelRange | None) -> Image.Image:
+    """In 8-bit grey or RGB, as a viewer shows it."""
+    if values is not None and (pixel_range or values.ndim == 2):
+        return depth.to_8_bits(values, pixel_range)
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -95,24 +110,43 @@ def plain_header(content: bytes | memoryview) -> jpeg.Header | None:
     return head if head and head.height * head.width <= MAX_PIXELS else None
 
 
-def decode(content: bytes | memoryview, name: object, channels: int, *, is_checked: bool = True) -> Pixels:
+def size_of(content: memoryview) -> tuple[int, int]:
+    """From the header alone, so EXIF may yet turn it."""
+    _configure_pillow()
+    with _opened(content, "A sample") as image:
+        return image.size
+
+
+def decode(
+    content: bytes | memoryview,
+    name: object,
+    channels: int,
+    *,
+    is_checked: bool = True,
+    pixel_range: PixelRange | None = None,
+) -> Pixels:
     """The upright image, as (height, width, channel). `is_checked` says that it has been through `encode`."""
     head = plain_header(content)
     is_whole = head and (is_checked or jpeg.is_whole(bytes(content), head))  # the quick decoder fills in a cut file
     if head and is_whole and (pixels := jpeg.decode(content, head, channels)) is not None:
         return pixels
     with _opened(content, name) as original:
-        image, mode = _as_seen(original), "L" if channels == 1 else "RGB"
+        image, mode = _upright(original), "L" if channels == 1 else "RGB"
+        values = _deep_values(image, content) if pixel_range or image.mode[0] in "IF" else None
+        image = _as_seen(image, values, pixel_range)
         return np.array(image if image.mode == mode else image.convert(mode)).reshape(image.height, image.width, -1)
 
 
-def encode(content: bytes, name: object, *, in_place: bool = False) -> Encoded:
+def encode(content: bytes, name: object, *, in_place: bool = False, pixel_range: PixelRange | None = None) -> Encoded:
     """Check an image, and give its stored form. One that stays `in_place` is only checked."""
     head = plain_header(content)
     if head and jpeg.is_whole(content, head):
         return Encoded("jpg", content, (*head.upright, head.channels))
     with _opened(content, name) as original:
-        image = _as_seen(original)
+        image = _upright(original)
+        values = _deep_values(image, content)
+        image = _as_seen(image, values, pixel_range)
+    levels = None if values is None else depth.levels_of(values)
     shape, kind = (image.height, image.width, len(image.mode)), str(original.format).lower()
     if kind in ("jpeg", "mpo"):
         return Encoded("jpg", content, shape)
@@ -120,11 +154,11 @@ def encode(content: bytes, name: object, *, in_place: bool = False) -> Encoded:
         extension, header = raw_header(shape)
         raw = header + image.tobytes()
         if not in_place or raw == content:
-            return Encoded(extension, raw, shape)
+            return Encoded(extension, raw, shape, levels)
     if in_place:
-        return Encoded("", content, shape)
+        return Encoded("", content, shape, levels)
     if image is original and kind in ("png", "webp"):
-        return Encoded(kind, content, shape)
+        return Encoded(kind, content, shape, levels)
     png = io.BytesIO()
     Image.fromarray(np.asarray(image)).save(png, "PNG", compress_level=1)  # the copy sheds the metadata
-    return Encoded("png", png.getvalue(), shape)
+    return Encoded("png", png.getvalue(), shape, levels)

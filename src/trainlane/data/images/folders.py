@@ -1,10 +1,11 @@
 """A folder for each class, with or without train, val and test folders above them."""
 
 import itertools
+from collections.abc import Iterable
 from pathlib import Path
 
 from trainlane import console
-from trainlane.data.images import splits
+from trainlane.data.images import other_tasks, splits
 from trainlane.data.images.source import ImageSource, Labelled, class_name, is_image, labelled
 from trainlane.data.sources.local import entries, walk
 from trainlane.errors import InputError
@@ -60,10 +61,38 @@ def _split_folders(folder: Path) -> dict[str, list[Path]]:
     return {}
 
 
+def of_split(folder: Path, roles: Iterable[str]) -> dict[str, str]:
+    """Each image's class, from the first folder in one of these roles that has class folders."""
+    for role in roles:
+        for path in subfolders(folder):
+            if splits.role(path.name) == role and len(found := _classes(_inside(path), [])) > 1:
+                return {file: name for name in sorted(found) for file in found[name]}
+    return {}
+
+
+def _no_classes(folder: Path, train_folder: Path, found: Classes) -> InputError:
+    if annotations := other_tasks.annotations_in(folder):
+        return other_tasks.detection(annotations)
+    inner = [train_folder / name for name in found if (train_folder / name).is_dir()]
+    hint = (
+        f" If those in {inner[0]} are the classes, point data.source at that." if inner and subfolders(inner[0]) else ""
+    )
+    return InputError(
+        f"{train_folder} has {console.count(len(found), 'folder')} of images, and a classifier needs two or more. "
+        "Lay the images out as CLASS/x.jpg, or as train/CLASS/x.jpg and val/CLASS/y.jpg, or list them in a "
+        f"CSV file with the columns path and label.{hint}"
+    )
+
+
 def _labelled(files: Classes, classes: list[str]) -> Labelled:
     names = sorted(files)
     images = [file for name in names for file in files[name]]
     return labelled(images, (name for name in names for _ in files[name]), classes)
+
+
+def training_folder(folder: Path) -> Path:
+    named = _split_folders(folder)
+    return _inside(named[splits.TRAIN][0]) if named else folder
 
 
 def read(folder: Path) -> ImageSource:
@@ -73,11 +102,7 @@ def read(folder: Path) -> ImageSource:
     warnings, notes = [], []
     train = _classes(train_folder, ignored)
     if len(train) < 2:
-        raise InputError(
-            f"{train_folder} has {console.count(len(train), 'folder')} of images, and a classifier needs two or more. "
-            "Lay the images out as CLASS/x.jpg, or as train/CLASS/x.jpg and val/CLASS/y.jpg, or list them in a "
-            "CSV file with the columns path and label."
-        )
+        raise _no_classes(folder, train_folder, train)
     held_out: Classes = {}
     unused = list(named.get("", []))
     for path in itertools.chain(*(named.get(name, []) for name in splits.HELD_OUT)):

@@ -1,22 +1,26 @@
 """Tells which format a source is in, and reads it."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from trainlane.data.images import cifar, folders, idx, parquet, tables
+from trainlane.data.images import cifar, folders, idx, other_tasks, parquet, readings, sidecars
 from trainlane.data.images.source import ImageSource, Labelled, is_image
+from trainlane.data.images.tables import Tables
 from trainlane.data.order import mix
 from trainlane.data.sources import SYNTHETIC, Source, tars
 from trainlane.data.sources.local import entries, matches, walk
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 
-WEBDATASET = "webdataset"
+WEBDATASET, TABLES, FOLDERS = "webdataset", "csv", "folders"
+_SIDECARS = "sidecars"  # WebDataset's members as files
 _CIFAR = {"cifar10": cifar.CIFAR10, "cifar100": cifar.CIFAR100}
-_FORMATS = ("idx", *_CIFAR, "csv", "parquet", WEBDATASET, "folders")  # in the order in which they are tried
-_CONTAINERS = {"parquet": (".parquet", ".pq"), WEBDATASET: tars.NAMES}
+_FORMATS = ("idx", *_CIFAR, TABLES, "parquet", "arrow", WEBDATASET, _SIDECARS, FOLDERS)  # in the order of trying
+_TRIED_FOR = {"jsonl": [TABLES], "json": [TABLES], "parquet": ["parquet", TABLES], WEBDATASET: [WEBDATASET, _SIDECARS]}
+_CONTAINERS = {"parquet": parquet.SUFFIXES, "arrow": (".arrow",), WEBDATASET: tars.NAMES}
 _ILLUSTRATIONS = 50  # image files that a dataset's card may come with
 
 
@@ -37,50 +41,116 @@ def _contains(name: str, place: Path) -> bool:
         images += is_image(file)
         if images > _ILLUSTRATIONS:
             return False
-    return first is not None and (name == "parquet" or not images or tars.holds_samples(first))
+    if first is None:
+        return False
+    if name == "parquet":  # one beside images may name them, or be about other things
+        return not images or parquet.holds_images(first)
+    if name == "arrow":  # the datasets library keeps its cache wherever it is told
+        return not images or (first.parent / "state.json").exists()
+    return not images or tars.holds_samples(first)
+
+
+@dataclass(frozen=True)
+class Found:
+    format: str
+    place: Path  # where in the source it begins
+    listed: ImageSource | None = None  # label files are read at once, because the images that they name are in the key
 
 
 def _holds(name: str, place: Path, data: Data) -> bool:
-    if name == "csv":
-        return tables.detect(place, data)
     if name in _CONTAINERS:
         return _contains(name, place)
     if not place.is_dir():
         return False
-    if name == "folders":
+    if name == _SIDECARS:
+        return sidecars.detect(place, data)
+    if name == FOLDERS:
         return len(folders.subfolders(place)) > 1
     return idx.detect(place) if name == "idx" else cifar.detect(_CIFAR[name], place)
 
 
-def detect(source: Source, data: Data) -> tuple[str, Path]:
-    """The format, and where in the source it begins."""
+def _by_tables(place: Path, data: Data) -> Found | None:
+    tables = Tables(place, data)
+    try:
+        if not tables.labelling and (place.is_dir() or not tables.offered):
+            return None
+        listed = tables.read()
+    except InputError as error:
+        if data.format == "auto" and (by_folder := readings.as_folders(place)):
+            raise readings.or_folders(error, by_folder) from None
+        raise
+    if data.format == "auto" and not listed.is_plain and readings.repeats_folders(listed, place, tables.labelling):
+        return Found(FOLDERS, place)
+    return Found(TABLES, place, listed)
+
+
+def _try(name: str, place: Path, data: Data) -> Found | None:
+    if name == TABLES:
+        return _by_tables(place, data)
+    if not _holds(name, place, data):
+        return None
+    if name != _SIDECARS:
+        return Found(name, place)
+    listed = sidecars.read(place, data)
+    is_redundant = data.format == "auto" and readings.repeats_folders(listed, place, [])
+    return Found(FOLDERS, place) if is_redundant else Found(name, place, listed)
+
+
+def detect(source: Source, data: Data) -> Found:
     if source.digest == SYNTHETIC:
-        return SYNTHETIC, source.path
-    if data.format not in ("auto", *_FORMATS):
-        raise InputError(f"data.format={data.format} is for text. Images come as {', '.join(_FORMATS)}.")
+        return Found(SYNTHETIC, source.path)
+    if data.format not in ("auto", *_FORMATS, *_TRIED_FOR):
+        known = ", ".join(name for name in dict.fromkeys((*_FORMATS, *_TRIED_FOR)) if name != _SIDECARS)
+        raise InputError(f"data.format={data.format} is for text. Images come as {known}.")
     if matches(source.path):
         if data.format not in ("auto", WEBDATASET):
             raise InputError(f"The pattern {source.path} can only stand for WebDataset tars. Check data.format.")
-        return WEBDATASET, source.path
+        return Found(WEBDATASET, source.path)
     places = list(_places(source.path))
-    for name in _FORMATS if data.format == "auto" else [data.format]:
+    tried = _FORMATS if data.format == "auto" else _TRIED_FOR.get(data.format, [data.format])
+    for name in tried:
         for place in places:
-            if _holds(name, place, data):
-                return name, place
-    if data.format in ("csv", *_CONTAINERS) or (data.format != "auto" and source.path.is_dir()):
-        return data.format, source.path  # its reader knows best what is missing
+            if found := _try(name, place, data):
+                return found
+    if tried == [TABLES]:
+        raise Tables(source.path, data).no_labels()
+    if data.format in _CONTAINERS or (data.format != "auto" and source.path.is_dir()):
+        return Found(data.format, source.path)  # its reader knows best what is missing
     if not source.path.is_dir():
         raise InputError(
-            f"{source.path} is a single file. Images come as a folder, an archive of one, a CSV file of paths and "
-            "labels, Parquet files or WebDataset tars."
+            f"{source.path} is a single file. Images come as a folder, an archive of one, a table of paths and "
+            "labels, Parquet or Arrow files, or WebDataset tars."
         )
     if len(places) > 1:
-        return "folders", places[-2]
+        return Found(FOLDERS, places[-2])
+    _refuse_tables(source.path, data)
+    if annotations := other_tasks.annotations_in(source.path):
+        raise other_tasks.detection(annotations)
     holds = ", ".join(path.name for path in entries(source.path)[:5]) or "nothing"
     raise InputError(
-        f"{source.path} is in no known format: class folders, a CSV file with the columns path and label, Parquet, "
+        f"{source.path} is in no known format: class folders, a table with the columns path and label, Parquet, Arrow, "
         f"WebDataset tars, MNIST's IDX files or CIFAR. It holds {holds}."
     )
+
+
+def _refuse_tables(path: Path, data: Data) -> None:
+    """Where nothing gives labels, a table that lists the images is the likeliest thing to fix."""
+    for tables in (Tables(place, data) for place in _places(path)):
+        if any(tables.names_images(table, labelled=False) for table in tables.offered):
+            raise tables.no_labels() from None
+
+
+def _read_folders(place: Path, data: Data) -> ImageSource:
+    try:
+        images = folders.read(place)
+    except InputError:
+        _refuse_tables(place, data)
+        raise
+    tables = Tables(place, data)
+    if data.format == "auto":
+        readings.check_folders(images, tables)
+    images.notes.extend(f"not used for labels: {table.path.name}" for table in tables.offered[:10])
+    return images
 
 
 def _synthetic(data: Data) -> ImageSource:
@@ -91,16 +161,16 @@ def _synthetic(data: Data) -> ImageSource:
     return ImageSource(Labelled(noise[:count], labels[:count]), Labelled(noise[count:], labels[:256]), classes)
 
 
-def read(name: str, place: Path, data: Data, scratch: Path) -> ImageSource:
+def read(found: Found, data: Data, scratch: Path) -> ImageSource:
     """Any format but WebDataset, which is indexed where it lies. The file `scratch` may be written."""
+    name, place = found.format, found.place
     if name == SYNTHETIC:
         return _synthetic(data)
-    if name == "csv":
-        return tables.read(place, data)
-    if name == "parquet":
-        return parquet.read(place, data, scratch)
-    if name == "folders":
-        images = folders.read(place)
-        images.notes.extend(f"not used for labels: {table.name}" for table in tables.candidates(place))
-        return images
-    return idx.read(place) if name == "idx" else cifar.read(_CIFAR[name], place)
+    if name == FOLDERS:
+        return _read_folders(place, data)
+    if name == "idx" or name in _CIFAR:
+        return idx.read(place) if name == "idx" else cifar.read(_CIFAR[name], place)
+    images = found.listed or parquet.read(name, place, data, scratch)
+    if not data.class_map:
+        other_tasks.refuse_tags(images.classes or [], place, is_expected=images.has_tags)
+    return images

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128, xxh3_128_hexdigest
 
 from trainlane import console, host
-from trainlane.data.images import columns, splits, survey
+from trainlane.data.images import columns, depth, other_tasks, splits, survey
 from trainlane.data.images.classes import MAX_CLASSES, Naming, review
 from trainlane.data.images.source import class_name, in_order, is_image, is_number
 from trainlane.data.images.survey import Survey, Written
@@ -52,7 +52,7 @@ def _image(sample: tars.Sample, data: Data) -> str:
     return found[0]
 
 
-def _label(sample: tars.Sample, data: Data) -> str:
+def label_of(sample: tars.Sample, data: Data) -> str:
     """From a member such as .cls, or from a key of the .json member."""
     label: object = None
     try:
@@ -63,6 +63,8 @@ def _label(sample: tars.Sample, data: Data) -> str:
             label = fields.get(columns.find(fields, columns.LABELS, data.label_field))
     except (ValueError, TypeError, AttributeError, RecursionError):
         pass
+    if isinstance(label, list) and len(label) > 1:
+        raise other_tasks.multi_label(f"{sample.where} has the labels {label!r:.80}")
     text = str(label).strip() if isinstance(label, int | str) else ""
     if not text or len(text) > 1000 or not text.isprintable() or text == "-1":
         raise InputError(
@@ -74,9 +76,9 @@ def _label(sample: tars.Sample, data: Data) -> str:
 
 def _scan(data: Data, path: Path) -> _Scanned:
     names: dict[str, int] = {}
-    seen, whole, rows = Survey(), xxh3_128(), []
+    seen, whole, rows = Survey(pixel_range=data.pixel_range), xxh3_128(), []
     for sample in tars.samples(path, whole.update):
-        image, label = _image(sample, data), names.setdefault(_label(sample, data), len(names))
+        image, label = _image(sample, data), names.setdefault(label_of(sample, data), len(names))
         if seen.examine(partial(sample.content, image), f"{sample.where}.{image}", in_place=True):
             checksum = xxh3_64_intdigest(sample.record)
             rows.append((sample.start, len(sample.record), *sample.members[image], label, checksum))
@@ -152,6 +154,8 @@ def write(place: Path, naming: Naming, data: Data, workspace: Workspace, into: P
     names = in_order(name for tar in scanned for name in tar.names)
     if not names:
         raise InputError(f"{files[0]} holds no sample. Check data.source.")
+    if not naming.mapping:
+        other_tasks.refuse_tags(names, place)
     # Numbers stay as they are, so that the model agrees with whatever else reads these tars.
     is_numbered = all(map(is_number, names)) and int(names[-1]) < MAX_CLASSES
     own = {name: int(name) if is_numbered else number for number, name in enumerate(names)}
@@ -174,7 +178,8 @@ def write(place: Path, naming: Naming, data: Data, workspace: Workspace, into: P
             "parallel file system: shuffle the tars, or give the images themselves"
         )
     pairs = survey.twins(train.digests[train_rows], held_out.digests[eval_rows])
-    details, found = survey.conclude(
+    seen.pixel_range = data.pixel_range or depth.range_of(seen.levels)  # they are scaled as they are decoded
+    details, remarks, found = survey.conclude(
         seen, ((held_out.name(eval_rows[one]), train.name(train_rows[other])) for one, other in pairs)
     )
-    return Written(classes, stored, details, notes, warnings + found)
+    return Written(classes, stored, details, notes + remarks, warnings + found)

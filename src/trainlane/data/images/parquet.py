@@ -1,6 +1,6 @@
-"""Images inside Parquet files, as the Hugging Face hub stores them.
+"""Images inside Parquet or Arrow files, as the Hugging Face hub and its datasets library store them.
 
-Parquet cannot be read in a shuffled order, so the images are first copied to one scratch file.
+These cannot be read in a shuffled order, so the images are first copied to one scratch file.
 """
 
 import json
@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from trainlane import console
-from trainlane.data.images import columns
+from trainlane.data.images import columns, other_tasks
 from trainlane.data.images.source import MAX_FILE_BYTES, File, ImageSource, Part, class_name, in_order, labelled
 from trainlane.data.io import columnar
+from trainlane.data.io.streams import first_bytes, open_bytes
 from trainlane.data.text import files
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
+
+SUFFIXES = (".parquet", ".pq")
 
 
 def _features(schema: Any) -> dict[str, Any]:
@@ -24,6 +27,40 @@ def _features(schema: Any) -> dict[str, Any]:
         return {name: feature for name, feature in features.items() if isinstance(feature, dict)}
     except (TypeError, LookupError, ValueError, AttributeError):
         return {}
+
+
+def class_labels(schema: Any) -> dict[str, list[str]]:
+    """The columns that hold a class's number, each with the classes' names."""
+    features = _features(schema).items()
+    return {
+        column: [class_name(str(name)) for name in feature.get("names") or []]
+        for column, feature in features
+        if feature.get("_type") == "ClassLabel" and column in schema.names
+    }
+
+
+def holds_images(path: Path) -> bool:
+    """Else it may name them by their paths."""
+    with columnar.opened(path, "parquet") as table:
+        metadata = table.parquet().metadata
+    if not metadata.num_row_groups:
+        return True
+    group = metadata.row_group(0)
+    for number in range(group.num_columns):
+        column, counts = metadata.schema.column(number), group.column(number).statistics
+        is_binary = column.physical_type == "BYTE_ARRAY" and column.logical_type.type == "NONE"
+        if is_binary and not (counts and counts.has_null_count and counts.null_count == group.num_rows):
+            return True
+    return False
+
+
+def _schema(path: Path, table: columnar.Table, kind: str) -> Any:
+    if kind == "parquet":
+        return table.parquet().schema_arrow
+    from pyarrow import ipc
+
+    with open_bytes(path) as file:
+        return (ipc.open_file if first_bytes(path).startswith(b"ARROW1") else ipc.open_stream)(file).schema
 
 
 def _column(path: Path, names: list[str], likely: list[str], what: str, wanted: str) -> str:
@@ -45,24 +82,31 @@ def _layout(path: Path, schema: Any, data: Data) -> tuple[str, str, list[str]]:
             return bool(kind.get_field_index("bytes") >= 0)
         return bool(types.is_binary(kind) or types.is_large_binary(kind))
 
-    features = _features(schema)
     images = [field.name for field in schema if holds_bytes(field.type)]
     image = _column(path, schema.names, images, "image", data.image_field)
     if image not in images:
         raise InputError(f"The column {image} of {path} holds no image files. Check data.image_field.")
-    labels = [name for name in schema.names if features.get(name, {}).get("_type") == "ClassLabel"]
-    label = _column(path, schema.names, labels or [n for n in schema.names if n != image], "label", data.label_field)
-    return image, label, [class_name(str(name)) for name in features.get(label, {}).get("names") or []]
+    named, others = class_labels(schema), [name for name in schema.names if name != image]
+    boxes = columns.find(others, columns.BOXES)
+    if boxes and not (named or data.label_field or columns.find(others, columns.LABELS)):
+        raise other_tasks.detection(f"{path} has boxes under '{boxes}', and no label for the image")
+    mask = next((name for name in images if name != image), None)
+    if mask and not (named or data.label_field) and columns.find(others, columns.LABELS) in (None, mask):
+        raise other_tasks.detection(f"{path} has a second image under '{mask}', and no label")
+    label = _column(path, schema.names, list(named) or others, "label", data.label_field)
+    return image, label, named.get(label, [])
 
 
 class _Reader:
-    def __init__(self, data: Data, scratch: BinaryIO) -> None:
-        self._data, self._scratch = data, scratch
+    def __init__(self, kind: str, data: Data, scratch: BinaryIO) -> None:
+        self._kind, self._data, self._scratch = kind, data, scratch
+        self.has_tags = False
         self.classes: list[str] | None = None  # those that the first file names; empty if it names none
 
     def _rows(self, path: Path) -> Iterator[tuple[Any, Any]]:
-        with columnar.opened(path, "parquet") as table:
-            image, label, classes = _layout(path, table.parquet().schema_arrow, self._data)
+        with columnar.opened(path, self._kind) as table:
+            image, label, classes = _layout(path, _schema(path, table, self._kind), self._data)
+            self.has_tags = bool(columns.find([label], columns.TAGS))
             if self.classes not in (None, classes):
                 raise InputError(f"{path} names other classes than the files before it. Keep one dataset there.")
             self.classes = classes
@@ -70,6 +114,8 @@ class _Reader:
                 yield row[image], row[label]
 
     def _name(self, label: Any, where: str) -> str | None:
+        if isinstance(label, list) and len(label) > 1:
+            raise other_tasks.multi_label(f"{where} has the labels {label!r:.80}")
         if label in (None, -1, ""):  # the hub's marks for a label that is withheld
             return None
         if self.classes and isinstance(label, int) and 0 <= label < len(self.classes):
@@ -91,16 +137,21 @@ class _Reader:
                     unlabelled.append(where)
                     continue
                 content = (image["bytes"] if isinstance(image, dict) else image) or b""
+                if not content and isinstance(image, dict) and image.get("path"):
+                    raise InputError(
+                        f"{where} has only its image's path, {image['path']}. Point data.source at the images' "
+                        "folder, or write the dataset again with the datasets library's save_to_disk."
+                    )
                 images.append(Part(where, self._scratch.name, self._scratch.tell(), self._scratch.write(content)))
                 labels.append(name)
             progress.update(done, "files")
         return images, labels, unlabelled
 
 
-def read(place: Path, data: Data, scratch: Path) -> ImageSource:
-    layout = files.find(place, "parquet")
+def read(kind: str, place: Path, data: Data, scratch: Path) -> ImageSource:
+    layout = files.find(place, kind)
     with scratch.open("wb") as file:
-        reader = _Reader(data, file)
+        reader = _Reader(kind, data, file)
         train, train_labels, unlabelled = reader.split(layout.train)
         held_out, held_labels, withheld = reader.split(layout.eval) if layout.eval else ([], [], [])
     if not train:
@@ -110,4 +161,5 @@ def read(place: Path, data: Data, scratch: Path) -> ImageSource:
     keys = list(map(str, range(len(reader.classes)))) if reader.classes else in_order(train_labels + held_labels)
     evaluation = labelled(held_out, held_labels, keys) if held_out else None
     notes = [f"not used: {', '.join(layout.unused[:10])}"] if layout.unused else []
-    return ImageSource(labelled(train, train_labels, keys), evaluation, reader.classes or keys, warnings, notes)
+    training = labelled(train, train_labels, keys)
+    return ImageSource(training, evaluation, reader.classes or keys, warnings, notes, has_tags=reader.has_tags)

@@ -10,12 +10,14 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from trainlane import console, host
-from trainlane.data.images import codec, splits, survey
+from trainlane.data.images import codec, depth, splits, survey
 from trainlane.data.images.classes import Naming, review
+from trainlane.data.images.depth import PixelRange
 from trainlane.data.images.source import File, ImageSource, Labelled, Pixels, Unreadable, read_file
 from trainlane.data.images.survey import Survey, Written
 from trainlane.data.order import Ids
 from trainlane.data.parallel import borrowed_map, ordered_map
+from trainlane.data.shards.format import index_path
 from trainlane.data.shards.writer import Members, Packed, pack, pack_rows, write_split
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
@@ -29,6 +31,7 @@ _PROBED = 8
 class _Chunk:
     first: int
     content: Labelled
+    pixel_range: PixelRange | None
 
 
 def _pack_pixels(first: int, images: Pixels, labels: Ids) -> tuple[Packed, Survey]:
@@ -39,7 +42,7 @@ def _pack_pixels(first: int, images: Pixels, labels: Ids) -> tuple[Packed, Surve
 
 
 def _pack(chunk: _Chunk) -> tuple[Packed | None, Survey]:
-    images, seen = chunk.content.images, Survey()
+    images, seen = chunk.content.images, Survey(pixel_range=chunk.pixel_range)
     if isinstance(images, np.ndarray):
         return _pack_pixels(chunk.first, images, chunk.content.labels)
     examined = [seen.examine(partial(read_file, file), file) for file in images]
@@ -50,29 +53,31 @@ def _pack(chunk: _Chunk) -> tuple[Packed | None, Survey]:
     return pack(chunk.first, [main, classes], labels) if labels else None, seen
 
 
-def _probe(file: File) -> tuple[int, bool]:
+def _probe(file: File, pixel_range: PixelRange | None) -> tuple[int, bool]:
     """A file's stored size, and whether it is a JPEG."""
     try:
-        image = codec.encode(read_file(file), file)
+        image = codec.encode(read_file(file), file, pixel_range=pixel_range)
     except Unreadable:
         return 0, True
     return len(image.content), image.extension == "jpg"
 
 
-def _packed(split: Labelled, rows: Ids) -> Iterator[tuple[Packed | None, Survey]]:
+def _packed(
+    split: Labelled, rows: Ids, pixel_range: PixelRange | None = None
+) -> Iterator[tuple[Packed | None, Survey]]:
     """In pieces of a few megabytes, on all cores."""
     images = split.images
     if isinstance(images, np.ndarray):
         size, passes_through = images[0].nbytes, True
     else:
-        sizes, jpegs = zip(*(_probe(images[row]) for row in rows[:_PROBED]), strict=True)
+        sizes, jpegs = zip(*(_probe(images[row], pixel_range) for row in rows[:_PROBED]), strict=True)
         size, passes_through = sum(sizes) // len(sizes), all(jpegs)
     step = min(max(_CHUNK_BYTES // (size + 2048), 1), 1024 if passes_through else 256)
 
     def chunk(first: int) -> _Chunk:
         part = rows[first : first + step]
         chosen = images.take(part, axis=0) if isinstance(images, np.ndarray) else [images[row] for row in part.tolist()]
-        return _Chunk(first, Labelled(chosen, split.labels[part]))
+        return _Chunk(first, Labelled(chosen, split.labels[part]), pixel_range)
 
     firsts, workers = range(0, len(rows), step), host.cpu_count()
     # Threads would spend their time on passing the interpreter lock. Arrays, and a few photos, are not worth a process.
@@ -87,11 +92,11 @@ def write(images: ImageSource, naming: Naming, data: Data, origin: Path, into: P
     train, held_out = (Labelled(s.images, renumbered[s.labels]) for s in (images.train, images.eval or images.train))
     train_rows, eval_rows, notes = splits.choose(train.labels, held_out.labels if images.eval else None, data)
     warnings = review(classes, train.labels[train_rows], held_out.labels[eval_rows])
-    total, seen = len(train_rows) + len(eval_rows), Survey()
+    total, seen = len(train_rows) + len(eval_rows), Survey(pixel_range=data.pixel_range)
     progress = console.Progress("sharding", total)
 
     def records(split: Labelled, rows: Ids) -> Iterator[Packed]:
-        for packed, part in _packed(split, rows):
+        for packed, part in _packed(split, rows, seen.pixel_range):
             seen.extend(part)
             progress.update(len(seen.digests), "images")
             # Beyond the tolerance the rest is only checked, so that one run finds all that needs fixing.
@@ -101,11 +106,17 @@ def write(images: ImageSource, naming: Naming, data: Data, origin: Path, into: P
     chosen = {"train": (train, train_rows), "eval": (held_out, eval_rows)}
     stored = {name: write_split(into, name, records(*split), data.shard_size) for name, split in chosen.items()}
     survey.check_unreadable(seen.unreadable, data.max_unreadable, total)
+    if not data.pixel_range and (used := depth.range_of(seen.levels)):  # which is known only now that all were seen
+        for shard in (shard for split in stored.values() for shard in split.shards):
+            shard.file(into).unlink()
+            index_path(into, shard.name).unlink()
+        seen = Survey(pixel_range=used)
+        stored = {name: write_split(into, name, records(*split), data.shard_size) for name, split in chosen.items()}
     for name, split in stored.items():
         if not split.samples:
             raise InputError(f"No image of the {name} split can be read. For one, {seen.unreadable[-1]}")
     pairs = survey.twins(*np.split(np.array(seen.digests), [len(train_rows)]))
-    details, found = survey.conclude(
+    details, remarks, found = survey.conclude(
         seen, ((held_out.name(eval_rows[one]), train.name(train_rows[other])) for one, other in pairs)
     )
-    return Written(classes, stored, details, images.notes + notes, images.warnings + warnings + found)
+    return Written(classes, stored, details, images.notes + notes + remarks, images.warnings + warnings + found)

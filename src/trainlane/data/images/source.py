@@ -61,6 +61,13 @@ class ImageSource:
     classes: list[str] | None  # None where the format has only numbers
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    is_plain: bool = False  # version 0.1 read these label files alike, so its dataset serves
+    has_tags: bool = False  # the labels' column is named as one of tags is
+
+    def names(self, split: Labelled | None) -> dict[str, str]:
+        """Each file's class."""
+        pairs = zip(split.images, split.labels.tolist(), strict=True) if split else ()
+        return {str(file): self.classes[label] if self.classes else str(label) for file, label in pairs}
 
 
 def is_image(name: str) -> bool:

@@ -10,7 +10,8 @@ from pydantic import BaseModel, Field
 from xxhash import xxh3_64_intdigest
 
 from trainlane import console
-from trainlane.data.images import codec
+from trainlane.data.images import codec, depth
+from trainlane.data.images.depth import PixelRange
 from trainlane.data.images.source import Unreadable
 from trainlane.data.shards.format import Split
 from trainlane.errors import InputError
@@ -27,6 +28,7 @@ class ImageDetails(BaseModel):
     raw: bool
     longest_side: int
     channels: int
+    pixel_range: PixelRange | None = None  # of images that have more than 8 bits; None is all of 16
     skipped: int = 0
     skipped_files: list[str] = Field(default_factory=list)
     in_both_splits: int = 0  # evaluation images that are also training images
@@ -50,16 +52,20 @@ class Survey:
     raw: bool = True
     digests: "array[int]" = field(default_factory=lambda: array("Q"))  # one for each; 0 for an unreadable one
     unreadable: list[str] = field(default_factory=list)
+    pixel_range: PixelRange | None = None
+    levels: list[depth.Levels] = field(default_factory=list)
 
     def examine(self, read: Callable[[], bytes], name: object, *, in_place: bool = False) -> codec.Encoded | None:
         try:
-            image = codec.encode(read(), name, in_place=in_place)
+            image = codec.encode(read(), name, in_place=in_place, pixel_range=self.pixel_range)
         except Unreadable as error:
             self.digests.append(0)
             self.unreadable.append(str(error))
             return None
         self.shapes.add(image.shape)
         self.raw &= image.is_raw
+        if image.levels:
+            self.levels.append(image.levels)
         self.digests.append(xxh3_64_intdigest(image.content))
         return image
 
@@ -68,6 +74,7 @@ class Survey:
         self.raw &= other.raw
         self.digests += other.digests
         self.unreadable += other.unreadable
+        self.levels += other.levels
 
 
 def allowed(tolerance: float, total: int) -> int:
@@ -95,8 +102,8 @@ def twins(train: NDArray[np.uint64], evaluation: NDArray[np.uint64]) -> list[tup
     return list(zip(found.tolist(), by_digest[np.searchsorted(known, evaluation[found])].tolist(), strict=True))
 
 
-def conclude(survey: Survey, shared: Iterable[tuple[str, str]]) -> tuple[ImageDetails, list[str]]:
-    """The details and the warnings. `shared` names the evaluation images that have a twin, each with it."""
+def conclude(survey: Survey, shared: Iterable[tuple[str, str]]) -> tuple[ImageDetails, list[str], list[str]]:
+    """The details, notes and warnings. `shared` names the evaluation images that have a twin, each with it."""
     pairs = sorted((printable(one), printable(other)) for one, other in shared)
     skipped = sorted(survey.unreadable)
     details = ImageDetails(
@@ -104,12 +111,13 @@ def conclude(survey: Survey, shared: Iterable[tuple[str, str]]) -> tuple[ImageDe
         raw=survey.raw,
         longest_side=max(max(shape[:2]) for shape in survey.shapes),
         channels=max(shape[2] for shape in survey.shapes),
+        pixel_range=survey.pixel_range,
         skipped=len(skipped),
         skipped_files=skipped[:_LISTED],
         in_both_splits=len(pairs),
         in_both_splits_files=pairs[:_LISTED],
     )
-    warnings = []
+    notes, warnings = depth.review(survey.levels, survey.pixel_range)
     if skipped:
         example = f"for one, {skipped[0]}" if len(skipped) > 1 else skipped[0]
         warnings.append(f"skipped {console.count(len(skipped), 'unreadable image')}: {example}")
@@ -118,4 +126,4 @@ def conclude(survey: Survey, shared: Iterable[tuple[str, str]]) -> tuple[ImageDe
             f"the training split also holds {console.count(len(pairs), 'evaluation image')}, which flatters the "
             f"accuracy: for one, {pairs[0][0]} is the same as {pairs[0][1]}"
         )
-    return details, warnings
+    return details, notes, warnings

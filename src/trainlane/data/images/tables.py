@@ -1,82 +1,76 @@
-"""CSV files that list images with their labels."""
+"""Images whose labels are in files: one table for all, one for each split, or tables beside class folders."""
 
 import functools
+import itertools
 import os
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from trainlane import console
-from trainlane.data.images import columns, splits
-from trainlane.data.images.folders import subfolders
+from trainlane.data.images import columns, folders, label_files, other_tasks, parquet, splits
+from trainlane.data.images.label_files import Entry, LabelFile
 from trainlane.data.images.source import ImageSource, class_name, in_order, is_image, labelled
-from trainlane.data.io import csv_rows
-from trainlane.data.sources.local import entries, walk
+from trainlane.data.sources.local import walk
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 
+Labels = dict[str, str]  # each image's class
 
-class _Entry(NamedTuple):
-    where: str
-    image: str
-    label: str
-    split: str | None  # where the table has such a column
-
-
-def _columns(cells: Sequence[str], data: Data) -> tuple[str, str] | None:
-    """The image's and the label's column, if these cells are a header, or the first row of a table without one."""
-    names = [cell for cell in cells if cell.strip()]
-    image = columns.find(names, columns.IMAGES, data.image_field)
-    if image is None and not data.image_field:
-        image = next((name for name in names if is_image(name.strip())), None)
-    others = [name for name in names if name != image]
-    label = columns.find(others, columns.LABELS, data.label_field)
-    if label is None and not data.label_field and len(others) == 1 and not columns.find(others, columns.SPLITS):
-        label = others[0]  # such as `breed`
-    return None if image is None or label is None or (is_image(image.strip()) and len(names) > 2) else (image, label)
-
-
-def _entries(table: Path, data: Data) -> Iterator[_Entry]:
-    """Nothing, where the table has no such columns."""
-    rows = csv_rows.read(table, lambda cells: _columns(cells, data) is not None, data.encoding)
-    first = next(rows, None)
-    if first is None or (found := _columns(list(first.fields), data)) is None:
-        return
-    image, label = found
-    split = columns.find(first.fields.keys() - found, columns.SPLITS)
-    if is_image(image.strip()):
-        yield _Entry(f"{table}, first row", image.strip(), label.strip(), None)
-    for part in ([first], rows):
-        for where, fields in part:
-            yield _Entry(where, fields[image].strip(), fields[label].strip(), fields[split] if split else None)
-
-
-def candidates(place: Path) -> list[Path]:
-    """The tables at the top of a folder, or at the top of its train, val and test folders."""
-    if not place.is_dir():
-        return [place] if place.name.lower().endswith((".csv", ".tsv", ".csv.gz")) else []
-    for folders in ([place], [folder for folder in subfolders(place) if splits.role(folder.name)]):
-        files = (path for folder in folders for path in entries(folder) if "submission" not in path.name.lower())
-        if found := [path for path in files if path.suffix.lower() in (".csv", ".tsv", ".gz") and _is_table(path)]:
-            return found
-    return []
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # the datasets library takes these in any folder
+_FOLDERS_OF_TABLES = ("annotations", "labels", "meta", "metadata")
+_MANY_FILES = 100  # of a kind in one folder, where each belongs to an image and none is a table
+_PROBED_ROWS = 1000
 
 
 def _is_table(path: Path) -> bool:
-    return path.is_file() and bool(candidates(path))
+    kind = label_files.kind_of(path)
+    if not kind or not path.is_file():
+        return False
+    if kind == label_files.PARQUET:
+        try:
+            return not parquet.holds_images(path)
+        except InputError:  # the reader of Parquet images says so, if the file is needed
+            return False
+    return True
 
 
-def detect(place: Path, data: Data) -> bool:
-    """A table of other things, such as the classes, may have the same columns. So a row must name an image."""
-    tables = candidates(place)
-    if tables == [place]:
-        return True
-    finder = _Finder(place)
-    try:
-        return any(_names_images(table, data, finder) for table in tables)
-    except InputError as error:
-        raise InputError(f"{error} If this table does not label the images, set data.format.") from None
+def _tables_in(folder: Path) -> list[Path]:
+    with os.scandir(folder) as scan:
+        names = [entry.name for entry in scan if not is_image(entry.name) and not entry.name.startswith(".")]
+    found = [folder / name for name in sorted(names) if "submission" not in name.lower()]
+    found = [path for path in found if label_files.kind_of(path)]
+    return [
+        path
+        for path in found
+        if label_files.kind_of(path) in (label_files.CSV, label_files.PARQUET)
+        or label_files.is_named_for_labels(path)
+        or (label_files.kind_of(path) == label_files.JSON and len(found) < _MANY_FILES)
+        if _is_table(path)
+    ]
+
+
+def _levels(place: Path) -> Iterator[list[Path]]:
+    """The tables at the top of a folder; those in its splits' folders; and those further down."""
+    if not place.is_dir():
+        yield [place] if _is_table(place) else []
+        return
+    yield _tables_in(place)
+    inner = folders.subfolders(place)
+    of_splits = [folder for folder in inner if splits.role(folder.name)]
+    yield [table for folder in of_splits for table in _tables_in(folder)]
+    below = [path for folder in of_splits for path in _subfolders(folder)]
+    holders = [folder for folder in inner if folder.name.lower() in _FOLDERS_OF_TABLES]
+    others = [folder for folder in inner + below if folder not in of_splits + holders]
+    yield [table for folder in holders for table in _tables_in(folder) if label_files.is_named_for_labels(table)] + [
+        folder / name for folder in others for name in _METADATA if _is_table(folder / name)
+    ]
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    """Quickly, as the folder may hold a million images."""
+    with os.scandir(folder) as scan:
+        return sorted(Path(entry.path) for entry in scan if entry.is_dir() and not entry.name.startswith("."))
 
 
 class _Finder:
@@ -98,7 +92,7 @@ class _Finder:
                 found.setdefault(key, []).append(file)
         return found
 
-    def __call__(self, entry: _Entry, table: Path) -> str:
+    def __call__(self, entry: Entry, table: Path) -> str:
         direct = os.path.join(table.parent, entry.image)  # noqa: PTH118 (a Path for each of millions is slow)
         if os.path.isfile(direct):  # noqa: PTH113
             return os.path.normpath(direct) if "../" not in entry.image else os.path.realpath(direct)
@@ -108,6 +102,8 @@ class _Finder:
             for file in self._by_name.get(name.rpartition("/")[2], [])
             if "/" not in name or f"/{name}" in unicodedata.normalize("NFC", file)
         ]
+        if len(found) > 1:
+            found = [file for file in found if file.startswith(f"{table.parent}/")] or found
         if len(found) > 1 and (role := splits.role(entry.split or table.name)):
             inside = len(str(self._root))
             found = [file for file in found if splits.role(file[inside:].rpartition("/")[0]) == role] or found
@@ -116,57 +112,217 @@ class _Finder:
         return found[0] if found else direct  # which will be reported among the unreadable
 
 
-def _names_images(table: Path, data: Data, find: _Finder) -> bool:
-    labelled_rows = (entry for entry in _entries(table, data) if entry.label)
-    return any(is_image(entry.image) or is_image(find(entry, table)) for entry in labelled_rows)
+def same_classes(listed: Labels, known: Labels) -> bool:
+    """Whether each listed image is known, with the same class or with a number that stands for it."""
+    pairs = {(label, known.get(file)) for file, label in listed.items()}
+    if all(label == name for label, name in pairs):
+        return True
+    labels, names = (set(side) for side in zip(*pairs, strict=True))
+    return None not in names and len(labels) == len(names) == len(pairs) and all(map(str.isdigit, labels))
 
 
-def _role(entry: _Entry) -> str:
+class Tables:
+    """The label files of one folder, or one such file."""
+
+    def __init__(self, place: Path, data: Data) -> None:
+        self.place, self._data = place, data
+        self._root = place if place.is_dir() else place.parent
+        self.find = _Finder(self._root)
+
+    @functools.cached_property
+    def _offered(self) -> list[list[LabelFile]]:
+        levels = list(_levels(self.place))
+        if not self.place.is_dir() and self._data.format == "csv":  # whatever its name
+            levels = [[self.place]]
+        return [[LabelFile(path, self._data) for path in level] for level in levels]
+
+    @property
+    def offered(self) -> list[LabelFile]:
+        return list(itertools.chain.from_iterable(self._offered))
+
+    def names_images(self, table: LabelFile, *, labelled: bool) -> bool:
+        """A table of other things, such as the classes, may have the same columns. So a row must name an image."""
+        is_csv = table.kind == label_files.CSV
+        rows = itertools.islice(table.images(labelled=labelled), None if is_csv and labelled else _PROBED_ROWS)
+        try:
+            return any(is_image(entry.image) or is_image(self.find(entry, table.path)) for entry in rows)
+        except InputError:
+            is_meant = table.path == self.place or (
+                table.kind != label_files.LIST and label_files.is_named_for_labels(table.path)
+            )
+            if labelled and (is_meant or (is_csv and table in next(filter(None, self._offered)))):
+                raise
+            return False  # any JSON or text may lie beside the images
+
+    @functools.cached_property
+    def labelling(self) -> list[LabelFile]:
+        """Those that label images. One nearer the top outranks the others of its split."""
+        found: list[LabelFile] = []
+        for level in self._offered:
+            taken = {self._role(table) for table in found}
+            if "" not in taken:
+                wanted = (table for table in level if self._role(table) not in taken)
+                found += [table for table in wanted if self.names_images(table, labelled=True)]
+        return found
+
+    def _role(self, table: LabelFile) -> str:
+        """By its name, or else by its folder's."""
+        return next(filter(None, map(splits.role, reversed(table.path.relative_to(self._root).parts))), "")
+
+    def _read_table(self, table: LabelFile, role: str, groups: dict[str, Labels]) -> None:
+        """Add each image with its label to its split."""
+        for entry in table.entries():
+            split = _split_of(entry) if entry.split is not None and role in ("", splits.TRAIN) else role
+            if not entry.label and split == "test":
+                continue  # competitions keep these labels to themselves
+            if not entry.image or not entry.label:
+                lacks = "label" if entry.image else "image"
+                raise InputError(f"{entry.where} lacks its {lacks}. Fix or remove the row.")
+            label = class_name(entry.label)
+            if (earlier := groups.setdefault(split, {}).setdefault(self.find(entry, table.path), label)) != label:
+                finding = f"{entry.where} labels {entry.image} '{label}', but an earlier row '{earlier}'"
+                if table.has_boxes:
+                    raise other_tasks.detection(f"{finding}, each with a box")
+                raise InputError(
+                    f"{finding}. Give it one label. If the table is multi-label on purpose, it needs your own script, "
+                    "as a classifier learns one class for each image."
+                )
+
+    def _one_of(self, tables: list[LabelFile]) -> list[LabelFile]:
+        """Of the tables for one split, the one to read, or one for each folder that has its own."""
+        best = min(tables, key=lambda table: label_files.KINDS.index(table.kind))
+        if all(table.path.name in _METADATA for table in tables) and len({t.path.parent for t in tables}) == len(
+            tables
+        ):
+            return tables
+        for other in (table for table in tables if table is not best):
+            if other.kind == best.kind or not same_classes(self._labels(other), self._labels(best)):
+                raise InputError(
+                    f"{best.path} and {other.path.name} both label images. Point data.source at one of them."
+                )
+        return [best]
+
+    def _labels(self, table: LabelFile) -> Labels:
+        groups: dict[str, Labels] = {}
+        self._read_table(table, "test", groups)
+        return groups.get("test", {})
+
+    def _chosen(self) -> dict[str, list[LabelFile]]:
+        """The tables for training, under "" where they are not named for it, and those for evaluation."""
+        roles: dict[str, list[LabelFile]] = {}
+        for table in self.labelling:
+            roles.setdefault(self._role(table), []).append(table)
+        wanted = (next(filter(roles.get, names), None) for names in ((splits.TRAIN, ""), splits.HELD_OUT))
+        chosen = {role: roles[role] for role in wanted if role is not None}
+        if len(self.labelling) > 1 and roles.keys() <= set(splits.HELD_OUT) and not self._by_folders([splits.TRAIN]):
+            raise InputError(
+                f"{self._root} has only evaluation files, such as {self.labelling[0].path.name}. Add those for training."
+            )
+        return {
+            role: self._one_of(tables) if role in (splits.TRAIN, "") or len({t.kind for t in tables}) > 1 else tables
+            for role, tables in chosen.items()
+        }
+
+    def _by_folders(self, roles: Sequence[str]) -> Labels:
+        return folders.of_split(self._root, roles) if self.place.is_dir() else {}
+
+    def _by_place(self, images: Labels) -> dict[str, Labels]:
+        """A table without splits may list images that lie in the folders of splits."""
+        groups: dict[str, Labels] = {}
+        role_of, inside = functools.cache(splits.role), len(str(self._root)) + 1
+        for file, label in images.items():
+            parts = file[inside:].split("/")[:-1][:2] if file.startswith(f"{self._root}/") else []
+            groups.setdefault(next((role_of(part) for part in parts if part != label and role_of(part)), ""), {})[
+                file
+            ] = label
+        is_split = "" not in groups and len(groups) > 1 and splits.TRAIN in groups
+        is_held_out = groups.keys() <= set(splits.HELD_OUT) and self._by_folders([splits.TRAIN])
+        return groups if is_split or is_held_out else {}
+
+    def read(self) -> ImageSource:
+        if not self.labelling:
+            raise self.no_labels()
+        chosen, groups = self._chosen(), dict[str, Labels]()
+        used = [table for tables in chosen.values() for table in tables]
+        for role, tables in chosen.items():
+            is_alone = len(chosen) == 1 and role in splits.HELD_OUT and not self._by_folders([splits.TRAIN])
+            for table in tables:
+                self._read_table(table, splits.TRAIN if is_alone else role, groups)
+        is_plain = (
+            all(table.is_plain for table in used) and len({table.path.parent == self._root for table in used}) == 1
+        )
+        if groups.keys() == {""} and (placed := self._by_place(groups[""])):
+            groups, is_plain = placed, False
+        train, held_out = groups.get(splits.TRAIN) or groups.get("", {}), groups.get("val") or groups.get("test", {})
+        notes = [f"labels from {', '.join(str(table.path.relative_to(self._root)) for table in used[:10])}"]
+        warnings = []
+        if not train:
+            if not (train := self._by_folders([splits.TRAIN])):
+                raise InputError(
+                    f"{used[0].path} has no row of the split 'train'. Add some, or rename the column of splits."
+                )
+            held_out, is_plain = _renamed(held_out, train, used[0].path), False
+            notes = [f"the training classes are folders, with evaluation {notes[0]}"]
+        elif not held_out and (found := self._by_folders(splits.HELD_OUT)):
+            if found.keys().isdisjoint(train) and not set(found.values()).isdisjoint(train.values()):
+                held_out, is_plain = found, False
+                notes = [f"the evaluation classes are folders, with training {notes[0]}"]
+        named = {*train.values(), *held_out.values()}
+        classes = used[0].classes if named <= set(used[0].classes) else in_order(named)
+        if unused := [table.path.name for table in self.offered if table not in used]:
+            notes.append(f"not used: {', '.join(unused[:10])}")
+        listed = (train, held_out, *groups.values())
+        files = self.find.files if self.place.is_dir() else []
+        if unlisted := [file for file in files if all(file not in group for group in listed)]:
+            warnings.append(f"left out {console.count(len(unlisted), 'image')} without a label, such as {unlisted[0]}")
+        warnings += _remarks(used[0], train, named)
+        training, evaluation = (labelled(list(part), part.values(), classes) for part in (train, held_out))
+        has_tags = bool(used[0].layout and columns.find([used[0].layout.label or ""], columns.TAGS))
+        return ImageSource(training, evaluation if held_out else None, classes, warnings, notes, is_plain, has_tags)
+
+    def no_labels(self) -> InputError:
+        for table in self.offered:
+            if table.kind == label_files.JSON and other_tasks.is_coco(table.path):
+                return other_tasks.detection(f"{table.path} has COCO annotations")
+            if self.names_images(table, labelled=False):
+                names = list(next(table.rows()).fields)
+                if boxes := columns.find(names, columns.BOXES):
+                    return other_tasks.detection(f"{table.path} has boxes under '{boxes}', and no label for the image")
+                return InputError(
+                    f"{table.path} lists images, but with no label in a column that is known for it. It has "
+                    f"{', '.join(names[:20])}: name yours in data.image_field and data.label_field."
+                )
+        return InputError(
+            f"{self.place} has no rows with an image and its label. Name the columns path and label, or name yours in "
+            "data.image_field and data.label_field. Paths are relative to the table."
+        )
+
+
+def _split_of(entry: Entry) -> str:
     if role := splits.role(entry.split or ""):
         return role
     raise InputError(f"{entry.where}: the split is '{entry.split}'. Write train, val or test, or rename the column.")
 
 
-def _read_table(table: Path, role: str, data: Data, find: _Finder, groups: dict[str, dict[str, str]]) -> None:
-    """Add each image with its label to its split."""
-    for entry in _entries(table, data):
-        split = _role(entry) if entry.split is not None and role == splits.TRAIN else role
-        if not entry.label and split == "test":
-            continue  # competitions keep these labels to themselves
-        if not entry.image or not entry.label:
-            raise InputError(f"{entry.where} lacks its {'label' if entry.image else 'image'}. Fix or remove the row.")
-        label = class_name(entry.label)
-        if (earlier := groups.setdefault(split, {}).setdefault(find(entry, table), label)) != label:
-            raise InputError(
-                f"{entry.where} labels {entry.image} '{label}', but an earlier row '{earlier}'. Give it one label."
-            )
-
-
-def read(place: Path, data: Data) -> ImageSource:
-    root = place if place.is_dir() else place.parent
-    find = _Finder(root)
-    offered = candidates(place) if place.is_dir() else [place]
-    tables = [table for table in offered if _names_images(table, data, find)]
-    if not tables:
+def _renamed(held_out: Labels, train: Labels, table: Path) -> Labels:
+    """With the training folders' names, so that 7 is the class of the folder 00007."""
+    classes = set(train.values())
+    padded = {name.lstrip("0") or "0": name for name in classes if name.isdigit()}
+    renamed = {file: label if label in classes else padded.get(label, label) for file, label in held_out.items()}
+    if renamed and classes.isdisjoint(renamed.values()):
         raise InputError(
-            f"{place} has no rows with an image and its label. Name the columns path and label, or name yours in "
-            "data.image_field and data.label_field. Paths are relative to the table."
+            f"{table} has labels such as '{next(iter(renamed.values()))}', and the training folders have names such as "
+            f"'{min(classes)}'. Write the folders' names in it, or list the training images with such labels too."
         )
-    train, evaluation, _ = splits.by_role(tables, root) if len(tables) > 1 else (tables, [], [])
-    if len(train) > 1:
-        raise InputError(f"{train[0]} and {train[1].name} both label images. Point data.source at one of them.")
-    groups: dict[str, dict[str, str]] = {}
-    for table in train + evaluation:
-        _read_table(table, splits.TRAIN if table in train else "val", data, find, groups)
-    if splits.TRAIN not in groups:
-        raise InputError(f"{train[0]} has no row of the split 'train'. Add some, or rename the column of splits.")
-    chosen = [groups[splits.TRAIN], groups.get("val") or groups.get("test") or {}]
-    classes = in_order(label for group in chosen for label in group.values())
-    training, held_out = (labelled(list(group), group.values(), classes) if group else None for group in chosen)
-    assert training
-    notes = [f"labels from {', '.join(str(table.relative_to(root)) for table in train + evaluation)}"]
-    if unused := [table.name for table in offered if table not in train + evaluation]:
-        notes.append(f"not used: {', '.join(unused)}")
-    unlisted = [file for file in find.files if all(file not in g for g in groups.values())] if place.is_dir() else []
-    warnings = [f"left out {console.count(len(unlisted), 'image')} without a label, such as {f}" for f in unlisted[:1]]
-    return ImageSource(training, held_out, classes, warnings, notes)
+    return renamed
+
+
+def _remarks(table: LabelFile, train: Labels, classes: set[str]) -> Iterator[str]:
+    if table.has_boxes:
+        yield f"{table.path} has boxes, as for object detection. They are not used: each whole image has its boxes' class"
+    moved = [file for file, label in train.items() if label != file.rsplit("/", 2)[-2] in classes]
+    if moved and not train[moved[0]].isdigit():
+        yield (
+            f"{console.count(len(moved), 'image')} in one class's folder got another class from the table, such as "
+            f"{moved[0]}; data.format=folders goes by the folders"
+        )

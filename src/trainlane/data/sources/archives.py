@@ -33,7 +33,7 @@ _BAD_ENTRY = (
     errno.EPERM,
 )
 
-_ARCHIVE_NAMES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
+NAMES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 
 
 def is_web_page(path: Path) -> bool:
@@ -55,7 +55,7 @@ def is_archive(path: Path, name: str) -> bool:
         return True
     if is_web_page(path):
         raise InputError(f"{name} is an HTML page, not data. Download it again from a direct link.")
-    if name.lower().endswith(_ARCHIVE_NAMES):
+    if name.lower().endswith(NAMES):
         raise InputError(f"{name} is named like an archive, but is neither tar nor zip.")
     return False
 
@@ -63,7 +63,7 @@ def is_archive(path: Path, name: str) -> bool:
 class _Unpacker:
     def __init__(self, name: str, into: Path, room: int) -> None:
         self._name, self._into, self._room = name, into.resolve(), room
-        self._entries = self._bytes = 0
+        self._entries = self.size = 0
         self._links: list[tuple[Path, str]] = []
 
     def _refuse(self, entry: str, problem: str) -> InputError:
@@ -81,8 +81,8 @@ class _Unpacker:
         if path.is_absolute() or ".." in path.parts:
             raise self._refuse(entry, "leaves the archive's folder")
         self._entries += 1
-        self._bytes += size + _ENTRY_BYTES
-        self._check(self._entries, self._bytes)
+        self.size += size + _ENTRY_BYTES
+        self._check(self._entries, self.size)
         target = self._into / path
         target.parent.mkdir(parents=True, exist_ok=True)
         return target
@@ -136,8 +136,8 @@ class _Unpacker:
                 else:
                     raise self._refuse(info.name, "is a device or a pipe")
             while rest := stream.read(1 << 20):  # the compressor's checksum comes last
-                self._bytes += len(rest)
-                self._check(self._entries, self._bytes)
+                self.size += len(rest)
+                self._check(self._entries, self.size)
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:
@@ -149,8 +149,14 @@ def _zip_name(info: zipfile.ZipInfo) -> str:
     return name.replace("\\", "/")
 
 
-def unpack(archive: Path, name: str, into: Path) -> None:
-    unpacker = _Unpacker(name, into, FREE_BYTES + MAX_EXPANSION * archive.stat().st_size)
+def room_for(size: int) -> int:
+    """The most that archives of this many bytes may unpack to."""
+    return FREE_BYTES + MAX_EXPANSION * size
+
+
+def extract(archive: Path, name: str, into: Path, room: int) -> int:
+    """Gives how much of the room it took."""
+    unpacker = _Unpacker(name, into, room)
     with archive.open("rb") as file:
         is_zip = file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
     try:
@@ -160,5 +166,10 @@ def unpack(archive: Path, name: str, into: Path) -> None:
         if isinstance(error, OSError) and error.errno not in _BAD_ENTRY:
             raise
         raise InputError(f"{name} cannot be unpacked: it is damaged or cut short ({error}).") from None
+    return unpacker.size
+
+
+def unpack(archive: Path, name: str, into: Path) -> None:
+    extract(archive, name, into, room_for(archive.stat().st_size))
     # One call for the file system, where flushing a million files one by one would take hours.
     subprocess.run(["sync", "-f", into], check=False, stderr=subprocess.DEVNULL)

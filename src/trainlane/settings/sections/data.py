@@ -65,6 +65,14 @@ class Data(Section):
         ge=0,
         keyed=True,
     )
+    pixel_range: tuple[float, float] | None = setting(
+        None,
+        "The values that become black and white in images of more than 8 bits, as in `[0,4095]`. "
+        "Unset: the range of 8, 10, 12, 14 or 16 bits, whichever first holds all images.",
+        only=IMAGE,
+        free=True,
+        keyed=True,
+    )
     shard_size: Size = setting(10**9, "The size at which a new shard begins.", ge=1024, keyed=True)
     eval_fraction: float = setting(
         0.1, "The share held out when the source has no evaluation split.", gt=0, lt=1, keyed=True
@@ -76,6 +84,12 @@ class Data(Section):
     seed: int = setting(0, "Seeds the shuffle in the shards, the held-out split and subsets.", ge=0, keyed=True)
     image_size: int | None = setting(
         None, "The side of the model's input. Unset: a small image's own size, else 224.", only=IMAGE, ge=4
+    )
+    crop_mode: Literal["auto", "center", "squash"] = setting(
+        "auto",
+        "How an image becomes square: by cropping to its `center`, or by scaling all of it (`squash`). "
+        "`auto` is `squash` for small images, else `center`.",
+        only=IMAGE,
     )
     augment: Literal["auto", "none", "flip", "crop", "crop-flip"] = setting(
         "auto",
@@ -113,6 +127,13 @@ class Data(Section):
         1024, "Tokens in one training sample.", only=TEXT, old="MAX_SEQ_LENGTH", ge=8, keyed=True
     )
     packing: bool = setting(True, "Fill each training sample with several rows.", only=TEXT, keyed=True)
+
+    @field_validator("pixel_range")
+    @classmethod
+    def _rises(cls, values: tuple[float, float] | None) -> tuple[float, float] | None:
+        if values and values[0] >= values[1]:
+            raise ValueError("should be the value for black and then a higher one for white, as in [0,4095]")
+        return values
 
     @field_validator("encoding")
     @classmethod

@@ -1,0 +1,66 @@
+"""Images that each have their label in a file of the same name, as an unpacked WebDataset has them."""
+
+import contextlib
+import itertools
+import os
+from pathlib import Path
+
+import numpy as np
+
+from trainlane import console
+from trainlane.data.images import in_place, splits
+from trainlane.data.images.classes import MAX_CLASSES
+from trainlane.data.images.source import ImageSource, Labelled, in_order, is_image, is_number, labelled, read_file
+from trainlane.data.sources import tars
+from trainlane.data.sources.local import walk
+from trainlane.errors import InputError
+from trainlane.settings.sections.data import Data
+
+_PROBED = 60
+
+
+def _label(image: str, data: Data) -> str | None:
+    """None where the image has no such file."""
+    folder, _, name = image.rpartition("/")
+    stems = dict.fromkeys((name.rpartition(".")[0], name.partition(".")[0]))
+    extensions = (data.label_field, "json") if data.label_field else ("cls", "json")
+    for extension, stem in itertools.product(extensions, stems):
+        if os.path.isfile(file := f"{folder}/{stem}.{extension}"):  # noqa: PTH113 (a Path for each of millions is slow)
+            content = read_file(file)
+            return in_place.label_of(tars.Sample(f"{folder}/{stem}", 0, content, {extension: (0, len(content))}), data)
+    return None
+
+
+def detect(place: Path, data: Data) -> bool:
+    for image in filter(is_image, itertools.islice(walk(str(place), dead_links=True), _PROBED)):
+        with contextlib.suppress(InputError):  # other programs keep a .json beside each image too
+            if _label(image, data):
+                return True
+    return False
+
+
+def read(place: Path, data: Data) -> ImageSource:
+    wanted = f".{data.image_field}" if data.image_field else ""
+    images = [file for file in walk(str(place), dead_links=True) if is_image(file) and file.endswith(wanted)]
+    labels = {file: label for file in images if (label := _label(file, data))}
+    if not labels:
+        raise InputError(f"{place} has no image with a label. Check data.image_field and data.label_field.")
+    homes = sorted({file.rpartition("/")[0] for file in labels})
+    train, evaluation, unused = (
+        splits.by_role(map(Path, homes), place) if len(homes) > 1 else ([Path(homes[0])], [], [])
+    )
+    names = in_order(labels.values())
+    is_numbered = all(map(is_number, names)) and int(names[-1]) < MAX_CLASSES  # they stay, as in tars
+
+    def split(chosen: list[Path]) -> Labelled:
+        inside = set(map(str, chosen))
+        files = [file for file in labels if file.rpartition("/")[0] in inside]
+        if is_numbered:
+            return Labelled(files, np.array([int(labels[file]) for file in files], np.int64))
+        return labelled(files, (labels[file] for file in files), names)
+
+    missing = [file for file in images if file not in labels]
+    warnings = [f"left out {console.count(len(missing), 'image')} without a label, such as {f}" for f in missing[:1]]
+    notes = ["labels from the file beside each image"] + [f"not used: {path}" for path in unused[:1]]
+    held_out = split(evaluation) if evaluation else None
+    return ImageSource(split(train), held_out, None if is_numbered else names, warnings, notes)
