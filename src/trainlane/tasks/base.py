@@ -77,6 +77,17 @@ class SupportsBaseline(Protocol):
 
 
 @runtime_checkable
+class SupportsLayout(Protocol):
+    """What a task may add if its settings alone do not fix which weights it trains. Checkpoints keep the layout."""
+
+    def layout(self) -> dict[str, Any]:
+        """What `build` has decided, as JSON values."""
+
+    def set_layout(self, layout: dict[str, Any]) -> None:
+        """Called before `build` when a run continues. Checkpoints of version 0.1 have an empty one."""
+
+
+@runtime_checkable
 class SupportsBulkCollate(Protocol):
     """What a task may add if each tensor of its batches has a row for each sample, whatever the others are."""
 

@@ -8,7 +8,7 @@ import psutil
 
 from trainlane import console
 from trainlane.settings.sections.train import Train
-from trainlane.tasks.base import LogCallback, Trainer
+from trainlane.tasks.base import LogCallback, SupportsLayout, Trainer
 from trainlane.training import optim
 from trainlane.training.checkpoints import Checkpoints
 from trainlane.training.evaluation import evaluate
@@ -102,7 +102,10 @@ class Logging(Callback):
 class Checkpointing(Callback):
     def on_restore(self, state: TrainState) -> None:
         keep = state.train.keep_checkpoints
-        self._checkpoints = Checkpoints(state.attempt, state.world, state.parallel, state.optimizer, state.scaler, keep)
+        layout = state.task.layout() if isinstance(state.task, SupportsLayout) else {}
+        self._checkpoints = Checkpoints(
+            state.attempt, state.world, state.parallel, state.optimizer, state.scaler, keep, layout
+        )
         self._set_deadline(state)
         state.step = self._checkpoints.restore()
 

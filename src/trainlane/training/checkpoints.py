@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from pydantic import Field
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
@@ -21,7 +22,7 @@ from trainlane import console
 from trainlane.training import metadata
 from trainlane.training.parallel import Parallel, local
 from trainlane.training.world import World
-from trainlane.workspace import AttemptFolder
+from trainlane.workspace import AttemptFolder, RunFolder
 from trainlane.workspace.files import carry_over, files_in, flush, remove, xxh128_of
 from trainlane.workspace.layout import is_of_checkpoint
 from trainlane.workspace.records import Record
@@ -33,6 +34,17 @@ class Complete(Record):
     step: int
     files: dict[str, tuple[int, str]]  # size and XXH3-128
     scaler: dict[str, Any]
+    layout: dict[str, Any] = Field(default_factory=dict)  # see `SupportsLayout`
+
+
+def stored_layout(run: RunFolder, world: World) -> dict[str, Any] | None:
+    """That of the run's checkpoints, if it has any, as rank 0 sees them."""
+    found: list[dict[str, Any] | None] = [None]
+    if world.rank == 0:
+        records = (Complete.peek(run.checkpoint(step) / _COMPLETE) for step in reversed(run.checkpoint_steps()))
+        found = [next((record.layout for record in records if record), None)]
+    dist.broadcast_object_list(found, device=world.device)
+    return found[0]
 
 
 def _fingerprint(path: Path) -> tuple[int, str]:
@@ -48,11 +60,12 @@ class Checkpoints:
         optimizer: torch.optim.Optimizer,
         scaler: torch.GradScaler,
         keep: int,
+        layout: dict[str, Any],
     ) -> None:
         # Not `catch_warnings`, which the thread that saves cannot use safely.
         warnings.filterwarnings("ignore", module=r"torch\.distributed\.checkpoint")
         self._attempt, self._run, self._world, self._keep = attempt, attempt.run, world, keep
-        self._parallel, self._optimizer, self._scaler = parallel, optimizer, scaler
+        self._parallel, self._optimizer, self._scaler, self._layout = parallel, optimizer, scaler, layout
         # On the training group, the writer's collectives would be mixed up with the gradients'.
         self._group: Any = dist.new_group(backend="gloo")
         self._writer = ThreadPoolExecutor(1, "checkpoint")
@@ -106,7 +119,7 @@ class Checkpoints:
             parts = self._gather({path.name: _fingerprint(path) for path in mine})
             if self._world.rank == 0:
                 files = {name: value for part in parts for name, value in part.items()}
-                Complete(step=step, files=files, scaler=scaler).save(staging / _COMPLETE)
+                Complete(step=step, files=files, scaler=scaler, layout=self._layout).save(staging / _COMPLETE)
                 flush(staging)
                 self._attempt.check_lease()
                 carry_over(target, staging, is_of_checkpoint)

@@ -17,7 +17,7 @@ from trainlane.data.shards.reader import SplitReader
 from trainlane.data.sources import SYNTHETIC
 from trainlane.errors import TrainlaneError
 from trainlane.settings import Settings
-from trainlane.tasks.base import Context, SupportsBaseline
+from trainlane.tasks.base import Context, SupportsBaseline, SupportsLayout
 from trainlane.tasks.own import trainer_class
 from trainlane.training.evaluation import evaluate
 from trainlane.training.loader import BatchLoader
@@ -69,9 +69,12 @@ class Stages:
     def train(self) -> Outcome:
         # Their imports take seconds that evaluation can save.
         from trainlane.training.callbacks import TrainState, default_callbacks
+        from trainlane.training.checkpoints import stored_layout
         from trainlane.training.loop import Loop
 
         world, train = self.world, self.settings.train
+        if isinstance(self.task, SupportsLayout) and (layout := stored_layout(self.attempt.run, world)) is not None:
+            self.task.set_layout(layout)
         world.seed(train.seed)
         model = self.task.build()
         if world.rank == 0:

@@ -13,6 +13,7 @@ TOKENIZER_FILES = (
     "*token*.json", "*vocab*", "merges*", "tekken.json", "chat_template*", "additional_chat_templates/*",
     "*.model", "*.model.v*", "*.tiktoken", "*.spm", "*.codes", "*token*.py",
 )  # fmt: skip
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _WEIGHTS = (  # the first kind that a model has is the one that transformers loads
     ("model.safetensors",),
     ("model*-of-*.safetensors", "model.safetensors.index.json"),
@@ -55,5 +56,5 @@ def needed_files(model: str, names: Sequence[str], *, with_code: bool) -> list[s
         raise InputError(
             f"{model} has no weights that transformers loads, such as model.safetensors. Check model.name."
         )
-    others = _matching(names, (CONFIG, "generation_config.json", "*.py", *TOKENIZER_FILES))
+    others = _matching(names, (CONFIG, "generation_config.json", "*.py", *TOKENIZER_FILES, *PROCESSOR_FILES))
     return [name for name in others if with_code or not name.endswith(".py")] + weights

@@ -22,6 +22,9 @@ class Model(Section):
         "lora", "Train adapters, adapters on a 4-bit model, or every weight.", only=TEXT, old="PEFT_METHOD"
     )
     new_tokens: Names = setting([], "Tokens to add to the tokenizer, and to train.", only=TEXT, keyed=True)
+    router_aux_loss_coef: float | None = setting(
+        None, "The weight of a mixture of experts' load-balancing loss. Unset: the model's own.", only=TEXT, ge=0
+    )
     trust_remote_code: bool = setting(False, "Run the Python files that come with the model.", only=TEXT)
     weights: str = setting(
         "",
@@ -38,6 +41,8 @@ class Lora(Section):
     alpha: int = setting(16, "An adapter's output is scaled by alpha / rank.", ge=1, old="LORA_ALPHA")
     dropout: float = setting(0.0, "Dropout on the adapters' input.", ge=0, lt=1, old="LORA_DROPOUT")
     target_modules: Names = setting(
-        [], "The layers to adapt, such as `q_proj`. Unset: every linear one but the head.", old="TARGET_MODULES"
+        [],
+        "The layers to adapt, such as `q_proj`. Unset: the linear ones and the experts, but not the head or routers.",
+        old="TARGET_MODULES",
     )
     merge: bool = setting(False, "Also export the model with the adapters merged in, as `model/merged/`.")

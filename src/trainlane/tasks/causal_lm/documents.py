@@ -46,6 +46,10 @@ class Documents:
         tensors = {name: tensor for name, tensor in batch.items() if name != "cpu_lengths"}
         return cls(lengths=batch["cpu_lengths"].tolist(), **tensors)
 
+    def owners(self) -> Tensor:
+        """The document of each token."""
+        return (self.positions == 0).cumsum(0) - 1
+
     def padded(self) -> Tensor:
         """A row for each document. The padding follows it, so a causal model needs no mask."""
         return pad_sequence(list(self.ids.split(self.lengths)), batch_first=True)

@@ -1,17 +1,21 @@
 """The model's folder: what stock peft or transformers loads, the tokenizer, and a record of our own."""
 
+import shutil
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from trainlane import console
 from trainlane.data.sources.hub import ORIGIN, Origin
+from trainlane.data.text.model_folder import PROCESSOR_FILES
 from trainlane.data.text.sample import TextDetails
 from trainlane.data.text.tokenizer import Tokenizer
 from trainlane.errors import InputError
 from trainlane.settings.fields import TEXT
-from trainlane.tasks.causal_lm import models
+from trainlane.tasks.causal_lm import embeddings, models, portable
 from trainlane.tasks.causal_lm.models import Model
+from trainlane.tasks.causal_lm.targets import LINEAR_EXPERTS
 from trainlane.workspace.records import Record
 
 CARD = "trainlane.json"
@@ -25,6 +29,8 @@ class Card(Record):
     base_folder: str  # relative to the workspace, where it lies in it
     trust_remote_code: bool
     data: TextDetails
+    model_class: str = ""  # that the adapter fits. Version 0.1 took the one that AutoModelForCausalLM gives
+    embeddings: int = 0  # where new tokens have made them more than the base's
 
     def find_base(self, folder: Path) -> Path:
         """The workspace is among the folders above the model's, wherever it has been moved."""
@@ -43,42 +49,81 @@ def origin_of(base: Path) -> tuple[str, str | None]:
     return (origin.name, origin.commit) if origin else (str(base), None)
 
 
-def stop_ids(model: Model, tokenizer: Tokenizer, data: TextDetails) -> list[int]:
+def _own_stops(model: Model) -> list[int]:
     own = model.generation_config.eos_token_id
-    found = [*data.stop_ids, tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
+    return own if isinstance(own, list) else [own]
+
+
+def stop_ids(model: Model, tokenizer: Tokenizer, data: TextDetails) -> list[int]:
+    found = [*data.stop_ids, tokenizer.eos_token_id, *_own_stops(model)]
     return [token for token in dict.fromkeys(found) if token is not None]
 
 
-def _write_whole(
-    model: Model, tokenizer: Tokenizer, card: Card, folder: Path, weights: dict[str, Tensor] | None
-) -> None:
-    # A chat template may end its turns with a token at which the base model does not stop.
-    stops = stop_ids(model, tokenizer, card.data)
+def _set_stops(model: Model, tokenizer: Tokenizer, data: TextDetails) -> None:
+    """A chat template may end its turns with a token at which the base model does not stop."""
+    stops = stop_ids(model, tokenizer, data)
     model.generation_config.eos_token_id = stops[0] if len(stops) == 1 else stops or None
     try:
         model.generation_config.validate(strict=True)
     except ValueError:  # many models are published with sampling options that transformers refuses to save
         model.generation_config = type(model.generation_config)(eos_token_id=stops or None)
+    # Much code stops at the tokenizer's end token. It must stay where a template writes it.
+    ends = [token for token in data.stop_ids if token in tokenizer.added_tokens_decoder]
+    if len(ends) == 1 and "eos_token" not in str(tokenizer.chat_template):
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(ends[0])
+
+
+def _write_whole(
+    model: Model, weights: dict[str, Tensor] | None, tokenizer: Tokenizer, card: Card, base: Path, folder: Path
+) -> None:
+    _set_stops(model, tokenizer, card.data)
     model.save_pretrained(folder, state_dict=weights)
-    tokenizer.save_pretrained(folder)
+    portable.rewrite_config(model.config, base, folder)
+    portable.save_tokenizer(tokenizer, folder)
+    for name in PROCESSOR_FILES:
+        if (base / name).exists():
+            shutil.copyfile(base / name, folder / name)
 
 
-def write(model: Model, weights: dict[str, Tensor], tokenizer: Tokenizer, card: Card, folder: Path) -> None:
-    card.save(folder / CARD)
-    if card.method == "full":
-        _write_whole(model, tokenizer, card, folder, weights)
-        return
-    config = model.peft_config["default"]
+def _write_adapter(model: Model, weights: dict[str, Tensor], tokenizer: Tokenizer, card: Card, folder: Path) -> None:
+    config, core = model.peft_config["default"], models.unwrapped(model)
     config.base_model_name_or_path, config.revision = card.base_model, card.revision
     model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # an empty form
-    tokenizer.save_pretrained(folder)
+    # Version 0.1 left peft to find the experts, at ranks of its choosing and with their routers.
+    if config.target_parameters and card.model_class and core.config.model_type in LINEAR_EXPERTS:
+        portable.unstack_experts(model, folder)
+    if missed := [token for token in card.data.stop_ids if token not in _own_stops(core)]:
+        console.note(
+            f"the base model does not stop at {tokenizer.decode(missed)}, and peft reads only its stop tokens. "
+            "Give generate() the adapter's generation_config.json, or serve the model that lora.merge=true writes"
+        )
+    _set_stops(core, tokenizer, card.data)
+    core.generation_config.save_pretrained(folder)
+    portable.save_tokenizer(tokenizer, folder)
+
+
+def write(model: Model, weights: dict[str, Tensor], tokenizer: Tokenizer, card: Card, base: Path, folder: Path) -> None:
+    card.save(folder / CARD)
+    if card.method == "full":
+        _write_whole(model, weights, tokenizer, card, base, folder)
+    else:
+        _write_adapter(model, weights, tokenizer, card, folder)
+
+
+def _base_of(card: Card, base: Path, four_bit: tuple[torch.device, torch.dtype] | None = None) -> Model:
+    model = models.load(base, trusted=card.trust_remote_code, four_bit=four_bit, text_only=not card.model_class)
+    embeddings.grow(model, card.embeddings)
+    return model
 
 
 def write_merged(base: Path, tokenizer: Tokenizer, card: Card, folder: Path) -> None:
     """Into the weights as published, also after training on their 4-bit form."""
-    model = models.with_saved_adapters(models.load(base, trusted=card.trust_remote_code), folder)
-    _write_whole(model.merge_and_unload(), tokenizer, card, folder / "merged", None)
+    model = _base_of(card, base)
+    if not getattr(model, "is_quantized", False):
+        model.float()  # much of what adapters learn is less than a step of bf16, and rounding would undo it
+    merged = models.with_saved_adapters(model, folder).merge_and_unload()
+    _write_whole(merged, None, tokenizer, card, base, folder / "merged")
 
 
 def read(folder: Path, device: torch.device, dtype: torch.dtype) -> Model:
@@ -86,5 +131,4 @@ def read(folder: Path, device: torch.device, dtype: torch.dtype) -> Model:
     if card.method == "full":
         return models.load(folder, trusted=card.trust_remote_code)
     four_bit = (device, dtype) if card.method == "qlora" else None
-    base = models.load(card.find_base(folder), trusted=card.trust_remote_code, four_bit=four_bit)
-    return models.with_saved_adapters(base, folder)
+    return models.with_saved_adapters(_base_of(card, card.find_base(folder), four_bit), folder)

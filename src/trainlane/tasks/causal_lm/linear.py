@@ -94,6 +94,9 @@ def _plain(layer: nn.Linear, hidden: Tensor) -> Tensor:
 
 
 def _adapted(layer: Any, hidden: Tensor) -> Tensor:
+    if layer.disable_adapters or layer.merged or len(layer.active_adapters) != 1:
+        stock: Tensor = lora.Linear.forward(layer, hidden)
+        return stock
     (name,), base, rows = layer.active_adapters, layer.base_layer, hidden.reshape(-1, layer.in_features)
     dropped = layer.lora_dropout[name](rows)
     lora_a, lora_b = layer.lora_A[name].weight, layer.lora_B[name].weight

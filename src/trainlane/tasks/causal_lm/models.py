@@ -9,16 +9,23 @@ from typing import Any
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
-from transformers.pytorch_utils import Conv1D
 
 from trainlane.data.text.model_folder import read_config
 from trainlane.errors import InputError, explain
-from trainlane.settings.load import suggest
 from trainlane.settings.sections.model import Lora
+from trainlane.tasks.causal_lm import experts, targets
 
 Model = Any  # a transformers model, or peft's wrapper around one
+
+_AUTO_CLASSES: tuple[Any, ...] = (
+    AutoModelForCausalLM,
+    transformers.AutoModelForImageTextToText,
+    transformers.AutoModelForMultimodalLM,
+)
+_UNFIT: dict[str, str] = {}
 
 transformers.logging.disable_progress_bar()
 # On import, bitsandbytes misses a kernel from the hub that only speeds up 4-bit inference on some CPUs.
@@ -47,26 +54,52 @@ def _config(folder: Path, trusted: bool) -> Any:
         )
         raise InputError(f"transformers {transformers.__version__} does not know the model's type, '{kind}'. {advice}")
     config = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=trusted)
-    is_known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or (trusted and "auto_map" in stored)
+    is_known = any(type(config) in auto._model_mapping for auto in _AUTO_CLASSES) or (trusted and "auto_map" in stored)
     # An encoder has a causal class too, in which each token would see its own target.
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not stored.get("is_decoder")
     if not is_known or is_encoder or config.is_encoder_decoder:
         raise InputError(f"The model is of the type '{kind}', which is not a causal language model. Check model.name.")
+    if kind in _UNFIT:
+        raise InputError(f"Models of the type '{kind}' cannot be fine-tuned on text: {_UNFIT[kind]}. Check model.name.")
     return config
 
 
-def check(folder: str | Path, targets: Sequence[str]) -> None:
-    """Judge a model by its configuration, before its weights are fetched."""
+def _auto_class(config: Any, trusted: bool) -> Any:
+    """The one that gives the class which the configuration names. Servers load that, so adapters must fit it."""
+    if trusted and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        return AutoModelForCausalLM
+    fitting = [auto for auto in _AUTO_CLASSES if type(config) in auto._model_mapping]
+    named = [auto for auto in fitting if auto._model_mapping[type(config)].__name__ in (config.architectures or ())]
+    return next(iter(named + fitting), AutoModelForCausalLM)
+
+
+def check(folder: str | Path, wanted: Sequence[str], method: str = "lora", recomputes: bool = False) -> list[str]:
+    """Judge a model by its configuration, before its weights are fetched. Gives warnings."""
     config = _config(Path(folder), trusted=False)
-    if targets:
-        with torch.device("meta"):
-            _targets(AutoModelForCausalLM.from_config(config, trust_remote_code=False), targets)
+    with torch.device("meta"):
+        try:
+            model = _auto_class(config, False).from_config(config, trust_remote_code=False)
+        except Exception as error:  # such as a library that only this model needs
+            raise InputError(f"transformers cannot build the model in {folder}: {error!s:.300}") from None
+        if recomputes:
+            recompute_activations(model)
+        stacked = sum(weight.numel() for weight in experts.stacked_weights(model.get_decoder()))
+        share = stacked / model.num_parameters()
+        if method != "full":
+            with_adapters(model, Lora(target_modules=list(wanted)))
+    if method == "qlora" and stacked:
+        return [f"bitsandbytes cannot quantise this model's experts, so {share:.0%} of its weights keep their size"]
+    return []
 
 
-def load(folder: Path, *, trusted: bool, four_bit: tuple[torch.device, torch.dtype] | None = None) -> Model:
+def load(
+    folder: Path, *, trusted: bool, four_bit: tuple[torch.device, torch.dtype] | None = None, text_only: bool = False
+) -> Model:
     """A frozen model. Its weights keep their stored type, so they are mapped from their files and take no memory.
-    4-bit ones are made on the given device, one at a time."""
-    options: dict[str, Any] = {"config": _config(folder, trusted), "dtype": "auto"}
+    4-bit ones are made on the given device, one at a time. `text_only` takes the class that version 0.1 took."""
+    config = _config(folder, trusted)
+    auto = AutoModelForCausalLM if text_only else _auto_class(config, trusted)
+    options: dict[str, Any] = {"config": config, "dtype": "auto"}
     if four_bit:
         device, dtype = four_bit
         nf4 = BitsAndBytesConfig(
@@ -76,7 +109,7 @@ def load(folder: Path, *, trusted: bool, four_bit: tuple[torch.device, torch.dty
     for file in folder.glob("*.safetensors"):  # that library reports a file that it may not read as missing
         file.open("rb").close()
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = auto.from_pretrained(
             folder, local_files_only=True, trust_remote_code=trusted, output_loading_info=True, **options
         )
     except Exception as error:  # safetensors, pickle and transformers each have their own
@@ -94,45 +127,45 @@ def load(folder: Path, *, trusted: bool, four_bit: tuple[torch.device, torch.dty
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # an evaluation would repack its weights for inference only
             module.support_avx512bf16_for_cpu = False
+    if getattr(model.config.get_text_config(), "output_router_logits", False):  # they are asked for where needed
+        model.config.get_text_config().output_router_logits = False
     return model.requires_grad_(False)
 
 
-def _is_named(layer: str, names: Sequence[str]) -> bool:
-    return any(layer == name or layer.endswith(f".{name}") for name in names)
+def _trainable_rows(model: Model, tokens: list[int]) -> list[int] | dict[str, list[int]]:
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    if layers[0].weight is layers[1].weight:
+        return tokens  # peft ties the head's rows to them
+    return {name: tokens for name, module in model.named_modules() if module in layers}
 
 
-def _targets(model: Model, wanted: Sequence[str]) -> list[str]:
-    """The linear layers to adapt. The head and the embeddings are left alone, as servers refuse their adapters."""
-    decoder = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
-    layers = [
-        name for name, module in model.named_modules() if module in decoder and isinstance(module, nn.Linear | Conv1D)
-    ]
-    if any("Mamba" in type(module).__name__ for module in decoder):  # their kernels read these weights directly
-        layers = [layer for layer in layers if not _is_named(layer, ("out_proj", "dt_proj"))]
-    known = sorted({layer.rpartition(".")[2] for layer in layers})
-    wanted = known if list(wanted) in ([], ["all-linear"]) else wanted
-    for name in wanted:
-        if not any(_is_named(layer, [name]) for layer in layers):
-            raise InputError(
-                f"lora.target_modules: the model has no layer '{name}' that can be adapted.{suggest(name, known)} "
-                f"Its own are: {', '.join(known)}."
-            )
-    chosen = [layer for layer in layers if _is_named(layer, wanted)]
-    # The short names will do, unless they also fit a part such as a vision tower.
-    return list(wanted) if chosen == [name for name, _ in model.named_modules() if _is_named(name, wanted)] else chosen
-
-
-def with_adapters(model: Model, lora: Lora) -> Model:
+def with_adapters(model: Model, lora: Lora, tokens: Sequence[int] = (), *, first_release: bool = False) -> Model:
+    """The embeddings of `tokens` are trained too."""
+    chosen = (targets.of_first_release if first_release else targets.choose)(model, lora.target_modules)
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
-        lora_dropout=lora.dropout,
-        target_modules=_targets(model, lora.target_modules),
+        lora_dropout=0.0 if chosen.parameters else lora.dropout,  # peft would refuse to load it beside stacked weights
+        target_modules=chosen.modules,
+        target_parameters=chosen.parameters or None,
+        trainable_token_indices=_trainable_rows(model, list(tokens)) if tokens else None,
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out is set to")  # peft corrects it for each layer
-        return get_peft_model(model, config)
+        try:
+            adapted = get_peft_model(model, config)
+        except ValueError as error:
+            raise InputError(
+                f"peft cannot give this model adapters: {error!s:.300}",
+                "Name other layers in lora.target_modules, or set model.method=full.",
+            ) from None
+    if chosen.parameters:
+        config.target_modules = set(chosen.modules)  # peft shortens a long list, to names that also fit the experts
+        for layer in adapted.modules() if lora.dropout else ():
+            if isinstance(layer, LoraLayer) and not isinstance(layer, ParamWrapper):
+                layer.lora_dropout["default"] = nn.Dropout(lora.dropout)
+    return adapted
 
 
 def with_saved_adapters(model: Model, folder: Path) -> Model:

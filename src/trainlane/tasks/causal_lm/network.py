@@ -5,7 +5,6 @@ Architectures differ, so each is first tried on the model in hand, as it is plac
 """
 
 import functools
-import itertools
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
+from transformers import PreTrainedModel
 
 from trainlane import console
 from trainlane.data.text.sample import IGNORED
-from trainlane.tasks.causal_lm import attention, linear
+from trainlane.tasks.causal_lm import attention, experts, linear
 from trainlane.tasks.causal_lm.documents import Documents, collate
-from trainlane.tasks.causal_lm.loss import head_loss
+from trainlane.tasks.causal_lm.loss import head_loss, plain_layer
 from trainlane.tasks.causal_lm.models import Model, blocks, unwrapped
 
 _CHECK_LENGTH = 8
@@ -29,17 +29,24 @@ def _distance(one: Tensor, other: Tensor) -> float:
 
 
 class Network(nn.Module):
-    def __init__(self, model: Model, length: int, *, verbose: bool = False) -> None:
-        """`length` is that of the longest document. With `verbose`, the user hears of a short cut that fails."""
+    def __init__(self, model: Model, length: int, *, balancing: float = 0.0, verbose: bool = False) -> None:
+        """`length` is that of the longest document, and `balancing` the weight of the load-balancing loss.
+        With `verbose`, the user hears of a short cut that fails."""
         super().__init__()
-        self.model, self._length, self._verbose = model, length, verbose
-        self._own_attention = self.core.config._attn_implementation
+        self.model, self._length, self._balancing, self._verbose = model, length, balancing, verbose
+        self._own_attention = self._language_model.config._attn_implementation
         self.packs = self.chunks = self._is_checked = False
         self._set_fused(True)
 
     @property
     def core(self) -> Model:
         return unwrapped(self.model)
+
+    @property
+    def _language_model(self) -> Model:
+        """Without the other parts of a multimodal model, whose attention is their own affair."""
+        decoder = self.core.get_decoder()
+        return decoder if isinstance(decoder, PreTrainedModel) else self.core
 
     def _set_fused(self, fused: bool) -> None:
         for layer in self.core.modules():
@@ -53,29 +60,44 @@ class Network(nn.Module):
         for block in blocks(self.core):  # they share their code, so it is compiled once
             block.compile(*arguments, **{"dynamic": True, **options})
 
-    def forward(self, documents: Documents) -> Tensor:
+    def forward(self, documents: Documents, *, with_balancing: bool = False) -> Tensor:
         """The summed loss of the targets."""
         if not self._is_checked:
             self._self_check(documents.ids.device)
+        options = {"output_router_logits": True} if with_balancing and self._balancing else {}
         if self.chunks:
-            hidden = self._at_targets(self.core.base_model, documents)
-            return head_loss(hidden, self.core.get_output_embeddings(), documents.targets)
-        logits = self._at_targets(self.core, documents)
-        return functional.cross_entropy(logits.float(), documents.targets, reduction="sum")
+            output = self._pass(self.core.base_model, documents, **options)
+            hidden = self._unpadded(output[0], documents, documents.target_indices)
+            loss = head_loss(hidden, self.core.get_output_embeddings(), documents.targets)
+        else:
+            output = self._pass(self.core, documents, **options)
+            logits = self._unpadded(output.logits, documents, documents.target_indices)
+            loss = functional.cross_entropy(logits.float(), documents.targets, reduction="sum")
+        if options:
+            tokens = torch.arange(len(documents.ids), device=loss.device)
+            router_logits = [self._unpadded(logits, documents, tokens) for logits in output.router_logits]
+            loss = loss + self._balancing * experts.balancing_loss(router_logits, experts.top_k(self.core), documents)
+        return loss
 
-    def _at_targets(self, module: nn.Module, documents: Documents) -> Tensor:
+    def _pass(self, module: nn.Module, documents: Documents, **options: Any) -> Any:
         if self.packs:
             ids, positions = documents.ids[None], documents.positions[None]
-            output: Tensor = module(input_ids=ids, position_ids=positions, use_cache=False, documents=documents)[0]
-            return output.squeeze(0).index_select(0, documents.target_indices)
-        rows: Tensor = module(input_ids=documents.padded(), use_cache=False)[0]
-        indices = documents.document_ids * rows.shape[1] + documents.positions[documents.target_indices]
-        return rows.flatten(0, 1).index_select(0, indices)
+            return module(input_ids=ids, position_ids=positions, use_cache=False, documents=documents, **options)
+        return module(input_ids=documents.padded(), use_cache=False, **options)
+
+    def _unpadded(self, output: Tensor, documents: Documents, indices: Tensor) -> Tensor:
+        """The rows that a pass gave for some of the documents' tokens."""
+        if not self.packs:
+            indices = (documents.owners() * max(documents.lengths) + documents.positions).index_select(0, indices)
+        return output.flatten(0, -2).index_select(0, indices)
+
+    def _logits_at_targets(self, documents: Documents) -> Tensor:
+        return self._unpadded(self._pass(self.core, documents).logits, documents, documents.target_indices)
 
     def _set_packs(self, packs: bool) -> None:
         self.packs, wanted = packs, attention.NAME if packs else self._own_attention
-        if self.core.config._attn_implementation != wanted:
-            self.core.set_attn_implementation(wanted)
+        if self._language_model.config._attn_implementation != wanted:
+            self._language_model.set_attn_implementation(wanted)
 
     @torch.no_grad()
     def _self_check(self, device: torch.device) -> None:
@@ -88,7 +110,7 @@ class Network(nn.Module):
         tokens = [np.stack([row, np.where(positions, row, IGNORED), positions]) for row in ids]
         batches = (collate(np.hstack([first, tokens[2]])) for first in tokens[:2])
         one, other = (Documents.of({name: tensor.to(device) for name, tensor in batch.items()}) for batch in batches)
-        logits = self.core(input_ids=one.padded(), use_cache=False)[0]
+        logits = self.core(input_ids=one.padded(), use_cache=False).logits
         self.chunks = self._all_agree(self._head_is_plain(one, logits), device)
         obstacle = self._obstacle_to_packs() or self._fault_of_packs(one, other, logits[:, :-1].flatten(0, 1))
         self._set_packs(not obstacle)
@@ -113,13 +135,13 @@ class Network(nn.Module):
     def _head_is_plain(self, documents: Documents, logits: Tensor) -> bool:
         """Whether the logits are, bit for bit, a linear layer's of the body's output. Some models scale or cap them."""
         body, head = self.core.base_model, self.core.get_output_embeddings()
-        if body is self.core or type(head) is not nn.Linear:
+        if body is self.core or type(plain_layer(head)) is not nn.Linear:
             return False
         hidden = body(input_ids=documents.padded(), use_cache=False)[0]
-        return hidden.shape[-1] == head.in_features and torch.equal(head(hidden).float(), logits.float())
+        return hidden.shape[-1] == plain_layer(head).in_features and torch.equal(head(hidden).float(), logits.float())
 
     def _obstacle_to_packs(self) -> str:
-        if self._own_attention != "sdpa" or not self.core.is_backend_compatible():
+        if self._own_attention != "sdpa" or not self._language_model.is_backend_compatible():
             return "this model has no attention that can be kept within documents"
         config = self.core.config.get_text_config()
         for name in ("sliding_window", "attention_chunk_size"):  # a short check would never reach its edge
@@ -130,7 +152,7 @@ class Network(nn.Module):
     def _fault_of_packs(self, one: Documents, other: Documents, alone: Tensor) -> str:
         """The two packs differ in their first document and share their second."""
         self._set_packs(True)
-        packed, changed = self._at_targets(self.core, one), self._at_targets(self.core, other)
+        packed, changed = self._logits_at_targets(one), self._logits_at_targets(other)
         second, device = slice(_CHECK_LENGTH - 1, None), packed.device
         # The first comparison is of the same arithmetic, so it can be strict in any precision.
         if not self._all_agree(_distance(changed[second], packed[second]) < 1e-5, device):
@@ -141,8 +163,10 @@ class Network(nn.Module):
             return "this model gives other logits for a document in a pack than for the same one alone"
         return ""
 
-    def generate(self, prompts: list[list[int]], stop_ids: list[int], limit: int) -> list[list[int]]:
-        """The likeliest tokens after each prompt, up to but without one that stops it."""
+    def generate(
+        self, prompts: list[list[int]], stop_ids: list[int], limit: int, *, with_stop: bool = False
+    ) -> list[list[int]]:
+        """The likeliest tokens after each prompt, up to one that stops it."""
         longest, packs = max(map(len, prompts)), self.packs
         rows = [[(0, 0)] * (longest - len(prompt)) + [(token, 1) for token in prompt] for prompt in prompts]
         ids, mask = torch.tensor(rows, device=self.core.get_input_embeddings().weight.device).unbind(2)
@@ -158,6 +182,6 @@ class Network(nn.Module):
             synced_gpus=any(isinstance(module, FSDPModule) for module in self.modules()),
         )
         self._set_packs(packs)
-        return [
-            list(itertools.takewhile(lambda token: token not in stop_ids, row)) for row in made[:, longest:].tolist()
-        ]
+        answers = made[:, longest:].tolist()
+        ends = (next((at for at, token in enumerate(row) if token in stop_ids), len(row)) for row in answers)
+        return [row[: end + with_stop] for row, end in zip(answers, ends, strict=True)]

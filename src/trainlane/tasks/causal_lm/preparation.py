@@ -20,6 +20,9 @@ from trainlane.settings.text import MAX_BYTES
 from trainlane.tasks.ask import ask
 from trainlane.workspace import Workspace
 
+# With these, every method works on the default targets.
+_PLAIN_TYPES = ("gemma2", "gemma3_text", "gpt2", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3")
+
 
 @dataclass(frozen=True)
 class _TextWriter:
@@ -85,9 +88,10 @@ def check_model(settings: Settings, workspace: Workspace | None) -> Settings:
         folder, _ = repository.download(commit, CONFIG, lambda: _configuration(repository, commit))
         settings = settings.replace(model={"revision": commit})
     config = _checked_config(settings, folder)
-    is_usual = "auto_map" not in config and str(config.get("architectures")).endswith(("CausalLM']", "LMHeadModel']"))
+    is_usual = "auto_map" not in config and config.get("model_type") in _PLAIN_TYPES
     if (settings.lora.target_modules or not is_usual) and not model.trust_remote_code:  # asking takes seconds
-        ask(f"{__package__}.models:check", str(folder), settings.lora.target_modules)
+        given = (settings.lora.target_modules, model.method, settings.train.gradient_checkpointing)
+        console.warn(*ask(f"{__package__}.models:check", str(folder), *given))
     return settings
 
 

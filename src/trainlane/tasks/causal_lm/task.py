@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
 
+from trainlane import console
 from trainlane.data.shards.reader import Samples
 from trainlane.data.text import sample
 from trainlane.data.text.encode import encode_prompt
@@ -18,7 +20,7 @@ from trainlane.data.text.tokenizer import Tokenizer, load_tokenizer
 from trainlane.errors import InputError
 from trainlane.tasks.ask import MAX_TOKENS
 from trainlane.tasks.base import Batch, Context, Seeds, Totals
-from trainlane.tasks.causal_lm import documents, exported, models
+from trainlane.tasks.causal_lm import documents, embeddings, experts, exported, models
 from trainlane.tasks.causal_lm.documents import Documents
 from trainlane.tasks.causal_lm.exported import CARD, Card
 from trainlane.tasks.causal_lm.models import Model
@@ -26,10 +28,18 @@ from trainlane.tasks.causal_lm.network import Network
 from trainlane.workspace import RunFolder
 
 _SHOWN_TOKENS = 64
+_NAMED_TOKENS = 5
 
 
 def _room(model: Model) -> int:
     return context_length(model.config.to_dict()) or 2**31
+
+
+class Layout(BaseModel):
+    """Which weights a run trains, as far as its settings do not say. Its checkpoints keep this."""
+
+    first_release: bool = True  # version 0.1 stored none. Its runs keep their class, their targets and their loss
+    trained_tokens: list[int] | None = None
 
 
 class CausalLanguageModelling:
@@ -40,41 +50,100 @@ class CausalLanguageModelling:
         self._context, self._settings, self._base = context, context.settings, context.base_model
         self._details = TextDetails.model_validate(context.manifest.details)
         self._trusted = context.settings.model.trust_remote_code
+        self._layout = Layout(first_release=False)
+        self._verbose = os.environ.get("RANK", "0") == "0"
         config = read_config(self._base)
         self._vocabulary = (config.get("text_config") or config).get("vocab_size", math.inf)
+        self._grown = len(self._tokenizer()) if context.settings.model.new_tokens else 0
+
+    def layout(self) -> dict[str, Any]:
+        return self._layout.model_dump()
+
+    def set_layout(self, layout: dict[str, Any]) -> None:
+        self._layout = Layout.model_validate(layout)
 
     def _tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._base, self._settings.data.chat_template, trusted=self._trusted)
+        template, new_tokens = self._settings.data.chat_template, self._settings.model.new_tokens
+        return load_tokenizer(self._base, template, trusted=self._trusted, new_tokens=new_tokens)
 
     def _base_model(self) -> Model:
         four_bit = (self._context.device, self._context.dtype) if self._settings.model.method == "qlora" else None
-        return models.load(self._base, trusted=self._trusted, four_bit=four_bit)
+        model = models.load(self._base, trusted=self._trusted, four_bit=four_bit, text_only=self._layout.first_release)
+        embeddings.grow(model, self._grown)
+        return model
+
+    def _note(self, line: str) -> None:
+        if self._verbose:
+            console.note(line)
+
+    def _tokens_to_train(self, model: Model) -> list[int]:
+        if self._layout.first_release:
+            return []
+        tokenizer = self._tokenizer()
+        if self._layout.trained_tokens is None:
+            found = embeddings.untrained(model, tokenizer, {*self._details.target_ids, *self._details.stop_ids})
+            named = tokenizer.convert_tokens_to_ids(self._settings.model.new_tokens)
+            added = range(
+                min(self._vocabulary, self._grown), self._grown
+            )  # also any that the base's tokenizer had over
+            self._layout.trained_tokens = sorted({*found, *named, *added})
+        if tokens := self._layout.trained_tokens:
+            shown = ", ".join(tokenizer.convert_ids_to_tokens(tokens[:_NAMED_TOKENS]))
+            more = f" and {len(tokens) - _NAMED_TOKENS:,} more" if len(tokens) > _NAMED_TOKENS else ""
+            self._note(
+                f"also training the embeddings of {shown}{more}, which the base model has not learnt. "
+                "For a server that takes only plain adapters, set lora.merge=true"
+            )
+        return tokens
+
+    def _balancing(self, model: Model) -> float:
+        own, given = experts.balancing_coefficient(model), self._settings.model.router_aux_loss_coef
+        if own is None or self._layout.first_release:
+            return 0.0
+        if coefficient := own if given is None else given:
+            self._note(f"the training loss includes {coefficient:g} times the experts' load-balancing loss")
+        return coefficient
+
+    def _with_adapters(self, model: Model) -> Model:
+        lora = self._settings.lora
+        if model.config.model_type != read_config(self._base).get("model_type") and self._layout.first_release:
+            self._note(f"this run began on the text half alone, so its adapter fits only {type(model).__name__}")
+        has_experts = any(".experts." in name for name, _ in model.named_parameters())
+        model = models.with_adapters(
+            model, lora, self._tokens_to_train(model), first_release=self._layout.first_release
+        )
+        if has_experts and not any(".experts." in name and p.requires_grad for name, p in model.named_parameters()):
+            self._note("the experts get no adapters, and stay as they are")
+        elif lora.dropout and model.peft_config["default"].target_parameters:
+            self._note("lora.dropout applies to all adapters but the experts', for which peft has none")
+        return model
 
     def build(self) -> nn.Module:
         model, settings = self._base_model(), self._settings
         if settings.train.gradient_checkpointing:
             models.recompute_activations(model)
-        is_full = settings.model.method == "full"
-        model = model.requires_grad_(True) if is_full else models.with_adapters(model, settings.lora)
-        return Network(model, self._details.max_seq_length, verbose=os.environ.get("RANK", "0") == "0")
+        balancing = self._balancing(model)
+        model = model.requires_grad_(True) if settings.model.method == "full" else self._with_adapters(model)
+        return Network(model, self._details.max_seq_length, balancing=balancing, verbose=self._verbose)
 
     def baseline(self) -> nn.Module:
         return Network(self._base_model(), self._details.max_seq_length)
 
     def collate(self, samples: Samples, seeds: Seeds | None) -> Batch:
         tokens = np.hstack([sample.decode(samples.content(row)) for row in range(len(samples))])
-        if (highest := tokens[:2].max()) >= self._vocabulary:
+        if (highest := tokens[:2].max()) >= max(self._vocabulary, self._grown):
             raise InputError(
                 f"The data holds the token id {highest}, but the model has embeddings for only {self._vocabulary} "
-                "tokens. If tokens were added to its tokenizer, save the model after resize_token_embeddings()."
+                "tokens. If tokens were added to its tokenizer, list them in model.new_tokens, or save the model "
+                "after resize_token_embeddings()."
             )
         return documents.collate(tokens)
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
-        return model(Documents.of(batch)), len(batch["targets"])
+        return model(Documents.of(batch), with_balancing=True), len(batch["targets"])
 
     def measure(self, model: nn.Module, batch: Batch) -> Totals:
-        loss, count = self.loss(model, batch)
+        loss, count = model(Documents.of(batch)), len(batch["targets"])
         return {
             "loss": loss,
             "tokens": loss.new_full((), count),
@@ -91,16 +160,19 @@ class CausalLanguageModelling:
         tokenizer, exchanges = self._tokenizer(), Documents.of(batch).exchanges()
         prompts = [prompt for prompt, _ in exchanges]
         limit = min(_SHOWN_TOKENS, _room(model.core) - max(map(len, prompts)))
-        outputs = model.generate(prompts, exported.stop_ids(model.core, tokenizer, self._details), limit)
+        outputs = model.generate(
+            prompts, exported.stop_ids(model.core, tokenizer, self._details), limit, with_stop=True
+        )
         return [
             {
-                name: tokenizer.decode(ids, skip_special_tokens=True)
+                name: tokenizer.decode(ids)
                 for name, ids in (("prompt", prompt), ("reference", reference), ("output", output))
             }
             for (prompt, reference), output in zip(exchanges, outputs, strict=True)
         ]
 
     def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
+        assert isinstance(model, Network)
         name, revision = exported.origin_of(self._base)
         card = Card(
             method=self._settings.model.method,
@@ -109,11 +181,13 @@ class CausalLanguageModelling:
             base_folder=RunFolder(folder.parent).workspace.portable(self._base),
             trust_remote_code=self._trusted,
             data=self._details,
+            model_class="" if self._layout.first_release else type(model.core).__name__.removeprefix("FSDP"),
+            embeddings=self._grown if self._grown > self._vocabulary else 0,
         )
         tokenizer, own = self._tokenizer(), {key.removeprefix("model."): tensor for key, tensor in weights.items()}
-        exported.write(model.model, own, tokenizer, card, folder)
+        exported.write(model.model, own, tokenizer, card, self._base, folder)
         if self._settings.lora.merge:
-            exported.write_merged(self._base, tokenizer, card, folder)
+            exported.write_merged(self._base, self._tokenizer(), card, folder)
 
     def load(self, folder: Path) -> nn.Module:
         return Network(exported.read(folder, self._context.device, self._context.dtype), self._details.max_seq_length)
@@ -138,6 +212,5 @@ class CausalLanguageModelling:
                 raise InputError(f"The prompt has {len(prompt)} tokens, and the model's context is {room}. Shorten it.")
             limit = min(max_tokens, room - len(prompt))
             (ids,) = network.generate([prompt], stops, limit)
-            output = tokenizer.decode(ids, skip_special_tokens=True)
-            answers.append({"input": text, "output": output, "cut": len(ids) == limit})
+            answers.append({"input": text, "output": tokenizer.decode(ids), "cut": len(ids) == limit})
         return answers
