@@ -17,7 +17,7 @@ KIT_CUDA ?= 13
 DEVICE ?= cuda
 RESULTS ?= gpu-results
 
-.PHONY: run test test-fast test-cluster test-slurm test-fabric lint format pipeline docs image bench gpu-kit test-gpu bench-gpu
+.PHONY: run test test-fast test-sweeps test-cluster test-slurm test-fabric lint format pipeline docs image bench gpu-kit test-gpu bench-gpu
 
 run: $(VENV)/.installed
 	$(BIN)/trainlane run quickstart
@@ -28,6 +28,10 @@ test: $(VENV)/.installed-dev
 
 test-fast: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal tests/unit
+
+# Every chat template and architecture, of which `make test` runs a sample.
+test-sweeps: $(VENV)/.installed-dev
+	TRAINLANE_SWEEP=all $(BIN)/pytest tests/sweeps
 
 # These three need root. docs/testing.md says what each installs and starts.
 test-cluster: $(VENV)/.installed-dev

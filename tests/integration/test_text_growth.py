@@ -35,15 +35,18 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def shard(tmp_path_factory, model):
-    """The one document that a row becomes."""
+    """The one document that a row becomes, or `several`."""
 
-    def shard(row, template="", folder=model):
+    def shard(row, template="", folder=model, *, several=False):
         source, into = tmp_path_factory.mktemp("rows"), tmp_path_factory.mktemp("shards")
         write_rows(source / "train.jsonl", [row])
         write_rows(source / "test.jsonl", [{name: value[:2] for name, value in row.items()}])
-        settings = load("lora", ["data.max_seq_length=4000000"], {"data.chat_template": template})
-        (document,) = documents(Dataset(into, prepare.write(Source(source, ""), settings, folder, into), False))
-        return document
+        settings = load(
+            "lora", ["data.max_seq_length=4000000", "data.special_tokens=tokens"], {"data.chat_template": template}
+        )
+        found = list(documents(Dataset(into, prepare.write(Source(source, ""), settings, folder, into), False)))
+        assert several or len(found) == 1
+        return found if several else found[0]
 
     return shard
 
@@ -89,25 +92,33 @@ def test_a_long_chain_of_tool_calls_repeats_neither_its_history_nor_its_long_pro
     rendered = counted(monkeypatch, "apply_chat_template", lambda messages: len(str(messages)))
     messages = conversation(2)
     for number in range(200):
-        call = {"role": "assistant", "content": f"call {number}", "tool_calls": [{"name": "f"}]}
+        call = {"role": "assistant", "content": f"call {number}", "tool_calls": [{"name": "f", "arguments": {}}]}
         messages += [{"role": "tool", "content": "quick"}, call]
     messages[2:2] = [{"role": "user", "content": "dog " * 100_000}]
-    assert marked(load_tokenizer(model), shard({"messages": messages}, CHAT_TEMPLATE)) == expected(messages)
+    calls = "{% for call in message.tool_calls %}{{ call.function|tojson }}{% endfor %}"
+    template = CHAT_TEMPLATE.replace("{{ message.content }}", calls + "{{ message.content }}")
+    found = marked(load_tokenizer(model), shard({"messages": messages}, template))
+    assert found == expected(
+        messages, inside=lambda number: '{"name": "f", "arguments": {}}' * ("tool_calls" in messages[number])
+    )
     assert rendered[0] < 150 * len(str(messages))
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ("'hidden' if loop.index == 40 else message.content", r"message 40\) .* changed or left out"),
-        ("message.content + ('!' if loop.last and message.content == 'new' else '')", r"message 42\) .* not how"),
-    ],
-)
-def test_a_template_that_rewrites_a_late_turn_is_refused(shard, change, message):
-    messages = conversation(60)
+def test_a_template_that_hides_a_late_answer_is_refused(shard):
+    template = CHAT_TEMPLATE.replace("message.content", "'hidden' if loop.index == 40 else message.content")
+    with pytest.raises(InputError, match="message 40 .* changes or leaves out its text"):
+        shard({"messages": conversation(60)}, template)
+
+
+def test_a_late_turn_that_the_template_rewrites_has_a_sequence_of_its_own(shard, model):
+    messages, change = conversation(60), "message.content + ('!' if loop.last and message.content == 'new' else '')"
     messages[40]["content"] = "new"
-    with pytest.raises(InputError, match=message):
-        shard({"messages": messages}, CHAT_TEMPLATE.replace("message.content", change))
+    found = shard({"messages": messages}, CHAT_TEMPLATE.replace("message.content", change), several=True)
+    context = [message | {"weight": 0} for message in messages]
+    assert {marked(load_tokenizer(model), document) for document in found} == {
+        expected([*context[:40], messages[40] | {"content": "new!"}, messages[41]]),
+        expected([*messages[:41], context[41], *messages[42:]]),
+    }
 
 
 def test_a_template_that_needs_the_whole_history_works_up_to_a_limit(shard, model):
@@ -120,7 +131,7 @@ def test_a_template_that_needs_the_whole_history_works_up_to_a_limit(shard, mode
 def test_a_message_that_nests_too_deeply_is_refused(shard):
     messages = conversation(2)
     for _ in range(400):
-        messages[1]["tool_calls"] = [messages[1].get("tool_calls")]
+        messages[1]["extra"] = [messages[1].get("extra")]
     with pytest.raises(InputError, match="line 1 nests lists and objects deeper than the limit of 128"):
         shard({"messages": messages}, CHAT_TEMPLATE)
 
@@ -189,8 +200,10 @@ RUNAWAYS = {
 
 
 @pytest.mark.parametrize("name", RUNAWAYS)
-def test_a_template_that_runs_away_is_stopped_at_its_row(shard, name):
+def test_a_template_that_runs_away_is_stopped_at_its_row(shard, monkeypatch, name):
     template, message = RUNAWAYS[name]
+    if name == "memory":  # a virtual machine may take seconds to hand out fresh pages
+        monkeypatch.setattr("trainlane.data.text.template.MAX_SECONDS", 60)
     others = multiprocessing.active_children()
     with pytest.raises(InputError, match=f"train.jsonl, line 1: the chat template {message}.* data.chat_template"):
         shard({"messages": conversation(2)}, template)

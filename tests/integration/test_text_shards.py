@@ -16,7 +16,7 @@ from tests.support import tiny_models
 from tests.support.tiny_models import CHAT_TEMPLATE, END, write_rows
 from trainlane import host
 from trainlane.data.sources import fetch
-from trainlane.data.text import prepare, shuffle
+from trainlane.data.text import shuffle
 from trainlane.data.text.packing import packed
 from trainlane.data.text.sample import IGNORED
 from trainlane.data.text.tokenizer import load_tokenizer
@@ -51,9 +51,9 @@ def tokenizers(tmp_path_factory):
 
 @pytest.fixture
 def shard(space, tmp_path, tokenizers):
-    def shard(rows, *overrides, tokenizer="plain"):
+    def shard(rows, *overrides, tokenizer="plain", evaluation=None):
         write_rows(tmp_path / "rows/train.jsonl", rows)
-        write_rows(tmp_path / "rows/test.jsonl", rows[:1])
+        write_rows(tmp_path / "rows/test.jsonl", evaluation or rows[:1])
         source = fetch(str(tmp_path / "rows"), space)
         downloads = Downloads(data=str(source.path), data_digest=source.digest, base_model=str(tokenizers[tokenizer]))
         return make_dataset(load("lora", overrides), space, downloads)
@@ -118,8 +118,8 @@ def test_a_given_template_outranks_the_models(shard, tokenizers):
         ({"messages": CHAT}, "data.seed=0", "has no chat template"),
         ({"messages": CHAT}, "data.chat_template={% for m in messages %}{{ m.content }}{% endfor %}", "no end token"),
         ({"messages": CHAT}, "data.chat_template={{ raise_exception('no system') }}", r"line 1: .* fails \(no system"),
-        ({"messages": CHAT}, "data.chat_template={{ messages|length }}{{ eos_token }}", "not how the whole"),
-        ({"messages": CHAT}, "data.chat_template={{ eos_token }}", "changed or left out"),
+        ({"messages": CHAT}, "data.chat_template={{ messages|length }}{{ eos_token }}", "leaves out its text"),
+        ({"messages": CHAT}, "data.chat_template={{ eos_token }}", "changes or leaves out its text"),
         ({"text": "a"}, "data.chat_template={{ messages }}", "does not apply"),
         ({"prompt": "x" * 50, "response": "a"}, "data.max_seq_length=16", "No training row has a token to learn"),
         ({"input_ids": [5, 6], "labels": [-100, -100]}, "data.seed=0", "No training row has a token to learn"),
@@ -134,7 +134,7 @@ def test_what_cannot_be_learnt_is_refused(shard, space, row, override, message):
 
 def test_long_text_is_split_and_each_token_is_a_target_once(shard, tokenizers):
     text = " ".join(map(str, range(100)))
-    dataset = shard([{"text": text}], "data.max_seq_length=16")
+    dataset = shard([{"text": text}], "data.max_seq_length=16", evaluation=[{"text": "other"}])
     parts, ids = list(documents(dataset)), load_tokenizer(tokenizers["plain"]).encode(text + END)
     assert max(part.shape[1] for part in parts) == 16 and not dataset.manifest.warnings
     assert sorted(label for part in parts for label in part[1, 1:].tolist()) == sorted(ids[1:])
@@ -142,13 +142,13 @@ def test_long_text_is_split_and_each_token_is_a_target_once(shard, tokenizers):
 
 def test_what_is_left_out_is_reported(shard, capsys):
     pairs = [("a", "b"), ("a", "x" * 40), ("x" * 40, "b"), ("a", "")]
-    rows = [{"question": question, "answer": answer, "context": "c"} for question, answer in pairs]
-    manifest = shard(rows, "data.max_seq_length=16").manifest
+    rows = [{"question": question, "answer": answer, "source": "c"} for question, answer in pairs]
+    manifest = shard(rows, "data.max_seq_length=16", evaluation=[rows[0] | {"answer": "c"}]).manifest
     assert [warning.split(";")[0].split(":")[0] for warning in manifest.warnings] == [
         "1 of 4 training rows cut at 16 tokens",
         "2 of 4 training rows dropped",
     ]
-    assert "fields not used: context" in manifest.notes
+    assert "fields not used: source" in manifest.notes
     assert re.findall(r"dropping .*, line (\d)", capsys.readouterr().out) == ["3", "4"]
 
 
@@ -183,12 +183,12 @@ def test_shards_are_keyed_by_data_tokenizer_and_length(shard, monkeypatch):
     assert shard(rows, "train.epochs=9", "lora.rank=2").reused
     others = shard(rows[1:]), shard(rows, tokenizer="start"), shard(rows, "data.max_seq_length=64")
     assert len({dataset.path for dataset in (first, *others)}) == 4
-    monkeypatch.setattr(prepare, "_BATCH_CHARACTERS", 100)  # as on a machine with other cores
+    monkeypatch.setattr("trainlane.data.text.documents._BATCH_CHARACTERS", 100)  # as on a machine with other cores
     assert shard(rows, "data.max_samples=99").manifest.digest == first.manifest.digest
 
 
 def test_ten_times_the_text_needs_little_more_memory(shard, monkeypatch):
-    monkeypatch.setattr(prepare, "_BATCH_CHARACTERS", 50_000 // host.cpu_count())
+    monkeypatch.setattr("trainlane.data.text.documents._BATCH_CHARACTERS", 50_000 // host.cpu_count())
     shard([{"text": "imports"}])
     peaks = []
     for count in (400, 4000):

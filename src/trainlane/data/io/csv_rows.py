@@ -13,6 +13,21 @@ IsHeader = Callable[[Sequence[str]], bool]
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
+_TRIED_CELLS = 8
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _is_a_row(line: str, earlier: list[str], delimiter: str, is_header: IsHeader) -> bool:
+    """Whether a line holds a field's name only as a value, under a header of other names."""
+    cells, spaced = _cells(line, delimiter), delimiter + " "
+    if not any(is_header(cells[:place] + cells[place + 1 :]) for place in range(min(len(cells), _TRIED_CELLS))):
+        return False  # it is nothing but such names
+    headers = (_cells(other, delimiter) for other in earlier if (spaced in other) <= (spaced in line))  # not prose
+    # pandas leaves its index without a name, and a spreadsheet pads a title with empty cells.
+    return any(len(names) == len(cells) and all(map(str.strip, names[1:])) for names in headers)
 
 
 def _find_header(path: Path, is_header: IsHeader, encoding: str) -> tuple[int, str, bool]:
@@ -25,8 +40,8 @@ def _find_header(path: Path, is_header: IsHeader, encoding: str) -> tuple[int, s
     found = []
     for number, line in enumerate(start):
         for delimiter in delimiters:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if is_header(cells):
+            cells = _cells(line, delimiter)
+            if is_header(cells) and not _is_a_row(line, start[:number], delimiter, is_header):
                 found.append((len(cells) == 1, number, delimiter))
     if found:  # a title may be a field's name by chance, so a header of several cells comes first
         _, number, delimiter = min(found, key=lambda candidate: candidate[:2])

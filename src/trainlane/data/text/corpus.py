@@ -8,11 +8,16 @@ from trainlane import console
 from trainlane.data.io.streams import Row
 from trainlane.data.sources import SYNTHETIC
 from trainlane.data.text import files, rows, shapes
-from trainlane.data.text.shapes import Example
+from trainlane.data.text.example import Example
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 
+SPLIT_NAMES = {"train": "training", "eval": "evaluation"}
+
 _FORMATS = ("auto", *rows.FORMATS)
+_MANY_FILES = 10  # of which one can be held out
+_BYTES_PER_TOKEN = 4
+_LISTED_FIELDS = 50
 
 
 def check_options(data: Data) -> None:
@@ -50,9 +55,11 @@ class Corpus:
                 f"{self.layout.train[0]} is plain text, so data.text_field, data.prompt_field and "
                 "data.response_field do not apply. Remove them, or set data.format."
             )
-        first = self._first(self.layout.train)
-        self.shape = shapes.detect(first, data)
-        self.unused_fields = self.shape.unused(first.fields)
+        if data.sample_by != "auto" and self.format != "text":
+            raise InputError(f"data.sample_by applies to plain text, and {self.layout.train[0]} is not. Remove it.")
+        self.whole_files = self._whole_files() if data.sample_by == "auto" else set()
+        self.shape = shapes.detect(self._first(self.layout.train), data)
+        self._fields: dict[str, None] = {}
         if data.chat_template and self.shape.name in ("text", "tokens"):
             raise InputError(f"data.chat_template does not apply, as {source} holds {self.shape.name}. Remove it.")
         if self.layout.eval and data.eval_fraction != Data().eval_fraction:
@@ -74,10 +81,24 @@ class Corpus:
             "eval": min(held, data.max_eval_samples or held),
         }
 
+    @property
+    def unused_fields(self) -> list[str]:
+        return self.shape.unused(self._fields)
+
+    def _whole_files(self) -> set[Path]:
+        """Among many text files, each that fits a sample is one row."""
+        texts = [path for path, kind in self.layout.formats.items() if kind == "text"]
+        texts = [path for path in texts if not files.is_named_as_split(path)]
+        longest = _BYTES_PER_TOKEN * self._data.max_seq_length
+        return {path for path in texts if path.stat().st_size <= longest} if len(texts) >= _MANY_FILES else set()
+
     def _rows(self, paths: Sequence[Path]) -> Iterator[Row]:
         data, formats = self._data, self.layout.formats
         for path in paths:
-            yield from rows.read(path, formats[path], lambda cells: bool(shapes.match(cells, data)), data.encoding)
+            unit = "document" if path in self.whole_files else data.sample_by
+            yield from rows.read(
+                path, formats[path], lambda cells: bool(shapes.match(cells, data)), data.encoding, unit
+            )
 
     def _first(self, paths: Sequence[Path]) -> Row:
         for row in self._rows(paths):
@@ -90,6 +111,8 @@ class Corpus:
         for done, path in enumerate(paths):
             for row in self._rows([path]):
                 self.shape.example(row)
+                if len(self._fields) < _LISTED_FIELDS:
+                    self._fields.update(dict.fromkeys(row.fields))
                 count += 1
                 if count % 10_000 == 0:
                     progress.update(done, f"files, {count:,} rows")

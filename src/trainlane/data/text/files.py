@@ -17,7 +17,7 @@ _NOT_DATA = re.compile(
 )
 _SPLIT = re.compile(
     r"(?<![a-z])(?:(?P<train>train(ing)?)|(?P<val>val(id(ation)?)?|eval(uation)?|dev)|(?P<test>test(s|ing)?))"
-    r"(set|data)?(?![a-z])"
+    r"(?:set|data)?(?![a-z])"
 )
 
 
@@ -78,6 +78,10 @@ def _data_files(folder: Path, files: list[Path], wanted: str) -> list[Path]:
 def _split_of(relative: Path, *, anywhere: bool) -> str:
     find = _SPLIT.search if anywhere else _SPLIT.match
     return next((str(found.lastgroup) for part in relative.parts if (found := find(part.lower()))), "")
+
+
+def is_named_as_split(path: Path) -> bool:
+    return bool(_SPLIT.search(path.name.lower()))
 
 
 def _refuse_copies(folder: Path, train: list[Path]) -> None:

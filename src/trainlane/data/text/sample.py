@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, JsonValue
 
 IGNORED = -100  # the label that transformers leaves out of the loss
 
@@ -38,6 +38,8 @@ class TextDetails(BaseModel):
     chat: bool  # whether rows went through a chat template
     stop_ids: list[int] = Field(default_factory=list)  # what responses end with: not always the tokenizer's end token
     target_ids: list[int] = Field(default_factory=list)  # the added and special tokens that training has as targets
+    special_tokens: str = "tokens"  # data.special_tokens, for prompts
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
 
 
 def targets(document: Document) -> int:

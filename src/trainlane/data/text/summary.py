@@ -1,13 +1,14 @@
 """What the user is told of a text dataset."""
 
 import itertools
+from collections import Counter
 
 from trainlane.console import count
-from trainlane.data.text.corpus import Corpus
+from trainlane.data.text.corpus import SPLIT_NAMES
+from trainlane.data.text.documents import Documents
 from trainlane.data.text.sample import IGNORED, Document, TextDetails
 from trainlane.data.text.tokenizer import Tokenizer
 
-SPLIT_NAMES = {"train": "training", "eval": "evaluation"}
 _SHOWN = 60  # characters at each end of a part
 
 
@@ -23,14 +24,21 @@ def preview(tokenizer: Tokenizer, document: Document) -> str:
     return "".join(parts[:4]) + (" ..." if len(parts) > 4 else "")
 
 
-def notes(corpus: Corpus, details: TextDetails, shown: str) -> list[str]:
-    train = details.splits["train"]
+def notes(documents: Documents, details: TextDetails, shown: str) -> list[str]:
+    corpus, train = documents.corpus, details.splits["train"]
     how = " through the chat template" if details.chat else ""
     lines = [
         f"{count(train.rows, 'training row')} ({', '.join(corpus.shape.fields)}){how}: {count(train.tokens, 'token')}, "
         f"{train.targets:,} trained on"
         + (f", packed to {details.fill:.1%} of {details.max_seq_length}" if details.packed else "")
     ]
+    if documents.divided:
+        lines.append(
+            f"{count(documents.divided, 'conversation')} became several sequences, "
+            "as the template writes an answer differently once other turns follow it"
+        )
+    if corpus.whole_files:
+        lines.append(f"each of {count(len(corpus.whole_files), 'short file')} is one row; data.sample_by changes that")
     if not corpus.layout.eval:
         lines.append(f"the source has no evaluation split, so {count(corpus.available['eval'], 'row')} held out")
     for split, size in corpus.sizes.items():
@@ -41,8 +49,24 @@ def notes(corpus: Corpus, details: TextDetails, shown: str) -> list[str]:
     return [*lines, f"a row, with its [[trained part]]: {shown}"]
 
 
-def warnings(corpus: Corpus, details: TextDetails) -> list[str]:
-    lines = []
+def _tokens(rows: Counter[str]) -> str:
+    listed = ", ".join(f"{token} in {count(number, 'row')}" for token, number in rows.most_common(5))
+    return f"the data spells special tokens ({listed}{', ...' if len(rows) > 5 else ''})"
+
+
+def warnings(documents: Documents, details: TextDetails) -> list[str]:
+    corpus, special, chat = documents.corpus, documents.encoder.special, documents.encoder.chat
+    lines = sorted(chat.warnings) if chat else []
+    if special.as_text:
+        lines.append(f"{_tokens(special.as_text)}, which stay text; data.special_tokens=tokens makes them tokens")
+    if special.as_tokens:
+        fix = "data.special_tokens=text keeps them text" if special.can_spell else "this tokenizer cannot spell them"
+        lines.append(f"{_tokens(special.as_tokens)}, which become those tokens; {fix}")
+    if seen := documents.seen_in_training():
+        lines.append(
+            f"the training rows include {seen:,} of {count(details.splits['eval'].rows, 'evaluation row')}, "
+            "so the evaluation flatters the model; remove the duplicates"
+        )
     if unused := corpus.layout.unused:
         lines.append(
             f"{count(len(unused), 'file')} not used: {', '.join(unused[:5])}" + (", ..." if len(unused) > 5 else "")

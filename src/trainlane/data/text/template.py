@@ -5,9 +5,10 @@ import datetime
 from collections.abc import Iterator
 from typing import Any
 
-from trainlane.data.text.shapes import Message
+from trainlane.data.text.messages import Message
+from trainlane.data.text.special import with_marks_restored
 from trainlane.data.text.tokenizer import Tokenizer
-from trainlane.data.worker import Worker, cpu_limit
+from trainlane.data.worker import cpu_limit
 from trainlane.errors import InputError
 
 MAX_MEMORY = 512 << 20
@@ -17,28 +18,43 @@ _GROWTH = 8  # markers and indented JSON
 
 # Some templates print today's date, which would give other shards each day. This is Llama 3's own default.
 _TODAY = datetime.date(2024, 7, 26)
+_DIRECTIVES = [f"%{code}" for code in (*"aAbBcdDeFHIjmMpRSTuwxXyYzZ", "-d", "-m", "-H", "-I")]
+# transformers passes no function to a template, so a macro takes the place of its own.
+_FIXED_DATE = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f".replace('{directive}', '{_TODAY.strftime(directive)}')" for directive in _DIRECTIVES)
+    + " }}{% endmacro %}\n"
+)
 _FIX = "Fix the template, or set data.chat_template to another."
 
 
-def render(tokenizer: Tokenizer, where: str, messages: list[Message], tools: list[Any] | None, *, prompt: bool) -> str:
+class TemplateError(InputError):
+    """The template raised an error, or cannot write a turn so that it can be trained on."""
+
+
+def render(
+    tokenizer: Tokenizer, where: str, messages: list[Message], arguments: dict[str, Any], *, prompt: bool
+) -> str:
     """Call it in a `Worker` only, since running out of time ends the process."""
+    options = {**arguments, "add_generation_prompt": prompt, "tokenize": False}
+    source = tokenizer.get_chat_template(None, arguments.get("tools"))
+    if "strftime_now" in source:
+        options["chat_template"] = _FIXED_DATE + source
     try:
         with cpu_limit(MAX_SECONDS + len(messages) / 1000):
-            text: str = tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=prompt, tokenize=False, strftime_now=_TODAY.strftime
-            )
+            text: str = tokenizer.apply_chat_template(messages, **options)
     except MemoryError:
         raise
     except Exception as error:  # a template can raise anything
-        raise InputError(
+        raise TemplateError(
             f"{where}: the chat template fails ({error!s:.500}). Fix the row, or data.chat_template."
         ) from None
-    if len(text) > MAX_ADDED and len(text) > MAX_ADDED + _GROWTH * len(str([messages, tools])):
+    if len(text) > MAX_ADDED and len(text) > MAX_ADDED + _GROWTH * len(str([messages, arguments])):
         raise InputError(
             f"{where}: the chat template writes {len(text):,} characters. The limit is {MAX_ADDED:,} more than "
             f"{_GROWTH} times the conversation's own. {_FIX}"
         )
-    return text
+    return with_marks_restored(text)
 
 
 @contextlib.contextmanager
@@ -55,14 +71,3 @@ def limits_explained(where: str) -> Iterator[None]:
         raise InputError(
             f"{where}: the chat template needs more than its limit of {MAX_MEMORY >> 20} MiB of memory. {_FIX}"
         ) from None
-
-
-def render_prompt(tokenizer: Tokenizer, prompt: str) -> str:
-    """A user's message, up to where the assistant's answer starts."""
-    where = "The prompt"
-
-    def as_user(content: str) -> str:
-        return render(tokenizer, where, [{"role": "user", "content": content}], None, prompt=True)
-
-    with Worker(as_user, MAX_MEMORY) as worker, limits_explained(where):
-        return next(worker.map([prompt]))

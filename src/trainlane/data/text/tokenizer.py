@@ -1,7 +1,10 @@
 """Loads a model's tokenizer with the user's chat template, and tells when either has changed."""
 
+import contextlib
+import json
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +24,9 @@ def tokenizer_digest(model: Path) -> str:
     return key_of(digests, config.get("model_type"), config.get("tokenizer_class"))
 
 
-def load_tokenizer(model: Path, template: str = "", *, trusted: bool = False, new_tokens: Sequence[str] = ()) -> Tokenizer:
+def load_tokenizer(
+    model: Path, template: str = "", *, trusted: bool = False, new_tokens: Sequence[str] = ()
+) -> Tokenizer:
     """The stock tokenizer of a local folder. Saving it saves the user's template and new tokens too."""
     os.environ.setdefault("RAYON_NUM_THREADS", str(host.cpu_count()))
     from transformers import AutoTokenizer
@@ -37,3 +42,26 @@ def load_tokenizer(model: Path, template: str = "", *, trusted: bool = False, ne
         tokenizer.chat_template = template
     tokenizer.add_tokens(list(new_tokens))
     return tokenizer
+
+
+def pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=lambda token: (-len(token), token)))) or "(?!)")
+
+
+def added_tokens(tokenizer: Tokenizer) -> re.Pattern[str]:
+    """Finds them in a text. Some tokenizers have runs of spaces among them, which mark nothing."""
+    added = {token.content for token in tokenizer.added_tokens_decoder.values()}
+    return pattern_of(filter(str.strip, added | set(tokenizer.all_special_tokens)))
+
+
+def stop_ids(model: Path) -> list[int]:
+    """Those at which a server ends this model's answers."""
+    ids = read_config(model).get("eos_token_id")
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        ids = json.loads((model / "generation_config.json").read_bytes()).get("eos_token_id", ids)
+    return [token for token in (ids if isinstance(ids, list) else [ids]) if token is not None]
+
+
+def stop_tokens(model: Path, tokenizer: Tokenizer) -> list[str]:
+    added = tokenizer.added_tokens_decoder
+    return [added[token].content for token in stop_ids(model) if token in added]

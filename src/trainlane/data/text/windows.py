@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from trainlane import host
 from trainlane.data.parallel import ordered_map
-from trainlane.data.text.shapes import Span
+from trainlane.data.text.example import Span
 from trainlane.data.text.tokenizer import Tokenizer
 from trainlane.errors import InputError
 

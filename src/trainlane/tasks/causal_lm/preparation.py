@@ -33,6 +33,9 @@ class _TextWriter:
     def key(self) -> str:
         return prepare.dataset_key(self.source, self.settings, self.model)
 
+    def earlier_keys(self) -> list[str]:
+        return [prepare.dataset_key(self.source, self.settings, self.model, old) for old in range(1, prepare.REVISION)]
+
     def write(self, into: Path) -> Manifest:
         return prepare.write(self.source, self.settings, self.model, into)
 
