@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 
 import pytest
 import yaml
@@ -120,6 +121,35 @@ def test_a_patch_can_mount_a_volume_a_second_time():
     assert [mount["mountPath"] for mount in mounts if mount["name"] == "workspace"] == ["/workspace", "/data"]
 
 
+def test_the_workspace_can_be_mounted_elsewhere():
+    (container,) = templates("cluster.mount_path=/work/", "cluster.volumes={/workspace: code}")[0]["spec"]["containers"]
+    assert by_name(container["volumeMounts"])["workspace"]["mountPath"] == "/work"
+    assert container["command"][-1] == "/work/runs/check/logs/train-1"
+
+
+@pytest.mark.parametrize("name", ["pytorch", "node"])
+def test_a_patch_may_call_the_container_by_either_kinds_name(name):
+    patch = f"cluster.pod_patch={{spec: {{containers: [{{name: {name}, resources: {{requests: {{cpu: 1m}}}}}}]}}}}"
+    (container,) = templates(patch)[0]["spec"]["containers"]
+    assert (container["name"], container["resources"]["requests"]["cpu"]) == ("pytorch", "1m")
+    assert render(patch, TRAINJOB)["spec"]["trainer"]["resourcesPerNode"] == container["resources"]
+
+
+def test_a_further_container_may_still_be_called_node():
+    spec = templates("cluster.pod_patch={spec: {containers: [{name: node, image: side}]}}")[0]["spec"]
+    assert [(item["name"], item["image"]) for item in spec["containers"]] == [
+        ("pytorch", "trainlane:1"),
+        ("node", "side"),
+    ]
+
+
+def test_a_trainjob_starts_in_the_working_folder(tmp_path):
+    (folder := tmp_path / "a b").mkdir()
+    patch = f"cluster.pod_patch={{spec: {{containers: [{{name: node, workingDir: {folder}}}]}}}}"
+    command = render(patch, TRAINJOB)["spec"]["trainer"]["command"]
+    assert subprocess.check_output([*command[: command.index("python3")], "pwd"], text=True) == f"{folder}\n"
+
+
 def test_a_trainjob_has_the_pod_of_a_pytorchjob():
     settings = ["cluster.nodes=3", "cluster.procs_per_node=8", "cluster.accelerator=amd", "network.attachments=roce"]
     spec, expected = render(*settings, TRAINJOB)["spec"], templates(*settings)[0]
@@ -142,6 +172,8 @@ def test_a_trainjob_has_the_pod_of_a_pytorchjob():
     [
         (["cluster.env={HF_TOKEN: abc}"], "looks like a credential"),
         (["cluster.volumes={/workspace: other}"], "Set cluster.volume instead"),
+        (["cluster.mount_path=work"], "should be an absolute path"),
+        (["cluster.volumes={/a: {name: tmp, hostPath: {path: /a}}}"], "have the name 'tmp'"),
         (["cluster.volumes={data: other}"], "such as /mnt/data"),
         (["network.attachments=a/b/c"], "[NAMESPACE/]NAME[@INTERFACE]"),
         (["cluster.pod_patch={nodeSelector: {a: b}}"], "only `metadata` and `spec`"),

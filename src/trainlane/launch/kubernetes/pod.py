@@ -8,7 +8,6 @@ from trainlane.errors import InputError
 from trainlane.launch.base import LaunchJob
 from trainlane.launch.kubernetes.api import Object
 from trainlane.settings import Settings
-from trainlane.workspace.layout import MOUNT
 
 POD_SECURITY = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
 CONTAINER_SECURITY = {
@@ -17,9 +16,11 @@ CONTAINER_SECURITY = {
     "capabilities": {"drop": ["ALL"]},
 }
 
+_CONTAINER_NAMES = ("pytorch", "node")  # what PyTorchJob and TrainJob call the container that trains
+MOUNT_OPTIONS = ("subPath", "subPathExpr", "readOnly", "recursiveReadOnly", "mountPropagation")
 _GPUS = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}
 # An arbitrary UID has no home and no name, and the root is read-only.
-_WRITABLE = {
+WRITABLE = {
     "HOME": "/tmp",
     "USER": "trainlane",
     "XDG_CACHE_HOME": "/tmp/cache",
@@ -33,7 +34,7 @@ def labels(job: LaunchJob) -> dict[str, str]:
     return {**job.settings.cluster.labels, "app.kubernetes.io/managed-by": "trainlane", "trainlane/run": run}
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """Kubernetes expands $(NAME) in commands and values."""
     return text.replace("$", "$$")
 
@@ -69,23 +70,30 @@ def _networks(attachments: list[str]) -> dict[str, str]:
 def _volumes(settings: Settings) -> tuple[list[Object], list[Object]]:
     cluster = settings.cluster
     shm = _quantity(cluster.shm or cluster.processes * 2 << 30)
+    workspace = cluster.mount_path
     wanted: dict[str, Object] = {
-        MOUNT: {"persistentVolumeClaim": {"claimName": cluster.volume}, "subPath": cluster.volume_path},
+        workspace: {"persistentVolumeClaim": {"claimName": cluster.volume}, "subPath": cluster.volume_path},
         "/dev/shm": {"emptyDir": {"medium": "Memory", "sizeLimit": shm}},
         "/tmp": {"emptyDir": {}},
     }
-    if MOUNT in cluster.volumes:
-        raise InputError(f"cluster.volumes cannot mount {MOUNT}, which is the workspace. Set cluster.volume instead.")
-    names = {MOUNT: "workspace", "/dev/shm": "shm", "/tmp": "tmp"}
+    if workspace in cluster.volumes:
+        raise InputError(
+            f"cluster.volumes cannot mount {workspace}, which is the workspace. "
+            "Set cluster.volume instead, or move the workspace with cluster.mount_path."
+        )
+    names = {workspace: "workspace", "/dev/shm": "shm", "/tmp": "tmp"}
     volumes: list[Object] = []
     mounts = []
     for path, given in (wanted | cluster.volumes).items():
-        options: Object = {key: given[key] for key in ("subPath", "readOnly") if key in given}
+        options: Object = {key: given[key] for key in MOUNT_OPTIONS if key in given}
         source = {key: value for key, value in given.items() if key not in options}
         # The kubelet waits for ever for a PVC that a pod names twice.
-        same = [v for v in volumes if "persistentVolumeClaim" in source and source.items() <= v.items()]
-        name = same[0]["name"] if same else names.get(path, f"volume-{len(volumes) - len(names) + 1}")
+        same = [v for v in volumes if source.keys() & {"persistentVolumeClaim", "name"} and source.items() <= v.items()]
+        numbered = sum(volume["name"].startswith("volume-") for volume in volumes)
+        name = same[0]["name"] if same else str(source.get("name") or names.get(path, f"volume-{numbered + 1}"))
         if not same:
+            if any(volume["name"] == name for volume in volumes):
+                raise InputError(f"cluster.volumes: two different volumes have the name '{name}'. Rename one.")
             volumes.append({"name": name, **source})
         mounts.append(_given({"name": name, "mountPath": path, **options}))
     return volumes, mounts
@@ -108,14 +116,40 @@ def merge(base: Any, patch: Any) -> Any:
     return patch
 
 
-def _check_patched(pod: Object, container_name: str) -> None:
-    """Only the API server would notice these, and only once the operator makes a pod."""
+def _containers(pod: Object) -> list[Object]:
+    """Empty unless they are a list of mappings."""
     spec = pod.get("spec")
     containers = spec.get("containers") if isinstance(spec, dict) else None
+    return containers if isinstance(containers, list) and all(isinstance(item, dict) for item in containers) else []
+
+
+def _patch_for(patch: Object, container_name: str) -> Object:
+    """Either kind's name for our container will do, as a recipe need not know which kind a cluster has."""
+    containers = _containers(patch)
+    for index, item in enumerate(containers):
+        is_sidecar = container_name == "pytorch" and "image" in item  # a TrainJob can have none
+        if item.get("name") in _CONTAINER_NAMES and not is_sidecar:
+            if any(other.get("name") == container_name for other in containers):
+                break
+            renamed = [*containers[:index], item | {"name": container_name}, *containers[index + 1 :]]
+            return patch | {"spec": patch["spec"] | {"containers": renamed}}
+    return patch
+
+
+def _variables(settings: Settings, patch: Object, container_name: str) -> list[Object]:
+    """A default of ours gives up its place to the patch's entry, as $(NAME) sees only the variables before it."""
+    entries = next((item.get("env") for item in _containers(patch) if item.get("name") == container_name), None)
+    patched = [entry.get("name") for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
+    values = {name: value for name, value in WRITABLE.items() if name not in patched} | settings.cluster.env
+    return [{"name": name, "value": literal(value)} for name, value in values.items()]
+
+
+def _check_patched(pod: Object, container_name: str) -> None:
+    """Only the API server would notice these, and only once the operator makes a pod."""
+    containers = _containers(pod)
     if stray := pod.keys() - {"metadata", "spec"}:
         raise InputError(f"cluster.pod_patch has '{min(stray)}'. A pod template has only `metadata` and `spec`.")
-    is_named = isinstance(containers, list) and all(isinstance(item, dict) and "name" in item for item in containers)
-    if not containers or not is_named:
+    if not containers or not all("name" in item for item in containers):
         raise InputError(f"cluster.pod_patch must give spec.containers as a list, like [{{name: {container_name}}}].")
     if bare := [item["name"] for item in containers if not item.get("image") and item["name"] != container_name]:
         raise InputError(
@@ -126,12 +160,13 @@ def _check_patched(pod: Object, container_name: str) -> None:
 def template(job: LaunchJob, container_name: str) -> Object:
     settings, cluster = job.settings, job.settings.cluster
     volumes, mounts = _volumes(settings)
-    folder = f"{MOUNT}/{job.folder.run.workspace.portable(job.folder.path)}"
+    patch = _patch_for(cluster.pod_patch, container_name)
+    folder = f"{cluster.mount_path}/{job.folder.run.workspace.portable(job.folder.path)}"
     container = {
         "name": container_name,
         "image": cluster.image,
-        "command": ["python3", "-P", "-u", "-m", "trainlane.node", _literal(folder)],
-        "env": [{"name": name, "value": _literal(value)} for name, value in (_WRITABLE | cluster.env).items()],
+        "command": ["python3", "-P", "-u", "-m", "trainlane.node", literal(folder)],
+        "env": _variables(settings, patch, container_name),
         "envFrom": [{"secretRef": {"name": name}} for name in cluster.secrets],
         "resources": _resources(settings),
         "volumeMounts": mounts,
@@ -155,6 +190,6 @@ def template(job: LaunchJob, container_name: str) -> Object:
     # A mesh's sidecar would sit in the ranks' traffic, and keep the pod from ever succeeding.
     annotations = {"sidecar.istio.io/inject": "false", **_networks(settings.network.attachments), **cluster.annotations}
     metadata = {"labels": labels(job), "annotations": annotations}
-    pod: Object = merge({"metadata": metadata, "spec": _given(spec)}, cluster.pod_patch)
+    pod: Object = merge({"metadata": metadata, "spec": _given(spec)}, patch)
     _check_patched(pod, container_name)
     return pod

@@ -14,6 +14,7 @@ OWN_RUNTIME = "trainlane"
 _NODE = "node"  # what a runtime must call both its trainer's job and its container
 _STOCK_RUNTIME = "torch-distributed"
 _IN_TRAINER = {"image": "image", "command": "command", "args": "args", "env": "env", "resources": "resourcesPerNode"}
+_IN_FOLDER = ["sh", "-c", 'cd "$0" && exec "$@"']
 _PATH_TO_POD = {
     "podTemplateOverrides": ["spec"],
     "runtimePatches": ["trainingRuntimeSpec", "template", "spec", "replicatedJobs", *["template", "spec"] * 2],
@@ -135,6 +136,8 @@ class TrainJob:
                 f"A TrainJob cannot add the container '{others[0]['name']}' that cluster.pod_patch names. "
                 f"The nodes' own is '{_NODE}'."
             )
+        if folder := container.pop("workingDir", ""):  # no release has a field for it
+            container["command"] = [*_IN_FOLDER, pod.literal(str(folder)), *container["command"]]
         trainer = {key: container.pop(name) for name, key in _IN_TRAINER.items() if name in container}
         template["spec"] = _carried(template["spec"], form.pod_fields, pod.POD_SECURITY) | {
             "containers": [_carried(container, form.container_fields, pod.CONTAINER_SECURITY)]

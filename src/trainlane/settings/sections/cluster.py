@@ -1,5 +1,6 @@
 """Where the nodes run, and what they are given. What a launcher has no use for, it leaves aside."""
 
+import posixpath
 import re
 from typing import Annotated, Any, Literal
 
@@ -54,6 +55,9 @@ class Cluster(Section):
     namespace: str = setting("", "Kubernetes: the job's namespace. Unset: this pod's, or the current context's.")
     volume: str = setting("", "Kubernetes: the PVC that holds the workspace. Unset: the one that this pod has it on.")
     volume_path: str = setting("", "Kubernetes: the workspace's folder within that PVC.")
+    mount_path: str = setting(
+        "/workspace", "Kubernetes: where the nodes see the workspace. It hides what the image has there."
+    )
     shm: Size | None = setting(None, "Kubernetes: the size of /dev/shm. Unset: 2Gi for each process.", ge=1 << 20)
     resources: dict[str, str] = setting({}, "Kubernetes: further resources for each node. A 0 takes one of ours away.")
     queue: str = setting("", "Kubernetes: the Kueue queue.")
@@ -67,7 +71,9 @@ class Cluster(Section):
     pull_secrets: Names = setting([], "Kubernetes: secrets for pulling the image. Unset: those of this pod.")
     secrets: Names = setting([], "Kubernetes: secrets whose keys become the nodes' environment variables.")
     volumes: dict[str, Annotated[Document, BeforeValidator(_pvc_by_name)]] = setting(
-        {}, "Kubernetes: for each mount path, a PVC's name or a volume's source, with `subPath` or `readOnly`."
+        {},
+        "Kubernetes: for each mount path, a PVC's name or a volume's source, with a mount's options such as `subPath`. "
+        "Those with the same `name` are one volume.",
     )
     pod_patch: Document = setting(
         {},
@@ -94,6 +100,14 @@ class Cluster(Section):
             raise ValueError(f"'{relative[0]}' should be the path to mount at, such as /mnt/data")
         return volumes
 
+    @field_validator("mount_path")
+    @classmethod
+    def _is_free(cls, path: str) -> str:
+        path = posixpath.normpath(path)
+        if not path.startswith("/") or path in ("/", "/tmp", "/dev/shm"):
+            raise ValueError("should be an absolute path that the nodes need for nothing else, such as /mnt/work")
+        return path
+
     @property
     def on_kubernetes(self) -> bool:
         return self.launcher in ("pytorchjob", "trainjob")
@@ -105,7 +119,9 @@ class Cluster(Section):
     @property
     def has_own_files(self) -> bool:
         """Whether the nodes may see files that this process does not."""
-        return self.launcher == "slurm" or (bool(self.image) and self.may_run_in_pods)
+        # A submitted recipe names no image, and its steps have only the workspace, at the usual place.
+        is_unlike = bool(self.image or self.volumes) or self.mount_path != Cluster.model_fields["mount_path"].default
+        return self.launcher == "slurm" or (is_unlike and self.may_run_in_pods)
 
     @property
     def processes(self) -> int:
