@@ -10,7 +10,7 @@ app = typer.Typer()
 
 @app.command("import")
 def import_manifest(file: Annotated[Path, typer.Argument(metavar="JOB.yaml", help="A PyTorchJob's manifest.")]) -> None:
-    """Print a hand-written PyTorchJob as a recipe, and list what could not be carried over."""
+    """Print a hand-written PyTorchJob as a recipe, and list all that differs when the recipe is rendered."""
     from trainlane.compat import manifest  # the other commands need not wait for its imports
 
     imported = manifest.convert(file)

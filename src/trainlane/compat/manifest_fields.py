@@ -1,17 +1,19 @@
-"""Reads a manifest while keeping track, so that no field can be dropped without a word."""
+"""A manifest's fields, read with their types checked, and the recipe that is made of them."""
 
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from trainlane.errors import InputError
-from trainlane.settings.text import MAX_BYTES
+from trainlane.settings.text import MAX_BYTES, typed
 
+# A field's path. It starts with JOB, with POD for the pod's template, or with CONTAINER for the one that trains.
+Place = tuple[str, ...]
+JOB, POD, CONTAINER = "job", "template", "container"
+
+CONTAINER_NAME = "pytorch"  # the operator requires it
 _KINDS = {dict: "a mapping", list: "a list", int: "a whole number", bool: "true or false"}
-
-
-def as_text(value: Any) -> str:
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+_PLACEHOLDER = re.compile(r"\$\w+|\$\{.*\}|<[\w -]+>")
 
 
 @dataclass
@@ -21,6 +23,9 @@ class Draft:
     origin: str
     values: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    outcomes: dict[Place, str] = field(default_factory=dict)
+    exported: dict[str, str] = field(default_factory=dict)  # the variables that the command sets, beyond `env`
+    placeholders: list[str] = field(default_factory=list)
     pvc_mount: tuple[str, str] | None = None  # where the job saw the workspace's PVC, and which folder of it
     repeated: int = 0  # characters
 
@@ -41,14 +46,34 @@ class Draft:
     def note(self, text: str) -> None:
         self.notes.append(text)
 
+    def explain(self, place: Place, outcome: str) -> None:
+        """What to say if the rendered job differs here. A difference is listed whether or not it is explained.
+
+        An empty outcome is for what a note has said already.
+        """
+        self.outcomes[place] = outcome
+
+    def is_placeholder(self, value: Any) -> bool:
+        """For a field that needs a number, which a template leaves for envsubst or the reader to fill in."""
+        if found := isinstance(value, str) and bool(_PLACEHOLDER.fullmatch(value)):
+            self.placeholders.append(value)
+        return found
+
+    def patch_pod(self, **fields: Any) -> None:
+        self.values.setdefault("cluster.pod_patch", {"spec": {}})["spec"].update(fields)
+
+    def patch_container(self, **fields: Any) -> None:
+        self.patch_pod()
+        self.values["cluster.pod_patch"]["spec"].setdefault("containers", [{"name": CONTAINER_NAME}])[0].update(fields)
+
 
 class Fields:
-    def __init__(self, values: Any, path: str, origin: str) -> None:
+    """Scalars are text as it was written, so that an argument such as 1.10 stays what it is."""
+
+    def __init__(self, values: Any, path: str, draft: Draft) -> None:
         if not isinstance(values, dict):
-            raise InputError(f"{origin}: {path} should be a mapping.")
-        self.values, self.path, self.origin = values, path, origin
-        self._read: set[str] = set()
-        self._inner: dict[str, list[Fields]] = {}
+            raise InputError(f"{draft.origin}: {path} should be a mapping.")
+        self.values, self.path, self.draft = values, path, draft
 
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
@@ -56,38 +81,60 @@ class Fields:
     def _place(self, name: str) -> str:
         return f"{self.path}.{name}".lstrip(".")
 
-    def skip(self, *names: str) -> None:
-        self._read.update(names)
+    def _text(self, value: Any, name: str) -> str:
+        if isinstance(value, dict | list):
+            raise InputError(f"{self.draft.origin}: {self._place(name)} should be text. Put quotes around it.")
+        return "" if value is None else str(value)
 
     def take(self, name: str, kind: type, default: Any) -> Any:
-        self.skip(name)
-        if name in self and not isinstance(self.values[name], kind):
-            raise InputError(f"{self.origin}: {self._place(name)} should be {_KINDS[kind]}.")
-        return self.values[name] if name in self else default
+        value = typed(self.values.get(name)) if kind in (int, bool) else self.values.get(name)
+        if value is None or (kind is int and self.draft.is_placeholder(value)):
+            return default
+        if type(value) is not kind:
+            raise InputError(f"{self.draft.origin}: {self._place(name)} should be {_KINDS[kind]}.")
+        return value
 
     def text(self, name: str) -> str:
-        self.skip(name)
-        return as_text(self.values.get(name))
+        return self._text(self.values.get(name), name)
 
     def texts(self, name: str) -> dict[str, str]:
-        return {key: as_text(value) for key, value in self.take(name, dict, {}).items()}
+        return {key: self._text(value, f"{name}.{key}") for key, value in self.take(name, dict, {}).items()}
 
     def words(self, name: str) -> list[str]:
-        return [as_text(value) for value in self.take(name, list, [])]
+        return [self._text(value, f"{name}[{index}]") for index, value in enumerate(self.take(name, list, []))]
 
     def section(self, name: str) -> "Fields":
-        if name not in self._inner:
-            self._inner[name] = [Fields(self.take(name, dict, {}), self._place(name), self.origin)]
-        return self._inner[name][0]
+        return Fields(self.take(name, dict, {}), self._place(name), self.draft)
 
     def items(self, name: str) -> list["Fields"]:
         listed = enumerate(self.take(name, list, []))
-        self._inner[name] = [Fields(item, f"{self._place(name)}[{index}]", self.origin) for index, item in listed]
-        return self._inner[name]
+        return [Fields(item, f"{self._place(name)}[{index}]", self.draft) for index, item in listed]
 
-    def unread(self) -> Iterator[str]:
-        for name in self.values:
-            if name not in self._read and self.values[name] not in (None, "", [], {}):
-                yield self._place(name)
-            for inner in self._inner.get(name, []):
-                yield from inner.unread()
+    def document(self, name: str, kind: type) -> Any:
+        """A part that is passed on as it is."""
+        return typed(self.take(name, kind, kind()))
+
+    def without(self, *names: str) -> dict[str, Any]:
+        return {name: value for name, value in self.values.items() if name not in names}
+
+
+def roles(job: Fields) -> dict[str, Fields]:
+    """The Master and the Worker. The operator takes their names in any case."""
+    specs = job.section("spec").section("pytorchReplicaSpecs")
+    names = {name.capitalize(): name for name in specs.values if name in specs}
+    return {role: specs.section(names[role]) for role in ("Master", "Worker") if role in names}
+
+
+def templates(job: Fields) -> list[Fields]:
+    """Those that have pods. All our nodes get the last, the Worker's, since a Master is sometimes given less."""
+    found = [role.section("template") for role in roles(job).values() if role.take("replicas", int, 1)]
+    if not found:
+        raise InputError(f"{job.draft.origin} has no Master or Worker replicas under spec.pytorchReplicaSpecs.")
+    return found
+
+
+def training_container(template: Fields) -> Fields:
+    spec = template.section("spec")
+    if not (containers := spec.items("containers")):
+        raise InputError(f"{spec.draft.origin}: {spec.path} has no containers.")
+    return next((item for item in containers if item.text("name") == CONTAINER_NAME), containers[0])
