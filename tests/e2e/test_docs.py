@@ -29,6 +29,7 @@ PAGES = {path.name: path for path in (*sorted(ROOT.glob("*.md")), *sorted((ROOT 
 # Tests of their own run these pages' examples, which need real nodes or special files. Here they are only parsed.
 RUN_ELSEWHERE = {
     "fine-tuning.md": "test_hub",
+    "text-data.md": "test_hub",
     "data.md": "test_image_tars",
     "own-code.md": "test_own_code",
     "migrating.md": "test_drop_in",

@@ -4,17 +4,22 @@ import json
 import re
 import shlex
 import shutil
+import time
+from unittest import mock
 
 import huggingface_hub.constants
 import pytest
+from huggingface_hub.utils import _http
 
-from tests.support import tiny_models
+from tests.support import samples, tiny_models
 from tests.support.command import ROOT, result, trainlane
 from tests.support.hub import Hub
 from trainlane.data.sources import fetch
 from trainlane.data.sources import hub as client
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.settings import load
+from trainlane.stages.download import fetch_all
+from trainlane.stages.locate import locate
 from trainlane.tasks.causal_lm import preparation as language_model
 from trainlane.tasks.image_classification import preparation as image_model
 
@@ -29,8 +34,11 @@ PAGE = (ROOT / "docs/fine-tuning.md").read_text()
 
 
 @pytest.fixture
-def hub(monkeypatch):
+def hub(monkeypatch, tmp_path):
     with Hub() as hub:
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(_http, "time", mock.Mock(wraps=time, sleep=lambda _: None))  # the client's own pauses
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("HF_HUB_OFFLINE", "0")
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
@@ -148,6 +156,39 @@ def test_an_image_models_weights_come_by_its_name_on_the_hub(hub, space):
         weights("hf://nobody/nothing")
 
 
+def test_an_image_models_configuration_comes_with_its_weights(hub, space):
+    hub.push("some/resnet", {"model.safetensors": b"weights", "config.json": b"{}"})
+    source = image_model.download_model(load("photos", ["model.weights=hf://some/resnet"]), space)
+    assert source.path.with_name("config.json").read_bytes() == b"{}"
+
+
+def test_offline_a_model_comes_from_the_clients_cache(hub, get, monkeypatch):
+    commit = hub.push(NAME, NEEDED | {"generation_config.json": b"{}"})
+    for name in NEEDED:
+        huggingface_hub.hf_hub_download(NAME, name, endpoint=hub.url)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    revision, source = get()
+    assert revision == commit and (source.path / "model.safetensors").read_bytes() == b"weights"
+    assert not get()[1].transferred
+    with pytest.raises(TrainlaneError, match="cannot be reached"):
+        get("model.name=some/other")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    assert (get()[1].path / "generation_config.json").exists()  # what the cache lacked is not missing for good
+
+
+def test_a_script_with_its_own_files_gets_the_model_that_is_named(hub, space, tmp_path):
+    def base_model(name):
+        recipe = "{data: {kind: files}, train: {script: -m json.tool}}"
+        settings = locate(load(recipe, [f"model.name={name}"]), space, [tmp_path])
+        found = fetch_all(locate(settings, space, [space.root]), space).base_model
+        return found and {path.name for path in (space.root / found).glob("[!.]*")}
+
+    assert base_model(NAME) == {*NEEDED, "original", "modeling.py"}
+    samples.write(tmp_path / "models/mine", NEEDED)
+    assert base_model("models/mine") == set(NEEDED)
+    assert base_model("resnet18") == base_model("nobody/nothing") == ""
+
+
 def test_the_manuals_first_commands(hub, tmp_path, space):
     model = tiny_models.make(tmp_path / "tiny", max_position_embeddings=512)
     commit = hub.push(NAME, {path.name: path.read_bytes() for path in model.iterdir()})
@@ -167,7 +208,8 @@ def test_the_manuals_first_commands(hub, tmp_path, space):
 
 
 def test_the_manuals_other_commands_and_recipes_are_valid():
-    commands = [shlex.split(line)[2:] for line in re.findall("^trainlane (?:run|prepare) .*", PAGE, re.MULTILINE)]
+    pages = PAGE + (ROOT / "docs/text-data.md").read_text()
+    commands = [shlex.split(line)[2:] for line in re.findall("^trainlane (?:run|prepare) .*", pages, re.MULTILINE)]
     recipes = re.findall("```yaml\n(.*?)```", PAGE, re.DOTALL)
     assert len(commands) > 2 and recipes
     for recipe, *rest in [*commands, *([recipe] for recipe in recipes)]:

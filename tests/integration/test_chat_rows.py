@@ -124,7 +124,7 @@ def test_the_fix_that_the_refusal_of_preferences_gives_trains_on_the_chosen_answ
     tokenizer = byte_tokenizer(tmp_path, ["<|in|>", "<|out|>"], template=CHATML)
     earlier = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}, {"from": "human", "value": "c"}]
     row = {"conversations": earlier, "chosen": {"from": "gpt", "value": "d"}, "rejected": {"from": "gpt", "value": "e"}}
-    with pytest.raises(InputError, match="data.prompt_field=conversations and data.response_field=chosen"):
+    with pytest.raises(InputError, match=r"data.prompt_field=conversations and data.response_field=chosen"):
         prepared(tmp_path, tmp_path, [row])
     _, (document,) = prepared(tmp_path, tmp_path, [row], prompt_field="conversations", response_field="chosen")
     assert marked(tokenizer, document).endswith("\nb<|out|><|in|>user\nc<|out|><|in|>assistant\n[d<|out|>]")

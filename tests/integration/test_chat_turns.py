@@ -92,7 +92,7 @@ def test_a_rows_arguments_outrank_the_settings(tmp_path):
 
 
 def test_a_misspelt_argument_is_refused(tmp_path):
-    with pytest.raises(InputError, match="'enable_thinkin', which .* does not read"):
+    with pytest.raises(InputError, match=r"'enable_thinkin', which .* does not read"):
         shown(
             tmp_path,
             [user("a"), assistant("b")],

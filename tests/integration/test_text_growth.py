@@ -106,7 +106,7 @@ def test_a_long_chain_of_tool_calls_repeats_neither_its_history_nor_its_long_pro
 
 def test_a_template_that_hides_a_late_answer_is_refused(shard):
     template = CHAT_TEMPLATE.replace("message.content", "'hidden' if loop.index == 40 else message.content")
-    with pytest.raises(InputError, match="message 40 .* changes or leaves out its text"):
+    with pytest.raises(InputError, match=r"message 40 .* changes or leaves out its text"):
         shard({"messages": conversation(60)}, template)
 
 
