@@ -103,7 +103,7 @@ class DropIn:
     def _open(self, settings: Settings, fetched: Downloads) -> AttemptFolder:
         digest, wanted = self._dataset.digest if self._dataset else "", settings.train
         batch = wanted.global_batch(settings.cluster.world_size)
-        fixed = {entry.key: entry.value for entry in settings.entries() if not entry.free}
+        fixed = settings.fixed_options()
         key = key_of(fixed, wanted.script, wanted.epochs, batch, digest, fetched.base_model_digest, str(self._output))
         run = self._workspace.run(f"drop-in-{key[:10]}")
         with lock(self._workspace.planning_lock):

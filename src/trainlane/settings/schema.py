@@ -23,14 +23,16 @@ from trainlane.tasks.spec import TaskSpec
 
 FILES = "files"  # the kind of data that is left as it is, for a user's script to read
 
-# Datasets that are older than these settings keep their keys.
+# Datasets and drop-in runs that are older than these settings keep their keys.
 _KEYED_WHEN_SET = (
     "data.encoding",
     "data.pixel_range",
+    "data.crop_mode",
     "data.chat_template_kwargs",
     "data.special_tokens",
     "data.sample_by",
     "model.new_tokens",
+    "model.router_aux_loss_coef",
 )
 
 
@@ -105,12 +107,15 @@ class Settings(Section):
 
     def dataset_options(self) -> dict[str, Any]:
         """The settings that shape this run's shards."""
-        keyed = (entry for entry in self.entries() if entry.keyed and entry.only in ("", self.kind))
-        return {
-            entry.key.partition(".")[2]: entry.value
-            for entry in keyed
-            if entry.key not in _KEYED_WHEN_SET or entry.value != entry.field.default
-        }
+        keyed = (entry for entry in self._hashed() if entry.keyed and entry.only in ("", self.kind))
+        return {entry.key.partition(".")[2]: entry.value for entry in keyed}
+
+    def fixed_options(self) -> dict[str, Any]:
+        """The settings that a run cannot change, for a key that names the run."""
+        return {entry.key: entry.value for entry in self._hashed() if not entry.free}
+
+    def _hashed(self) -> Iterator[Entry]:
+        return (e for e in self.entries() if e.key not in _KEYED_WHEN_SET or e.value != e.field.default)
 
     def entries(self) -> Iterator[Entry]:
         """Every setting. Each takes on what its section declares."""

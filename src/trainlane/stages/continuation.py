@@ -1,7 +1,10 @@
 """Decides whether a run may continue under new settings: only where its result would stay the same."""
 
+from pathlib import Path
+
 from trainlane.errors import RunConflict
 from trainlane.settings import Settings
+from trainlane.settings.schema import FILES
 from trainlane.workspace import RunFolder
 from trainlane.workspace.records import ResumeFingerprint
 
@@ -12,6 +15,11 @@ def _fixed(settings: Settings) -> dict[str, object]:
 
 def earlier(run: RunFolder) -> ResumeFingerprint | None:
     return run.state().basis if run.has_progress() or run.submission.exists() else None  # a job may save yet
+
+
+def _fetched_no_model(basis: ResumeFingerprint, settings: Settings) -> bool:
+    """Version 0.1 left model.name to a script that reads its own files."""
+    return settings.kind == FILES and not basis.base_model_digest
 
 
 def _refuse(run: RunFolder, differences: list[str]) -> None:
@@ -32,6 +40,8 @@ def check_settings(run: RunFolder, settings: Settings) -> int:
         return wanted
     # A setting that is newer than the run had, in effect, its default.
     before, now = _fixed(Settings()) | basis.settings, _fixed(settings)
+    if _fetched_no_model(basis, settings) and Path(str(before["model.name"])).name == Path(settings.model.name).name:
+        before["model.name"] = settings.model.name  # a folder's path is now written in full
     differences = [f"{key}: {before[key]!r} -> {value!r}" for key, value in now.items() if before[key] != value]
     # With only the number of processes changed, the global batch is kept by accumulation or uneven shares.
     only_resized = not train.global_batch_size and train.global_batch(1) == basis.batch_per_process
@@ -54,9 +64,10 @@ def check(run: RunFolder, settings: Settings, dataset_digest: str, base_model_di
         batch_per_process=settings.train.global_batch(1) if not settings.train.global_batch_size else 0,
     )
     if begun := earlier(run):
+        weights = base_model_digest if _fetched_no_model(begun, settings) else begun.base_model_digest
         compared = (
             (f"the data (data.source is now {settings.data.source})", begun.dataset_digest, dataset_digest),
-            ("the starting weights", begun.base_model_digest, base_model_digest),
+            ("the starting weights", weights, base_model_digest),
         )
         _refuse(
             run,

@@ -9,6 +9,7 @@ from trainlane.launch.kubernetes import here
 from trainlane.launch.registry import launcher_for
 from trainlane.launch.restarts import run_job
 from trainlane.report import learning
+from trainlane.settings.fields import IMAGE
 from trainlane.stages import results, stored
 from trainlane.stages.pointers import Artifact, DatasetPointer, ModelPointer
 from trainlane.stages.step import Step, step
@@ -63,7 +64,8 @@ def evaluate_model(current: Step, data: DatasetPointer, trained: ModelPointer, r
         results.attach_report(run, report)
     console.note(console.headline(outcome.evaluation))
     if warning := learning.sanity_warning(outcome.evaluation):
-        console.warn(warning)
+        likelier = settings.train.batch_norm_warning(settings.cluster.world_size) if settings.kind == IMAGE else ""
+        console.warn(warning, *([f"If the model has it, {likelier}."] if likelier else []))
     return scores(outcome.evaluation)
 
 

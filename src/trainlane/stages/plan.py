@@ -7,13 +7,13 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from trainlane import console
-from trainlane.data.sources import credentials
+from trainlane.data.sources import credentials, is_remote
 from trainlane.escaping import KFP_SYNTAX
 from trainlane.launch import registry
 from trainlane.settings import dump, load
 from trainlane.settings.load import find_recipe
 from trainlane.settings.text import split_overrides
-from trainlane.stages import continuation, gate
+from trainlane.stages import continuation, gate, stored
 from trainlane.stages.download import secrets_of
 from trainlane.stages.locate import locate
 from trainlane.stages.pointers import Ticket
@@ -59,6 +59,8 @@ def plan_run(workspace: Workspace, recipe: str, overrides: str, name: str, form:
     name = unquote(name.removeprefix(_QUOTED)) if name.startswith(_QUOTED) else name
     run = workspace.run(run_name(name, recipe_file))
     settings = registry.resolve(settings, run)
+    if settings.model.weights and not is_remote(settings.model.weights):
+        stored.check(workspace, workspace.root / settings.model.weights)  # damage would pass for another model
     with secrets_of(settings, settings.model.secret):
         settings = settings.spec.preparation.check_model(settings, workspace)
     if run.submission.exists():  # asking a scheduler may take long, so other runs must not wait for it

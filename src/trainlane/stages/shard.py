@@ -87,10 +87,6 @@ def make_dataset(
     settings: Settings, workspace: Workspace, downloads: Downloads, *, in_this_process: bool = False, begun_on: str = ""
 ) -> store.Dataset:
     """`begun_on` is the digest of the dataset that a continued run has trained on."""
-    if settings.kind == FILES:
-        raise InputError(
-            "There is nothing to shard, as the script reads its own data. Set data.source, and unset data.kind."
-        )
     source = Source(workspace.root / downloads.data, downloads.data_digest)
     writer = settings.spec.preparation.dataset(source, workspace.root / downloads.base_model, settings, workspace)
     key = _key(writer, workspace, begun_on)

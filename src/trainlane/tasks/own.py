@@ -2,6 +2,7 @@
 
 import abc
 import importlib
+import os
 import random
 import sys
 from collections.abc import Mapping
@@ -13,12 +14,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from trainlane import console
 from trainlane.data.shards.reader import Samples
 from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.tasks import base
 from trainlane.tasks.base import Batch, Context, Seeds, Totals
-from trainlane.tasks.norms import statistics_for
+from trainlane.tasks.norms import batch_norms, statistics_for
 
 _SIZE = "cpu_samples"
 
@@ -83,6 +85,10 @@ class Adapted:
         model = self._task.build()
         if not isinstance(model, nn.Module):
             raise InputError(f"{self._name}.build should return a torch.nn.Module, not {type(model).__name__}.")
+        settings = self._task.settings
+        warning = settings.train.batch_norm_warning(settings.cluster.world_size)
+        if warning and batch_norms(model) and os.environ.get("RANK") == "0":
+            console.warn(warning)
         return model
 
     def collate(self, samples: Samples, seeds: Seeds | None) -> Batch:

@@ -31,6 +31,7 @@ def spec_for(task: str, data_kind: str = "auto", *, has_script: bool = False) ->
         like,
         modality="files" if modality == "files" else like.modality,
         trainer=task,
+        preparation_module="trainlane.tasks.files" if modality == "files" else like.preparation_module,
         metrics={},
         defaults=lambda given: like.defaults(given) | (named or like).defaults(given),
         can_predict=task.startswith("trainlane.") and not has_script,  # the drop-in's variant of a built-in task

@@ -90,7 +90,7 @@ def _deep_values(image: Image.Image, content: bytes | memoryview) -> NDArray[Any
     if image.mode in ("RGB", "RGBA") and bytes(content[:2]) in (b"\x89P", b"II", b"MM"):
         low = Image.open(io.BytesIO(content), formats=_FORMATS)
         if depth.read_low_bytes(low):
-            return (np.asarray(image, np.uint16) << 8 | np.asarray(_upright(low)))[..., :3]
+            return np.asarray(np.asarray(image, np.uint16) << 8 | np.asarray(_upright(low)))[..., :3]
     return None
 
 

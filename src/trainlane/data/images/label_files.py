@@ -113,13 +113,22 @@ class LabelFile:
         for where, fields in itertools.chain([first], rows):
             yield Row(where, {"path": fields[image], "label": fields[label]})
 
+    @functools.cached_property
+    def _has_class_folders(self) -> bool:
+        """Whether it lists a split's paths without labels, as Food-101 does, and those lead to several folders."""
+        homes = (_folder_of(line.strip()) for line in lines(self.path, self._data.encoding) if line.strip())
+        first = next(homes, "") if splits.role(self.path.name) else ""
+        return bool(first) and any(home != first for home in homes)
+
     def _listed_rows(self, skipped: int) -> Iterator[Row]:
         """Lines of an image and then its label, as Caffe's and ImageNet's tools write them."""
         self.is_plain = False
         for number, line in itertools.islice(enumerate(lines(self.path, self._data.encoding), 1), skipped, None):
             if (text := line.replace('"', "").strip().strip(",;\x1a \t")) and not text.startswith("#"):
                 match = _LINE.fullmatch(text) or _BARE_LINE.fullmatch(text)
-                image, label = match.groups() if match else (text, "")
+                image, label = match.groups() if match and not is_image(text) else (text, "")
+                if not label and self._has_class_folders:
+                    label = _folder_of(image)
                 if boxed := _BOX_FIRST.fullmatch(f" {label}"):
                     label, self.has_boxes = boxed[1], True
                 yield Row(f"{self.path}, line {number}", {"path": image, "label": label})
@@ -227,6 +236,10 @@ class LabelFile:
             where, fields = row
             label = self._label(where, fields.get(layout.label)) if layout.label else self._hot(row, layout.one_hot)
             yield Entry(where, _text(fields.get(layout.image)), label, _text(fields.get(split)) if split else None)
+
+
+def _folder_of(image: str) -> str:
+    return f"/{image}".replace("\\", "/").rsplit("/", 2)[-2]
 
 
 def _is_pair(pair: Any) -> bool:

@@ -94,7 +94,7 @@ def find(source: Path, data: Data) -> list[Path]:
         raise InputError(
             f"{packed[0]} and {packed[1].name} hold images without labels. Each may be a class, or a part of one set.",
             "  If classes: set data.format=folders.",
-            "  If parts: give each image a .cls member with its class, or put a CSV file of paths and labels beside them.",
+            "  If parts: give each image a .cls member with its class, or put a CSV file of labels beside them.",
         )
     return packed
 

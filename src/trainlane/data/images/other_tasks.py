@@ -29,7 +29,7 @@ def detection(finding: str) -> InputError:
 
 
 def _tagged(classes: Sequence[str], separator: str, *, is_expected: bool) -> str | None:
-    """A name that is plainly a list of tags. Names such as 'Tomato early blight' share words too, but in fixed places."""
+    """A name that is plainly a list of tags. Names like 'Tomato early blight' share words, but in fixed places."""
     parts = {name: re.split(separator, name.strip()) for name in classes}
     several = {name: words for name, words in parts.items() if len(words) > 1}
     if not several or is_expected:

@@ -215,9 +215,8 @@ class Tables:
         wanted = (next(filter(roles.get, names), None) for names in ((splits.TRAIN, ""), splits.HELD_OUT))
         chosen = {role: roles[role] for role in wanted if role is not None}
         if len(self.labelling) > 1 and roles.keys() <= set(splits.HELD_OUT) and not self._by_folders([splits.TRAIN]):
-            raise InputError(
-                f"{self._root} has only evaluation files, such as {self.labelling[0].path.name}. Add those for training."
-            )
+            first = self.labelling[0].path.name
+            raise InputError(f"{self._root} has only evaluation files, such as {first}. Add those for training.")
         return {
             role: self._one_of(tables) if role in (splits.TRAIN, "") or len({t.kind for t in tables}) > 1 else tables
             for role, tables in chosen.items()
@@ -263,7 +262,8 @@ class Tables:
                 )
             held_out, is_plain = _renamed(held_out, train, used[0].path), False
             notes = [f"the training classes are folders, with evaluation {notes[0]}"]
-        elif not held_out and (found := self._by_folders(splits.HELD_OUT)):
+        elif not held_out:
+            found = self._by_folders(splits.HELD_OUT)
             if found.keys().isdisjoint(train) and not set(found.values()).isdisjoint(train.values()):
                 held_out, is_plain = found, False
                 notes = [f"the evaluation classes are folders, with training {notes[0]}"]
@@ -319,7 +319,7 @@ def _renamed(held_out: Labels, train: Labels, table: Path) -> Labels:
 
 def _remarks(table: LabelFile, train: Labels, classes: set[str]) -> Iterator[str]:
     if table.has_boxes:
-        yield f"{table.path} has boxes, as for object detection. They are not used: each whole image has its boxes' class"
+        yield f"{table.path} has boxes, as for object detection. Only their class is used, for the whole image"
     moved = [file for file, label in train.items() if label != file.rsplit("/", 2)[-2] in classes]
     if moved and not train[moved[0]].isdigit():
         yield (

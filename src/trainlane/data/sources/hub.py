@@ -1,6 +1,7 @@
 """Models and datasets of the Hugging Face Hub, each kept in the workspace as of one commit.
 
 The hub's own client does the transfers, so `HF_TOKEN`, `HF_ENDPOINT` and `HF_HUB_OFFLINE` work as usual.
+Where the hub is out of reach, a model is taken from that client's cache.
 """
 
 import contextlib
@@ -11,11 +12,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeAlias, TypeVar
 from urllib.parse import unquote
 
 from trainlane import console
 from trainlane.data.parallel import drain, ordered_map
+from trainlane.data.sources import hub_cache
+from trainlane.data.sources.hub_cache import CachedFile
 from trainlane.data.sources.local import is_clutter
 from trainlane.errors import InputError, TrainlaneError, explain
 from trainlane.workspace import Workspace
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
     from huggingface_hub.hf_api import RepoFile
 
 Answer = TypeVar("Answer")
+File: TypeAlias = "RepoFile | CachedFile"
 
 NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 ORIGIN = ".origin.json"
@@ -37,6 +41,7 @@ _PAUSES = (0.25, 1, 3)
 _SILENT_SECONDS = 90  # the tries together outlast the five minutes for which the hub may throttle us
 _TRANSFERS = 4
 _WORTH_SHOWING = 1 << 20
+_CACHED = "cached:"
 
 
 class Origin(Record):
@@ -97,7 +102,9 @@ class Repository:
             ) from None
 
     def _ask(self, question: Callable[[], Answer], asked: str) -> Answer:
-        for pause in _PAUSES:
+        from huggingface_hub import constants
+
+        for pause in () if constants.HF_HUB_OFFLINE else _PAUSES:
             with contextlib.suppress(Unreachable), self._explained(asked):
                 return question()
             time.sleep(pause)
@@ -120,6 +127,8 @@ class Repository:
                     f"revision '{revision}'",
                 )
             except Unreachable:
+                if not known and self.kind == "model" and (cached := hub_cache.commit(self.name, revision)):
+                    (known := Origin(name=self.name, commit=cached)).save(note)
                 if not known:
                     raise
                 console.warn(f"cannot check {self.name} for changes on the hub; using commit {known.commit[:12]}")
@@ -127,8 +136,17 @@ class Repository:
             Origin(name=self.name, commit=str(info.sha)).save(note)
         return str(info.sha)
 
-    def files(self, commit: str, path: str = "") -> list["RepoFile"]:
+    def files(self, commit: str, path: str = "") -> Sequence[File]:
         """The file at a path, or all those below it."""
+        try:
+            return self._listed(commit, path)
+        except Unreachable:
+            # Of a dataset, the cache may hold any part, which would pass for the whole.
+            if self.kind == "model" and (cached := hub_cache.files(self.name, commit)):
+                return cached
+            raise
+
+    def _listed(self, commit: str, path: str) -> list["RepoFile"]:
         from huggingface_hub.hf_api import RepoFile
 
         def listed(folder: str, *, recursive: bool) -> list[RepoFile]:
@@ -145,23 +163,32 @@ class Repository:
         found = [file for file in beside if file.path == path] or listed(path, recursive=True)
         return [file for file in found if not any(map(is_clutter, file.path.split("/")))]
 
-    def download(self, commit: str, part: str, choose: Callable[[], Sequence["RepoFile"]]) -> tuple[Path, bool]:
+    def _download_of(self, commit: str, part: str) -> Download:
+        return Download(self.workspace, key_of("hub", self.kind, self.name, commit, part))
+
+    def has(self, commit: str, part: str) -> bool:
+        return self._download_of(commit, part).path.exists()
+
+    def download(self, commit: str, part: str, choose: Callable[[], Sequence[File]]) -> tuple[Path, bool]:
         """A folder of the chosen files, and whether they were transferred. `part` names the choice."""
-        download = Download(self.workspace, key_of("hub", self.kind, self.name, commit, part))
+        download = self._download_of(commit, part)
         target = download.path
         origin = key_of("hub", self.name, part) if self.kind == "dataset" else ""  # adapters need their base for good
         partial = self.workspace.downloads / ".partial" / target.name  # whole files stay here for the next try
         with exclusive(target, f"downloading {self.name}"):
             if download.is_unlisted:
                 try:
-                    sizes = {file.path: file.size for file in choose()}
+                    sizes = {file.path: file.size for file in choose() if not isinstance(file, CachedFile)}
                 except TrainlaneError:  # the hub is out of reach, or no longer has it
                     download.adopt()
                 else:
-                    download.adopt(origin, sizes)
+                    download.adopt(origin, sizes or None)
             if download.is_reusable():
                 return target, False
             files = choose()
+            cached = [file.path for file in files if isinstance(file, CachedFile)]
+            if cached and not part.startswith(_CACHED):  # it may lack optional files, so it has a key of its own
+                return self.download(commit, f"{_CACHED} {key_of(cached)}", lambda: files)
             done, progress = 0, console.Progress("downloading", sum(file.size for file in files))
             for size in ordered_map(lambda file: self._transfer(commit, file, partial), files, _TRANSFERS):
                 if (done := done + size) > _WORTH_SHOWING:
@@ -175,9 +202,11 @@ class Repository:
             shutil.rmtree(partial, ignore_errors=True)
         return target, True
 
-    def _transfer(self, commit: str, file: "RepoFile", folder: Path) -> int:
+    def _transfer(self, commit: str, file: File, folder: Path) -> int:
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
+        if isinstance(file, CachedFile):
+            return file.copy_into(folder)
         disable_progress_bars()
         with self._explained(f"file '{file.path}'"):  # here the client retries by itself
             self._api.hf_hub_download(self.name, file.path, repo_type=self.kind, revision=commit, local_dir=folder)

@@ -118,3 +118,13 @@ class Train(Section):
 
     def global_batch(self, world_size: int) -> int:
         return self.global_batch_size or self.batch_size * self.accumulation_steps * world_size
+
+    def batch_norm_warning(self, world_size: int) -> str:
+        """For a model that has BatchNorm. Empty unless every micro-batch is a single sample."""
+        if self.batch_size > 1 and self.global_batch(world_size) > world_size:
+            return ""
+        fix = "train.batch_size" if self.batch_size == 1 else "train.global_batch_size (or use fewer ranks)"
+        return (
+            "BatchNorm is never trained on one sample at a time: its statistics stay as they start, and a new model "
+            f"will hardly learn. Raise {fix} so that each rank has 2 or more; accumulation does not help"
+        )

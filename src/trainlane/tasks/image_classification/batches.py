@@ -14,6 +14,7 @@ from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 from trainlane.tasks.base import Seeds
 from trainlane.tasks.image_classification import on_device, transforms
+from trainlane.tasks.image_classification.review import augmentation
 from trainlane.tasks.image_classification.transforms import Draws, Preprocessing
 
 _CACHED_BYTES = 1 << 20
@@ -23,22 +24,18 @@ class Batcher:
     """On a GPU, what works on whole batches is done there. The pixels are the same either way."""
 
     def __init__(self, wanted: Preprocessing, details: ImageDetails, data: Data, device: torch.device) -> None:
-        self._input, self._device = wanted, device
-        self._is_small = wanted.resize_shorter is None
-        is_ready = details.raw and self._is_small and details.channels <= wanted.channels
+        self._input, self._device, self._pixel_range = wanted, device, details.pixel_range
+        self._is_whole = wanted.resize_shorter is None
+        is_ready = details.raw and self._is_whole and details.channels <= wanted.channels
         self._raw_shape = details.shape if is_ready else None
         self.at_once = _CACHED_BYTES // (math.prod(wanted.size) * details.channels) if self._raw_shape else 1
-        # Small grey images are mostly digits and letters, which a flip would turn into others.
-        auto = "none" if self._is_small and details.channels == 1 else "crop-flip"
-        self._crops, self._flips = (
-            word in (auto if data.augment == "auto" else data.augment) for word in ("crop", "flip")
-        )
+        self._crops, self._flips = (word in augmentation(data, details) for word in ("crop", "flip"))
         self._decodes_there = data.decoder == "gpu" and device.type == "cuda"
         if self._decodes_there and torch.version.hip:
             raise InputError("data.decoder=gpu needs nvJPEG, which AMD's GPUs do not have. Set it to cpu.")
 
     def __call__(self, samples: Samples, seeds: Seeds | None) -> Tensor:
-        if seeds is not None and self._crops and not self._is_small:
+        if seeds is not None and self._crops and not self._is_whole:
             return self._random_crops(samples, seeds)
         pixels = self._fitted(samples)
         if seeds is None or not (self._crops or self._flips):
@@ -50,12 +47,13 @@ class Batcher:
         return torch.from_numpy(transforms.flip(pixels, seeds) if self._flips else pixels)
 
     def _decode(self, samples: Samples, row: int) -> Pixels:
-        return codec.decode(samples.content(row), f"Sample {samples.ids[row]:,}", self._input.channels)
+        name = f"Sample {samples.ids[row]:,}"
+        return codec.decode(samples.content(row), name, self._input.channels, pixel_range=self._pixel_range)
 
     def _fitted(self, samples: Samples) -> Pixels:
         if self._raw_shape:
             pixels = samples.tails(math.prod(self._raw_shape)).reshape(-1, *self._raw_shape)
-            return transforms.resize(pixels, self._input.size)
+            return self._input.scale(pixels)
         return np.stack([self._input.fit(self._decode(samples, row)) for row in range(len(samples))])
 
     def _crop(self, samples: Samples, row: int, draws: Draws) -> Pixels:
@@ -76,10 +74,10 @@ class Batcher:
         shape = (len(samples), *size, self._input.channels)
         if self._decodes_there:
             batch = torch.empty(shape, dtype=torch.uint8, device=self._device)
-            done = on_device.decode_crops(samples, draws, mirrored, batch)
+            done = on_device.decode_crops(samples, draws, mirrored, batch, self._input.interpolation)
         else:
             batch, done = torch.empty(shape, dtype=torch.uint8, pin_memory=self._device.type == "cuda"), set()
         for row in (row for row in range(len(samples)) if row not in done):
-            image = torch.from_numpy(transforms.resize(self._crop(samples, row, draws[row])[None], size)[0])
+            image = torch.from_numpy(self._input.scale(self._crop(samples, row, draws[row])[None])[0])
             batch[row].copy_(image.flip(1) if mirrored[row] else image, non_blocking=True)
         return batch

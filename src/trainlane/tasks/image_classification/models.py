@@ -1,18 +1,16 @@
 """Our small networks and torchvision's classifiers, by name."""
 
-import pickle
 from collections import OrderedDict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from trainlane import console
 from trainlane.errors import InputError
 from trainlane.settings.load import suggest
-from trainlane.tasks.image_classification import BUILT_IN_MODELS
+from trainlane.tasks.image_classification import BUILT_IN_MODELS, weight_files
 
 
 def _convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Sequential:
@@ -112,34 +110,64 @@ def create(name: str, channels: int, classes: int, size: tuple[int, int], *, pre
     return model
 
 
-def _read_weights(path: Path) -> dict[str, Tensor]:
-    with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
-    state: Any
-    try:
-        state = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
-        state = next((state[key] for key in ("state_dict", "model") if isinstance(state.get(key), dict)), state)
-        return {key.removeprefix("module."): value for key, value in state.items() if isinstance(value, Tensor)}
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, AttributeError, EOFError, LookupError):
-        raise InputError(
-            f"{path} holds no weights. Give a safetensors file, or a state dict of plain tensors."
-        ) from None
+def _head(model: nn.Module) -> str:
+    """What the keys of the last layer begin with."""
+    layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
+    return f"{layers[-1]}."
 
 
-def load_starting_weights(model: nn.Module, path: Path) -> bool:
-    """Take every tensor from the file. Only a head made for other classes stays fresh; the result tells if it did."""
-    state = _read_weights(path)
+def fitting_tensors(model: nn.Module, path: Path, *, by_shape: bool = True) -> tuple[dict[str, Tensor], str]:
+    """The file's tensors for all but perhaps the last layer, and words for any that are passed over."""
+    state = weight_files.read(path)
     for old in ("norm.1", "conv.1", "norm.2", "conv.2"):  # torchvision's DenseNet files predate a renaming
         state = {key.replace(old, old.replace(".", "")) if "denselayer" in key else key: state[key] for key in state}
-    own = model.state_dict()
-    head = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)][-1]
-    unfit = [key for key in own if key not in state or state[key].shape != own[key].shape]
-    wrong = [key for key in unfit if not key.startswith(f"{head}.") and not key.endswith("num_batches_tracked")]
-    wrong += [key for key in state if key not in own and not key.lower().startswith("aux")]
-    if wrong:
+    own, head = model.state_dict(), _head(model)
+
+    def under(prefix: str) -> dict[str, Tensor]:
+        return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+
+    def wrong(found: dict[str, Tensor]) -> list[str]:
+        unfit = [key for key in own if key not in found or (by_shape and found[key].shape != own[key].shape)]
+        # A loss or an optimiser may lie beside the model's own modules, but a further block makes it another model.
+        modules = {key.partition(".")[0] for key in own}
+        extra = [key for key in found if key not in own and key.partition(".")[0] in modules]
+        return [key for key in unfit + extra if not key.startswith(head) and not key.endswith("num_batches_tracked")]
+
+    first = next(iter(own))
+    prefixes = [key.removesuffix(first) for key in state if f".{key}".endswith(f".{first}")] or [""]
+    prefixes.sort(key=lambda prefix: (len(wrong(under(prefix))), not prefix.startswith(("state_dict.", "model."))))
+    if unfit := wrong(found := under(prefixes[0])):
         raise InputError(
-            f"{path} was made for another model: {len(wrong)} tensors are missing, extra or of another shape, "
-            f"such as {wrong[0]}. Check model.name."
+            f"{path} was made for another model: {len(unfit)} tensors are missing, extra or of another shape, "
+            f"such as {unfit[0]}. Check model.name and model.weights."
+            + (" A transformer also needs its own data.image_size." if "pos_embedding" in unfit[0] else "")
         )
-    model.load_state_dict({key: own[key] if key in unfit else state[key] for key in own})
-    return any(key.startswith(f"{head}.") for key in unfit)
+    fitting = {key: found[key] for key in own if key in found and found[key].shape == own[key].shape}
+    words = f" (under '{prefixes[0]}', not '{prefixes[1]}')" if prefixes[1:] and not wrong(under(prefixes[1])) else ""
+    if spare := [key for key in found if key not in own and not key.lower().startswith(("aux", head))]:
+        words += f", without {console.count(len(spare), 'tensor')} that the model has no place for, such as {spare[0]}"
+    return fitting, words
+
+
+def load_starting_weights(model: nn.Module, path: Path, theirs: Sequence[str] = (), ours: Sequence[str] = ()) -> str:
+    """Take every tensor from the file, but for a last layer that was made for other classes. Gives words for that.
+
+    `theirs` are the weights' classes, where those are known.
+    """
+    found, passed_over = fitting_tensors(model, path)
+    own, words = model.state_dict(), ""
+    head = [key for key in own if key.startswith(_head(model))]
+    are_named = bool(theirs) and not any(all(map(str.isdigit, names)) for names in (theirs, ours))
+    if any(key not in found for key in head) or (are_named and sorted(theirs) != sorted(ours)):
+        found, words = (
+            {key: found[key] for key in found if key not in head},
+            ", with a new last layer for these classes",
+        )
+    elif are_named and list(theirs) != list(ours):
+        places = {name: place for place, name in enumerate(theirs)}
+        found |= {key: found[key][[places[name] for name in ours]] for key in head}
+        words = ", with the last layer put in the order of these classes"
+    elif list(theirs) != list(ours):
+        words = ", with their last layer, as it has as many classes and nothing says that they are others"
+    model.load_state_dict(own | found)
+    return passed_over + words

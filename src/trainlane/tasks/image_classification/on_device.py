@@ -32,7 +32,13 @@ def augment(batch: Tensor, seeds: Seeds, *, crop: bool, flip: bool) -> Tensor:
     return functional.pad(batch, (0, 0, pad, pad, pad, pad))[images[:, None, None], rows[:, :, None], columns[:, None]]
 
 
-def decode_crops(samples: Samples, draws: transforms.Draws, mirrored: NDArray[np.bool_], into: Tensor) -> set[int]:
+def decode_crops(
+    samples: Samples,
+    draws: transforms.Draws,
+    mirrored: NDArray[np.bool_],
+    into: Tensor,
+    interpolation: str = "bilinear",
+) -> set[int]:
     """Fill the rows that hold ordinary JPEGs, and say which those are."""
     from torchvision.io import ImageReadMode, decode_jpeg
 
@@ -49,7 +55,9 @@ def decode_crops(samples: Samples, draws: transforms.Draws, mirrored: NDArray[np
     for row, image in zip(rows, images, strict=True):
         top, left, height, width = transforms.crop_box(image.shape[1], image.shape[2], draws[row])
         crop = image[None, :, top : top + height, left : left + width].float()
-        crop = functional.interpolate(crop, into.shape[1:3], mode="bilinear", antialias=True)[0].round_()
+        crop = (
+            functional.interpolate(crop, into.shape[1:3], mode=interpolation, antialias=True)[0].round_().clamp_(0, 255)
+        )
         into[row] = (crop.flip(2) if mirrored[row] else crop).permute(1, 2, 0)
         if image.is_cuda:  # it was allocated on the decoder's stream
             image.record_stream(torch.cuda.current_stream())

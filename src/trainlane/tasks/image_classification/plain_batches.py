@@ -21,7 +21,7 @@ class Images:
             data={"image_size": data.image_size or (224 if is_large else None)},
             train={"channels_last": False},  # with which a user's `view` would fail
         )
-        self._task = ImageClassification(dataclasses.replace(context, settings=settings))
+        self._task = ImageClassification(dataclasses.replace(context, settings=settings, base_model=None))
         chosen = Preprocessing.choose(settings, details)
         self.shape: tuple[int, ...] = (chosen.channels, *chosen.size)
 

@@ -6,14 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from trainlane import console
 from trainlane.data.images.prepare import ImageWriter
+from trainlane.data.shards.format import Manifest
 from trainlane.data.sources import Source, fetch, hub, settle_path, tell
 from trainlane.data.sources.local import entries
 from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.tasks.ask import ask
-from trainlane.tasks.image_classification import BUILT_IN_MODELS
+from trainlane.tasks.image_classification import BUILT_IN_MODELS, CONFIG, WEIGHT_FILES, review
 from trainlane.workspace import Workspace
+
+_URL = f"{__package__}.models:weights_url"
+_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
 
 
 def _is_torchvision_name(weights: str) -> bool:
@@ -28,26 +33,52 @@ def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) ->
     return settings.replace(model={"weights": settle_path("model.weights", weights, workspace, folders, hint)})
 
 
+def _refuse_another_resnet(name: str, weights: str) -> None:
+    """The photos recipe's weights stay when only model.name is overridden. Telling so needs no download."""
+    timm = re.fullmatch(r"hf://timm/(resnet\d+)\.[^/]+", weights)
+    if timm and timm[1] != name:
+        if name not in BUILT_IN_MODELS:
+            ask(_URL, name, "")  # a typo has a better message
+        example = f", such as hf://timm/{name}.a1_in1k" if re.fullmatch(r"resnet(18|34|50|101|152)", name) else ""
+        default = "" if name in BUILT_IN_MODELS else "; or to DEFAULT, for torchvision's"
+        raise InputError(
+            f"model.name is {name}, but model.weights is {weights}, which is for {timm[1]}.",
+            f"Set model.weights to weights for {name}{example}{default}. An empty model.weights= trains from scratch.",
+        )
+
+
 def check_model(settings: Settings, workspace: Workspace | None) -> Settings:
-    """Refuse an unknown model, and replace torchvision's name for its weights by their address."""
-    model = settings.model
-    is_named = _is_torchvision_name(model.weights)
-    if settings.has_own_code and not is_named:  # the name is the user's to interpret
+    """Refuse an unknown model or weights that do not fit it. torchvision's name for weights becomes their address."""
+    name, is_built_in = settings.model.name, settings.model.name in BUILT_IN_MODELS
+    if _is_torchvision_name(settings.model.weights):
+        if is_built_in:
+            raise InputError(f"torchvision has no weights for {name}. Give model.weights a file.")
+        settings = settings.replace(model={"weights": ask(_URL, name, settings.model.weights)})
+    if settings.has_own_code:  # the name is the user's to interpret
         return settings
-    if model.name in BUILT_IN_MODELS:
-        if is_named:
-            raise InputError(f"torchvision has no weights for {model.name}. Give model.weights a file.")
-        return settings
-    url = ask(f"{__package__}.models:weights_url", model.name, model.weights if is_named else "")
-    return settings.replace(model={"weights": url}) if is_named else settings
+    _refuse_another_resnet(name, settings.model.weights)
+    weights = download_model(settings, workspace) if workspace else None
+    has_batch_norm = name.startswith("resnet")
+    if weights or not is_built_in:  # asking takes seconds
+        file = str(weights.path) if weights else ""
+        has_batch_norm = ask(f"{__package__}.checks:check", name, file, settings.data.image_size)
+    if has_batch_norm and (warning := settings.train.batch_norm_warning(settings.cluster.world_size)):
+        console.warn(warning)
+    return settings
 
 
 def download_model(settings: Settings, workspace: Workspace) -> Source | None:
     return _weights(settings.model.weights, workspace) if settings.model.weights else None
 
 
+class _ReviewedWriter(ImageWriter):
+    def review(self, folder: Path, manifest: Manifest) -> None:
+        for warning in review.of_dataset(self._settings, folder, manifest):
+            console.warn(warning)
+
+
 def dataset(source: Source, model: Path, settings: Settings, workspace: Workspace) -> ImageWriter:
-    return ImageWriter(source, settings, workspace)
+    return _ReviewedWriter(source, settings, workspace)
 
 
 def _from_hub(name: str, revision: str, workspace: Workspace) -> Source:
@@ -56,11 +87,16 @@ def _from_hub(name: str, revision: str, workspace: Workspace) -> Source:
 
     def choose() -> list[Any]:
         files = {file.path: file for file in repository.files(commit)}
-        if not (found := [files[path] for path in ("model.safetensors", "pytorch_model.bin") if path in files]):
-            raise InputError(f"model.weights: {name} has no model.safetensors or pytorch_model.bin. Give a file's URL.")
-        return found[:1]
+        if not (found := [files[path] for path in WEIGHT_FILES if path in files]):
+            raise InputError(f"model.weights: {name} has no {' or '.join(WEIGHT_FILES)}. Give a file's URL.")
+        return found[:1] + [files[path] for path in (CONFIG,) if path in files]
 
-    folder, transferred = repository.download(commit, "weights", choose)
+    try:
+        folder, transferred = repository.download(commit, "weights and configuration", choose)
+    except hub.Unreachable:
+        if not repository.has(commit, "weights"):  # as version 0.1 fetched them
+            raise
+        folder, transferred = repository.download(commit, "weights", choose)
     return Source(folder, commit, transferred)
 
 
@@ -81,7 +117,8 @@ def _weights(address: str, workspace: Workspace) -> Source:
     source = _fetched(address, workspace)
     tell(address, source)
     files = entries(source.path) if source.path.is_dir() else [source.path]
-    files = [file for file in files if file.name == "model.safetensors"] or files
+    usual = [file for name in WEIGHT_FILES for file in files if file.name == name]
+    files = usual[:1] or [file for file in files if file.suffix in _SUFFIXES] or files
     if len(files) != 1:
         raise InputError(f"model.weights: {source.path} is a folder without model.safetensors. Name a file.")
     return Source(files[0], source.digest)

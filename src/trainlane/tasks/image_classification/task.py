@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from trainlane import console
 from trainlane.data.images import codec
+from trainlane.data.images.depth import PixelRange
 from trainlane.data.images.source import read_file
 from trainlane.data.images.survey import ImageDetails
 from trainlane.data.shards.reader import Samples
@@ -19,7 +20,7 @@ from trainlane.errors import InputError
 from trainlane.settings.fields import IMAGE
 from trainlane.tasks.ask import MAX_TOKENS
 from trainlane.tasks.base import Batch, Context, Seeds, Totals
-from trainlane.tasks.image_classification import models
+from trainlane.tasks.image_classification import CONFIG, models, pretraining
 from trainlane.tasks.image_classification.batches import Batcher
 from trainlane.tasks.image_classification.transforms import Normalise, Preprocessing
 from trainlane.tasks.norms import statistics_for
@@ -36,6 +37,7 @@ class Config(Record):
     pretrained: bool
     classes: list[str]
     preprocessing: Preprocessing
+    pixel_range: PixelRange | None = None  # as which images of more than 8 bits were scaled
 
     def create(self) -> nn.Module:
         shape = self.preprocessing
@@ -43,7 +45,7 @@ class Config(Record):
 
 
 def _load(folder: Path) -> tuple[Config, nn.Module]:
-    config = Config.load(folder / "config.json")
+    config = Config.load(folder / CONFIG)
     model = config.create()
     model.load_state_dict(load_file(folder / "model.safetensors"))
     return config, model.eval()
@@ -57,11 +59,14 @@ class ImageClassification:
         settings = context.settings
         details = ImageDetails.model_validate(context.manifest.details)
         self._details = details
+        self._known = pretraining.find(settings.model.name, context.base_model) if context.base_model else None
+        self._continues = False
         config = Config(
             model=settings.model.name,
             pretrained=bool(context.base_model),
             classes=context.manifest.classes,
-            preprocessing=Preprocessing.choose(settings, details),
+            preprocessing=Preprocessing.choose(settings, details, self._known),
+            pixel_range=details.pixel_range,
         )
         self._adopt(config)
 
@@ -77,13 +82,36 @@ class ImageClassification:
             model.to(memory_format=torch.channels_last)
         return model
 
+    def layout(self) -> dict[str, Any]:
+        return self._config.preprocessing.model_dump(mode="json")
+
+    def set_layout(self, layout: dict[str, Any]) -> None:
+        """A run keeps the preprocessing that it began with. Version 0.1 did not ask the weights."""
+        kept = Preprocessing(**layout) if layout else Preprocessing.choose(self._context.settings, self._details)
+        self._adopt(self._config.model_copy(update={"preprocessing": kept}))
+        self._continues = True
+
+    def _tell_input(self, known: pretraining.Pretraining) -> None:
+        steps = self._config.preprocessing
+        mean, std = (" ".join(f"{value:g}" for value in values) for values in (steps.mean, steps.std))
+        console.note(
+            f"the weights expect {known.size[1]}x{known.size[0]} px, mean {mean} and std {std}, {known.origin}"
+        )
+        if steps.size != known.size and not self._context.settings.data.image_size:
+            console.note(
+                f"these small images stay at {steps.size[1]}x{steps.size[0]} px; "
+                f"data.image_size={max(known.size)} is slower, and usually more accurate"
+            )
+
     def build(self) -> nn.Module:
         model = self._config.create()
-        if self._context.base_model:
-            has_new_head = models.load_starting_weights(model, self._context.base_model)
-            if os.environ.get("RANK") == "0":
-                head = ", with a new last layer for these classes" if has_new_head else ""
-                console.note(f"starting from model.weights{head}")
+        if weights := self._context.base_model:
+            theirs = self._known.classes if self._known else []
+            how = models.load_starting_weights(model, weights, theirs, self._config.classes)
+            if os.environ.get("RANK") == "0" and not self._continues:
+                console.note(f"starting from model.weights{how}")
+                if self._known:
+                    self._tell_input(self._known)
         return self._arrange(model)
 
     def collate(self, samples: Samples, seeds: Seeds | None) -> Batch:
@@ -127,7 +155,7 @@ class ImageClassification:
 
     def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
         save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / "model.safetensors")
-        self._config.save(folder / "config.json")
+        self._config.save(folder / CONFIG)
 
     def load(self, folder: Path) -> nn.Module:
         """From here on, batches are prepared as that model expects, whichever data it was trained on."""
@@ -143,7 +171,8 @@ class ImageClassification:
             path = local_path(name, [Path()])
             if path.is_dir():
                 raise InputError(f"{name} is a folder. Name image files, as in {name}/*.jpg.")
-            image = codec.decode(read_file(str(path)), name, config.preprocessing.channels, is_checked=False)
+            content, channels = read_file(str(path)), config.preprocessing.channels
+            image = codec.decode(content, name, channels, is_checked=False, pixel_range=config.pixel_range)
             pixels = config.preprocessing.fit(image)
             chances, labels = (
                 model(normalise(torch.from_numpy(pixels.copy())[None]))[0].softmax(0).sort(descending=True)

@@ -20,8 +20,8 @@ from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.tasks.base import Seeds
 from trainlane.tasks.image_classification import BUILT_IN_MODELS, models
+from trainlane.tasks.image_classification.pretraining import MEAN, STD, Interpolation, Pretraining
 
-_MEAN, _STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # ImageNet's, which pretrained weights expect
 _CROP_TRIES = 10
 
 Draws = NDArray[np.float64]
@@ -35,34 +35,52 @@ class Preprocessing(BaseModel):
     channels: int
     mean: list[float]
     std: list[float]
+    interpolation: Interpolation = "bilinear"
 
     @classmethod
-    def choose(cls, settings: Settings, details: ImageDetails) -> Self:
-        name, wanted = settings.model.name, settings.data.image_size
+    def choose(cls, settings: Settings, details: ImageDetails, known: Pretraining | None = None) -> Self:
+        """`known` is what the starting weights were trained with."""
+        name, wanted, mode = settings.model.name, settings.data.image_size, settings.data.crop_mode
         is_small = details.longest_side <= SMALL and settings.data.source != SYNTHETIC
         smallest = models.smallest_input(name)
         if wanted and wanted < smallest:
             raise InputError(f"data.image_size is {wanted}, but {name} needs at least {smallest}.")
         side = wanted or max(details.longest_side if is_small else 32 if name in BUILT_IN_MODELS else 224, smallest)
         size = (side, side)
-        if not wanted and is_small and details.shape and min(details.shape[:2]) >= smallest:
+        # Blowing small images up would multiply the work, so that is left to the user unless the model needs it.
+        if known and not wanted and (not is_small or max(known.size) <= SMALL or smallest > SMALL):
+            size = known.size
+        elif not wanted and is_small and details.shape and min(details.shape[:2]) >= smallest:
             size = details.shape[:2]
-        channels = details.channels if name in BUILT_IN_MODELS else 3
+        crops = mode == "center" or (mode == "auto" and not is_small and not (known and known.crop_share is None))
+        shorter = round(max(size) * 256 / 224)
+        if known:  # rounded down, as by timm
+            shorter = int(max(size) / (known.crop_share or 1) + 1e-6)
+        channels = max(details.channels, len(known.mean) if known else 1) if name in BUILT_IN_MODELS else 3
+        mean, std = (MEAN, STD) if channels == 3 else ([0.449], [0.226])
+        if known:
+            mean, std = ((values * channels)[:channels] for values in (known.mean, known.std))
         return cls(
             size=size,
-            resize_shorter=None if is_small else round(side * 256 / 224),
+            resize_shorter=shorter if crops else None,
             channels=channels,
-            mean=_MEAN if channels == 3 else [0.449],
-            std=_STD if channels == 3 else [0.226],
+            mean=mean,
+            std=std,
+            interpolation=known.interpolation if known else "bilinear",
         )
+
+    def scale(self, batch: Pixels) -> Pixels:
+        """Bring whole images to the input size."""
+        return resize(batch, self.size, self.interpolation)
 
     def fit(self, pixels: Pixels) -> Pixels:
         """Bring one image to the input size, as torchvision's Resize and CenterCrop do."""
         if self.resize_shorter is None:
-            return resize(pixels[None], self.size).squeeze(0)
+            return self.scale(pixels[None]).squeeze(0)
         height, width = (int(self.resize_shorter * side / min(pixels.shape[:2])) for side in pixels.shape[:2])
         top, left = round((height - self.size[0]) / 2), round((width - self.size[1]) / 2)
-        return resize(pixels[None], (height, width))[0, top : top + self.size[0], left : left + self.size[1]]
+        resized = resize(pixels[None], (height, width), self.interpolation)
+        return resized[0, top : top + self.size[0], left : left + self.size[1]]
 
 
 class Normalise:
@@ -88,12 +106,12 @@ class Normalise:
         return images if self._channels_last else images.clone(memory_format=torch.contiguous_format)
 
 
-def resize(batch: Pixels, size: tuple[int, int]) -> Pixels:
+def resize(batch: Pixels, size: tuple[int, int], mode: Interpolation = "bilinear") -> Pixels:
     batch = np.ascontiguousarray(batch)
     if batch.shape[1:3] == size:
         return batch
     images = torch.from_numpy(batch).permute(0, 3, 1, 2)
-    return functional.interpolate(images, size, mode="bilinear", antialias=True).permute(0, 2, 3, 1).numpy()
+    return functional.interpolate(images, size, mode=mode, antialias=True).permute(0, 2, 3, 1).numpy()
 
 
 def shifts(height: int, width: int, seeds: Seeds) -> tuple[int, Ids, Ids]:
