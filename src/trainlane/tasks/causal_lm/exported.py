@@ -93,6 +93,12 @@ def _write_adapter(model: Model, weights: dict[str, Tensor], tokenizer: Tokenize
     # Version 0.1 left peft to find the experts, at ranks of its choosing and with their routers.
     if config.target_parameters and card.model_class and core.config.model_type in LINEAR_EXPERTS:
         portable.unstack_experts(model, folder)
+    if core.config.get_text_config() is not core.config and (half := models.text_half(core)):
+        portable.also_fit(core, half, folder)
+        console.note(
+            f"the adapter fits both {card.model_class} and {type(half).__name__}. "
+            "Loading it on one, peft calls the other's keys unexpected"
+        )
     if missed := [token for token in card.data.stop_ids if token not in _own_stops(core)]:
         console.note(
             f"the base model does not stop at {tokenizer.decode(missed)}, and peft reads only its stop tokens. "

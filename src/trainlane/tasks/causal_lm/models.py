@@ -1,6 +1,8 @@
 """Loads a language model, and gives it adapters."""
 
+import copy
 import logging
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,7 +27,8 @@ _AUTO_CLASSES: tuple[Any, ...] = (
     transformers.AutoModelForImageTextToText,
     transformers.AutoModelForMultimodalLM,
 )
-_UNFIT: dict[str, str] = {}
+# They have a causal class, in which each token sees its own target all the same.
+_BIDIRECTIONAL = ("cpmant", "diffusion_gemma", "xlnet")
 
 transformers.logging.disable_progress_bar()
 # On import, bitsandbytes misses a kernel from the hub that only speeds up 4-bit inference on some CPUs.
@@ -59,8 +62,12 @@ def _config(folder: Path, trusted: bool) -> Any:
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not stored.get("is_decoder")
     if not is_known or is_encoder or config.is_encoder_decoder:
         raise InputError(f"The model is of the type '{kind}', which is not a causal language model. Check model.name.")
-    if kind in _UNFIT:
-        raise InputError(f"Models of the type '{kind}' cannot be fine-tuned on text: {_UNFIT[kind]}. Check model.name.")
+    text = config.get_text_config()
+    if kind in _BIDIRECTIONAL or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        raise InputError(
+            f"In this model, of the type '{kind}', tokens attend to those after them. So it cannot be trained to "
+            "predict the next one. Check model.name."
+        )
     return config
 
 
@@ -73,6 +80,28 @@ def _auto_class(config: Any, trusted: bool) -> Any:
     return next(iter(named + fitting), AutoModelForCausalLM)
 
 
+def text_half(model: Model) -> Model | None:
+    """What AutoModelForCausalLM makes of a multimodal model, without weights, if that is another class."""
+    kind = type(model.config)
+    if kind not in AutoModelForCausalLM._model_mapping or isinstance(model, AutoModelForCausalLM._model_mapping[kind]):
+        return None
+    with torch.device("meta"):
+        return AutoModelForCausalLM._model_mapping[kind](copy.deepcopy(model.config.get_text_config()))
+
+
+def _check_takes_text(model: Model) -> None:
+    """A pass without weights ends at the first step that needs values, which is after the inputs have been checked."""
+    try:
+        model(input_ids=torch.zeros(1, 4, dtype=torch.long), use_cache=False)
+    except Exception as error:
+        if isinstance(error, TypeError | ValueError) and re.search("pixel_values|input_features", str(error)):
+            raise InputError(
+                f"This multimodal model, of the type '{model.config.model_type}', cannot be trained on text alone: "
+                f"{error!s:.200}",
+                "Check model.name.",
+            ) from None
+
+
 def check(folder: str | Path, wanted: Sequence[str], method: str = "lora", recomputes: bool = False) -> list[str]:
     """Judge a model by its configuration, before its weights are fetched. Gives warnings."""
     config = _config(Path(folder), trusted=False)
@@ -81,6 +110,8 @@ def check(folder: str | Path, wanted: Sequence[str], method: str = "lora", recom
             model = _auto_class(config, False).from_config(config, trust_remote_code=False)
         except Exception as error:  # such as a library that only this model needs
             raise InputError(f"transformers cannot build the model in {folder}: {error!s:.300}") from None
+        if type(config) not in AutoModelForCausalLM._model_mapping:
+            _check_takes_text(model)
         if recomputes:
             recompute_activations(model)
         stacked = sum(weight.numel() for weight in experts.stacked_weights(model.get_decoder()))
@@ -136,7 +167,8 @@ def _trainable_rows(model: Model, tokens: list[int]) -> list[int] | dict[str, li
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     if layers[0].weight is layers[1].weight:
         return tokens  # peft ties the head's rows to them
-    return {name: tokens for name, module in model.named_modules() if module in layers}
+    names = {module: name for name, module in model.named_modules()}
+    return dict.fromkeys(targets.suffixes([names[layer] for layer in layers], list(names.values()), 1), tokens)
 
 
 def with_adapters(model: Model, lora: Lora, tokens: Sequence[int] = (), *, first_release: bool = False) -> Model:
@@ -169,7 +201,9 @@ def with_adapters(model: Model, lora: Lora, tokens: Sequence[int] = (), *, first
 
 
 def with_saved_adapters(model: Model, folder: Path) -> Model:
-    return PeftModel.from_pretrained(model, folder, torch_device="cpu", local_files_only=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Found unexpected adapter keys")  # those for a multimodal model's text half
+        return PeftModel.from_pretrained(model, folder, torch_device="cpu", local_files_only=True)
 
 
 def recompute_activations(model: Model) -> None:

@@ -1,15 +1,19 @@
-"""Spells an export so that transformers 4.57, which serving images pin, reads it as version 5 does."""
+"""Spells an export so that other loaders read it as we do: transformers 4.57, which serving images pin, for one."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
+from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from trainlane.data.text.model_folder import CONFIG, read_config
 from trainlane.data.text.tokenizer import Tokenizer
-from trainlane.tasks.causal_lm.targets import LINEAR_EXPERTS
+from trainlane.tasks.causal_lm.targets import LINEAR_EXPERTS, is_named
 
+_PREFIX = "base_model.model."
 _CHANGED_BY_TRAINING = ("vocab_size", "vocab_size_per_layer_input")
 
 
@@ -22,7 +26,7 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     path = folder / "tokenizer_config.json"
     config = json.loads(path.read_bytes())
     if (folder / "tokenizer.json").exists() and "auto_map" not in config:
-        # This class takes tokenizer.json as it is. A model's own would rebuild parts of it, in each version its own way.
+        # This class takes tokenizer.json as it is. A model's own rebuilds parts of it, differently in each version.
         config |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": tokenizer.model_input_names}
     if isinstance(config.get("extra_special_tokens"), list):
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
@@ -63,11 +67,20 @@ def rewrite_config(config: Any, base: Path, folder: Path) -> None:
         _write(folder / CONFIG, _respelled(published, saved, config) | {"architectures": saved["architectures"]})
 
 
+def _read_adapter(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    return json.loads((folder / CONFIG_NAME).read_bytes()), load_file(folder / SAFETENSORS_WEIGHTS_NAME)
+
+
+def _write_adapter(folder: Path, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
+    (folder / SAFETENSORS_WEIGHTS_NAME).unlink()  # the weights may be mapped from it
+    save_file(weights, folder / SAFETENSORS_WEIGHTS_NAME, {"format": "pt"})
+    _write(folder / CONFIG_NAME, config)
+
+
 def unstack_experts(model: Any, folder: Path) -> None:
     """Rewrite a saved adapter with a pair of matrices for each expert's layer."""
     block, layers = LINEAR_EXPERTS[model.config.model_type]
-    file, config = folder / "adapter_model.safetensors", json.loads((folder / "adapter_config.json").read_bytes())
-    weights, names = load_file(file), set()
+    (config, weights), names = _read_adapter(folder), set()
     for path, wrapper in model.named_modules():
         if not (parts := layers.get(getattr(wrapper, "parameter_name", ""))):
             continue
@@ -80,7 +93,27 @@ def unstack_experts(model: Any, folder: Path) -> None:
             for expert in range(count):
                 weights[f"{prefix}.{expert}.{name}.lora_A.weight"] = lora_a[expert].clone()
                 weights[f"{prefix}.{expert}.{name}.lora_B.weight"] = part_b[expert].contiguous().clone()
-    file.unlink()  # the weights may be mapped from it
-    save_file(weights, file, {"format": "pt"})
     names |= {name for name in config["target_modules"] or () if name.rpartition(".")[2] not in names}
-    _write(folder / "adapter_config.json", config | {"target_modules": sorted(names), "target_parameters": None})
+    _write_adapter(folder, config | {"target_modules": sorted(names), "target_parameters": None}, weights)
+
+
+def _places(model: Any) -> list[str]:
+    """How the names in its language model begin, and those in its head."""
+    names = {module: name for name, module in model.named_modules()}
+    return [names[model.get_input_embeddings()].rpartition(".")[0] + ".", names[model.get_output_embeddings()] + "."]
+
+
+def also_fit(model: Any, text_half: Any, folder: Path) -> None:
+    """Give a saved adapter's weights a second time, under the names that they have in a class for text alone."""
+    moves = dict(zip(_places(model), _places(text_half), strict=True))
+
+    def moved(name: str) -> str:
+        return next((new + name.removeprefix(old) for old, new in moves.items() if name.startswith(old)), name)
+
+    config, weights = _read_adapter(folder)
+    weights |= {_PREFIX + moved(name.removeprefix(_PREFIX)): weight.clone() for name, weight in weights.items()}
+    layers = [name for name, _ in model.named_modules() if is_named(name, config["target_modules"])]
+    if not all(is_named(moved(name), config["target_modules"]) for name in layers):
+        # A list is of endings, and those of the text class would also fit a vision tower's layers.
+        config["target_modules"] = "|".join(map(re.escape, dict.fromkeys([*layers, *map(moved, layers)])))
+    _write_adapter(folder, config, weights)

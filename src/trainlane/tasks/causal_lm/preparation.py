@@ -91,7 +91,8 @@ def check_model(settings: Settings, workspace: Workspace | None) -> Settings:
         folder, _ = repository.download(commit, CONFIG, lambda: _configuration(repository, commit))
         settings = settings.replace(model={"revision": commit})
     config = _checked_config(settings, folder)
-    is_usual = "auto_map" not in config and config.get("model_type") in _PLAIN_TYPES
+    is_altered = "auto_map" in config or config.get("use_bidirectional_attention")
+    is_usual = config.get("model_type") in _PLAIN_TYPES and not is_altered
     if (settings.lora.target_modules or not is_usual) and not model.trust_remote_code:  # asking takes seconds
         given = (settings.lora.target_modules, model.method, settings.train.gradient_checkpointing)
         console.warn(*ask(f"{__package__}.models:check", str(folder), *given))

@@ -1,5 +1,6 @@
 """Chooses the layers that get adapters."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,8 @@ LINEAR_EXPERTS = dict.fromkeys(("mixtral", "minimax"), _MIXTRAL) | dict.fromkeys
     ),
     _QWEN,
 )  # fmt: skip
+# No gradient reaches adapters in these: text bypasses them, they only choose, or their weights are read directly.
+_IDLE = re.compile("CrossAttention|FeatureEmbedding|Indexer|AltUp")
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Targets:
     parameters: list[str] = field(default_factory=list)  # the experts' stacked weights
 
 
-def _is_named(layer: str, names: Sequence[str]) -> bool:
+def is_named(layer: str, names: Sequence[str]) -> bool:
     return any(layer == name or layer.endswith(f".{name}") for name in names)
 
 
@@ -44,7 +47,8 @@ def _is_default(wanted: Sequence[str]) -> bool:
 
 def _linear_layers(model: Any) -> dict[str, nn.Module]:
     """Of the language model. The head is left alone, as servers refuse its adapters, and so is a vision tower."""
-    decoder = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    body, head = model.get_decoder(), model.get_output_embeddings()
+    decoder = set((model.base_model if body is head else body).modules()) - {head}  # some call the head their decoder
     modules = model.named_modules()
     return {name: module for name, module in modules if module in decoder and isinstance(module, nn.Linear | Conv1D)}
 
@@ -54,7 +58,17 @@ def _mamba_layers(model: Any, names: Sequence[str]) -> set[nn.Module]:
     return {layer for mixer in mixers for name, layer in mixer.named_children() if name in names}
 
 
-def _suffixes(chosen: list[str], every: list[str], parts: int) -> list[str]:
+def _idle_layers(model: Any) -> set[nn.Module]:
+    owners = (module for module in model.modules() if _IDLE.search(type(module).__name__))
+    return {layer for owner in owners for layer in owner.modules()}
+
+
+def _is_special(layer: nn.Module) -> bool:
+    """Whether a model keeps something else in a linear layer's weight, such as a matrix for each group of heads."""
+    return type(layer).__module__.startswith("transformers.models.") and "__init__" in vars(type(layer))
+
+
+def suffixes(chosen: list[str], every: list[str], parts: int) -> list[str]:
     """The shortest endings, of at least so many parts, that fit no other name."""
     others = set(every) - set(chosen)
     while {_last(name, parts) for name in chosen} & {_last(name, parts) for name in others}:
@@ -76,17 +90,15 @@ def _stacked(model: Any) -> dict[str, list[str]]:
 def choose(model: Any, wanted: Sequence[str]) -> Targets:
     # A Mamba block hands these weights to its kernel, past any adapter. With x_proj, only the GPU's kernel does.
     unreachable = _mamba_layers(model, ("out_proj", "dt_proj", *(["x_proj"] if _is_default(wanted) else [])))
-    routers = experts.routers(model.get_decoder())
-    layers = [
-        name
-        for name, layer in _linear_layers(model).items()
-        if layer not in unreachable and not (layer in routers and (_is_default(wanted) or type(layer) is not nn.Linear))
-    ]
+    skipped = unreachable | (
+        experts.routers(model.get_decoder()) | _idle_layers(model) if _is_default(wanted) else set()
+    )
+    layers = [name for name, layer in _linear_layers(model).items() if layer not in skipped and not _is_special(layer)]
     stacked = _stacked(model)
     known = sorted({*map(_last, layers), *(alias for aliases in stacked.values() for alias in aliases)})
     wanted = known if _is_default(wanted) else wanted
     for name in wanted:
-        if name not in known and not any(_is_named(layer, [name]) for layer in layers):
+        if name not in known and not any(is_named(layer, [name]) for layer in layers):
             raise InputError(
                 f"lora.target_modules: the model has no layer '{name}' that can be adapted.{suggest(name, known)} "
                 f"Its own are: {', '.join(known)}."
@@ -95,11 +107,11 @@ def choose(model: Any, wanted: Sequence[str]) -> Targets:
     if model.config.model_type in LINEAR_EXPERTS:
         # Gate and up share one weight. Their names in the exported adapter also fit any dense or shared layers.
         wanted = [*wanted, *(alias for name in parameters for alias in stacked[name])]
-    chosen = [layer for layer in layers if _is_named(layer, wanted)]
+    chosen = [layer for layer in layers if is_named(layer, wanted)]
     return Targets(
         # peft would take a bare `up_proj` for the experts' too, and double their rank.
-        _suffixes(chosen, [name for name, _ in model.named_modules()], 2 if stacked else 1),
-        _suffixes(parameters, [name for name, _ in model.named_parameters()], 2),
+        suffixes(chosen, [name for name, _ in model.named_modules()], 2 if stacked else 1),
+        suffixes(parameters, [name for name, _ in model.named_parameters()], 2),
     )
 
 
@@ -107,8 +119,8 @@ def of_first_release(model: Any, wanted: Sequence[str]) -> Targets:
     """What version 0.1 chose, which the checkpoints of its runs hold."""
     layers = list(_linear_layers(model))
     if any("Mamba" in type(module).__name__ for module in model.get_decoder().modules()):
-        layers = [layer for layer in layers if not _is_named(layer, ("out_proj", "dt_proj"))]
+        layers = [layer for layer in layers if not is_named(layer, ("out_proj", "dt_proj"))]
     wanted = sorted(set(map(_last, layers))) if _is_default(wanted) else list(wanted)
-    chosen = [layer for layer in layers if _is_named(layer, wanted)]
-    is_exact = chosen == [name for name, _ in model.named_modules() if _is_named(name, wanted)]
+    chosen = [layer for layer in layers if is_named(layer, wanted)]
+    is_exact = chosen == [name for name, _ in model.named_modules() if is_named(name, wanted)]
     return Targets(wanted if is_exact else chosen)

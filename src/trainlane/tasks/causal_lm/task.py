@@ -77,24 +77,19 @@ class CausalLanguageModelling:
             console.note(line)
 
     def _tokens_to_train(self, model: Model) -> list[int]:
-        if self._layout.first_release:
-            return []
-        tokenizer = self._tokenizer()
-        if self._layout.trained_tokens is None:
+        if self._layout.trained_tokens is None and not self._layout.first_release:
+            tokenizer = self._tokenizer()
             found = embeddings.untrained(model, tokenizer, {*self._details.target_ids, *self._details.stop_ids})
             named = tokenizer.convert_tokens_to_ids(self._settings.model.new_tokens)
-            added = range(
-                min(self._vocabulary, self._grown), self._grown
-            )  # also any that the base's tokenizer had over
-            self._layout.trained_tokens = sorted({*found, *named, *added})
-        if tokens := self._layout.trained_tokens:
-            shown = ", ".join(tokenizer.convert_ids_to_tokens(tokens[:_NAMED_TOKENS]))
-            more = f" and {len(tokens) - _NAMED_TOKENS:,} more" if len(tokens) > _NAMED_TOKENS else ""
-            self._note(
-                f"also training the embeddings of {shown}{more}, which the base model has not learnt. "
-                "For a server that takes only plain adapters, set lora.merge=true"
-            )
-        return tokens
+            grown = range(min(self._vocabulary, self._grown), self._grown)  # with any that the base's tokenizer added
+            self._layout.trained_tokens = sorted({*found, *named, *grown})
+        return self._layout.trained_tokens or []
+
+    def _tell_of(self, tokens: list[int]) -> None:
+        shown = ", ".join(self._tokenizer().convert_ids_to_tokens(tokens[:_NAMED_TOKENS]))
+        more = f" and {len(tokens) - _NAMED_TOKENS:,} more" if len(tokens) > _NAMED_TOKENS else ""
+        advice = "" if self._settings.lora.merge else ". For a server that takes only plain LoRA, set lora.merge=true"
+        self._note(f"also training the embeddings of {shown}{more}, which the base model has not learnt{advice}")
 
     def _balancing(self, model: Model) -> float:
         own, given = experts.balancing_coefficient(model), self._settings.model.router_aux_loss_coef
@@ -104,14 +99,14 @@ class CausalLanguageModelling:
             self._note(f"the training loss includes {coefficient:g} times the experts' load-balancing loss")
         return coefficient
 
-    def _with_adapters(self, model: Model) -> Model:
+    def _with_adapters(self, model: Model, tokens: list[int]) -> Model:
         lora = self._settings.lora
+        if tokens:
+            self._tell_of(tokens)
         if model.config.model_type != read_config(self._base).get("model_type") and self._layout.first_release:
             self._note(f"this run began on the text half alone, so its adapter fits only {type(model).__name__}")
         has_experts = any(".experts." in name for name, _ in model.named_parameters())
-        model = models.with_adapters(
-            model, lora, self._tokens_to_train(model), first_release=self._layout.first_release
-        )
+        model = models.with_adapters(model, lora, tokens, first_release=self._layout.first_release)
         if has_experts and not any(".experts." in name and p.requires_grad for name, p in model.named_parameters()):
             self._note("the experts get no adapters, and stay as they are")
         elif lora.dropout and model.peft_config["default"].target_parameters:
@@ -122,8 +117,9 @@ class CausalLanguageModelling:
         model, settings = self._base_model(), self._settings
         if settings.train.gradient_checkpointing:
             models.recompute_activations(model)
-        balancing = self._balancing(model)
-        model = model.requires_grad_(True) if settings.model.method == "full" else self._with_adapters(model)
+        balancing, tokens = self._balancing(model), self._tokens_to_train(model)
+        model = model.requires_grad_(True) if settings.model.method == "full" else self._with_adapters(model, tokens)
+        embeddings.set_apart(model, tokens)
         return Network(model, self._details.max_seq_length, balancing=balancing, verbose=self._verbose)
 
     def baseline(self) -> nn.Module:
