@@ -21,6 +21,7 @@ _FOR_LABELS = re.compile(r"metadata|label|annot|class|truth|solution|(?<![a-z])g
 _BOX_FIRST = re.compile(r"(?:[\s,;]+-?\d+(?:\.\d+)?){4}[\s,;]+(\D.*)")
 _LINE = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, EXTENSIONS))}))[\s,;|]+(.+)", re.IGNORECASE)
 _BARE_LINE = re.compile(r"([^\s,;|]+)[\s,;|]+(.+)")  # the image's name lacks its extension
+_PROBED_ROWS = 100
 _FLAGS = {"1": True, "1.0": True, "true": True, **dict.fromkeys(("0", "0.0", "-1", "false", ""), False)}
 
 
@@ -86,8 +87,9 @@ class LabelFile:
 
     @functools.cached_property
     def layout(self) -> Layout | None:
-        first = next(self.rows(), None)
-        return _layout(list(first.fields), first.fields, self._data) if first else None
+        start = [row.fields for row in itertools.islice(self.rows(), _PROBED_ROWS if self.kind == JSON else 1)]
+        names = list(dict.fromkeys(itertools.chain.from_iterable(start)))  # an object may leave a key out
+        return _layout(names, start[0], self._data) if start else None
 
     def _is_header(self, cells: Sequence[str]) -> bool:
         """Or the first row of a table without one."""

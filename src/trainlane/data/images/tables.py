@@ -288,9 +288,12 @@ class Tables:
                 names = list(next(table.rows()).fields)
                 if boxes := columns.find(names, columns.BOXES):
                     return other_tasks.detection(f"{table.path} has boxes under '{boxes}', and no label for the image")
+                if table.layout and table.layout.label:
+                    return InputError(f"{table.path} lists images, but no row has its {table.layout.label}. Add those.")
                 return InputError(
                     f"{table.path} lists images, but with no label in a column that is known for it. It has "
                     f"{', '.join(names[:20])}: name yours in data.image_field and data.label_field."
+                    + (" If they are one-hot, keep only columns that have 0 or 1 in every row." if names[2:] else "")
                 )
         return InputError(
             f"{self.place} has no rows with an image and its label. Name the columns path and label, or name yours in "

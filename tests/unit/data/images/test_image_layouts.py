@@ -217,6 +217,10 @@ REFUSED = {
         | {"metadata.csv": lines("day{day}/{n}.png,{name},site{day}x{name}", BOTH, "file_name,species,place\n")},
         "(?s)two readings.*day0, day1.*species.*data.label_field",
     ),
+    "a first row without its label": (
+        images("day{day}/{n}.png") | {"metadata.jsonl": lines(JSON_ROW, BOTH, '{"file_name": "day1/1.png"}\n')},
+        "line 1 lacks its label",
+    ),
     "numbered archives": (
         {f"part-{day}.tar": tar_bytes({f"{n}.png": dot(n) for n in BOTH if n % 2 == day}, "w") for day in (0, 1)},
         "(?s)If classes.*If parts",
