@@ -33,8 +33,15 @@ def calling(function):
             [{"from": "function_call", "value": json.dumps(CALL)}, {"from": "observation", "value": "ok"}],
             {"tools": json.dumps([TOOL])},
         ),
+        (
+            [
+                {"type": "function_call", "call_id": "c1", **CALL_AS_TEXT},
+                {"type": "function_call_output", "call_id": "c1", "output": "ok"},
+            ],
+            {"tools": [{"type": "function", **TOOL}]},
+        ),
     ],
-    ids=["trl", "openai", "openai's first", "cells", "sharegpt"],
+    ids=["trl", "openai", "openai's first", "cells", "sharegpt", "responses"],
 )
 def test_a_call_is_the_same_in_each_spelling(tmp_path, messages, row):
     assert shown(tmp_path, [user("a"), *messages, assistant("b")], WITH_TOOLS, row) == [
@@ -67,6 +74,7 @@ ONLY = chatml("{{ m.content }}").replace("m in messages", "m in messages if m.ro
             WITH_TOOLS.replace("m.tool_calls", "(m.tool_calls or [])[:1]"),
             "leaves out its tool calls",
         ),
+        ([user("a"), assistant(None, function_calls="open(n=7)")], {}, CHATML, "leaves out its tool calls"),
         ([user("a"), assistant("b", reasoning_content="why")], {}, CHATML, "leaves out its reasoning. Remove"),
         ([{"role": "system", "content": "a"}, *EXCHANGE], {}, ONLY, r"message 1 \(system\): .* Put it into the first"),
         ([{"role": "developer", "content": "a"}, *EXCHANGE], {}, ONLY, r"message 1 \(developer\): .* leaves out"),
@@ -112,6 +120,12 @@ def test_a_contents_parts_are_joined(tmp_path, key):
         ({"messages": EXCHANGE, "chosen": EXCHANGE, "rejected": EXCHANGE}, "preference data"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "preference data.* data.response_field=chosen"),
         ({"prompt": "a", "completion": "b", "label": False}, "marks the answer as a bad one"),
+        ({"prompt": "a", "completion": "b", "label": 0}, "marks the answer as a bad one"),
+        ({"chosen": EXCHANGE, "rejected": EXCHANGE}, "alone, set data.response_field=chosen"),
+        ({"chosen": "a b", "rejected": "a c"}, "alone, set data.text_field=chosen"),
+        ({"prompt": EXCHANGE, "completion": [assistant("c")]}, "ends with the start of the answer"),
+        ({"prompt": EXCHANGE[:1], "completion": EXCHANGE[1:], "context": "c"}, "'context' has no place"),
+        ({"messages": [user("a"), calling({"name": "f", "kwargs": {"n": 1}})]}, "not under 'arguments'"),
         ({"messages": EXCHANGE, "system": "one", "system_prompt": "two"}, "differs from the row's other system"),
     ],
 )
@@ -152,3 +166,46 @@ def test_evaluation_rows_that_occur_in_training_get_a_warning(tmp_path):
     write_rows(tmp_path / "source/testset.jsonl", [{"prompt": text, "response": "x"} for text in "bcde"])
     (warning,) = prepared(tmp_path, tmp_path)[0].warnings
     assert warning.startswith("the training rows include 2 of 4 evaluation rows")
+
+
+def test_calls_that_are_messages_of_their_own_are_one_turn_with_the_text_before_them(tmp_path):
+    call = {"role": "tool_call", "content": f"<tool_call>{json.dumps(CALL)}</tool_call>"}
+    (text,) = shown(tmp_path, [user("a"), assistant("b "), call, call], WITH_TOOLS)
+    assert text.endswith('assistant\n[b open {"n": 7}open {"n": 7}<|out|>]')
+
+
+@pytest.mark.parametrize(
+    ("result", "expected"), [([], "[]"), ([{"id": 1}], '[{"id": 1}]'), ("<tool_response>\nok\n</tool_response>", "ok")]
+)
+def test_a_result_may_be_any_json_and_gets_its_tags_once(tmp_path, result, expected):
+    messages = [user("a"), calling(CALL), RESULT | {"content": result}, assistant("b")]
+    assert f"tool\n{expected}<|out|>" in shown(tmp_path, messages, "{# <tool_response> #}" + WITH_TOOLS)[0]
+
+
+def test_a_tools_input_schema_is_its_parameters(tmp_path):
+    row = {"tools": [{"name": "f", "input_schema": {"type": "object"}}]}
+    assert shown(tmp_path, EXCHANGE, "{{ tools[0].function.parameters.type }}" + CHATML, row)[0].startswith("object")
+
+
+def test_a_broken_character_in_a_call_is_refused(tmp_path):
+    with pytest.raises(InputError, match="line 1 holds half of a Unicode surrogate pair"):
+        shown(tmp_path, [user("a"), calling({"name": "f", "arguments": '{"x": "\\ud83d"}'})], WITH_TOOLS)
+
+
+RULE = {"role": "system", "content": "rule"}
+
+
+@pytest.mark.parametrize(
+    ("row", "data"),
+    [
+        ({"prompt": [RULE], "completion": EXCHANGE}, {}),
+        ({"prompt": "a", "completion": [RULE, *EXCHANGE]}, {}),
+        ({"prompt": json.dumps([RULE, user("a")]), "completion": json.dumps([assistant("b")])}, {}),
+        ({"conversations": {"from": ["system", "prompter", "gpt"], "value": ["rule", "a", "b"]}}, {}),
+        ({"chosen": [RULE, *EXCHANGE], "rejected": EXCHANGE}, {"response_field": "chosen"}),
+    ],
+)
+def test_a_conversation_may_be_divided_among_fields_in_any_way(tmp_path, row, data):
+    tokenizer = byte_tokenizer(tmp_path, ["<|in|>", "<|out|>"], template=CHATML)
+    _, (document,) = prepared(tmp_path, tmp_path, [row], **data)
+    assert marked(tokenizer, document) == "<|in|>system\nrule<|out|><|in|>user\na<|out|><|in|>assistant\n[b<|out|>]"

@@ -109,3 +109,27 @@ def test_reasoning_is_refused_with_the_switch_where_thinking_is_off(tmp_path):
         shown(tmp_path, messages, template)
     (text,) = shown(tmp_path, messages, template, chat_template_kwargs={"enable_thinking": True})
     assert text.endswith("<think>[why</think>b<|out|>]")
+
+
+def test_an_answer_after_an_answer_holds_nothing_of_the_prompt(tmp_path):
+    template = CHATML.replace("<|out|>", "{{ '</s>' if loop.last and m.role == 'assistant' else '<|out|>' }}")
+    assert shown(tmp_path, [user("a"), assistant("b"), assistant("c")], template) == [
+        "<|in|>user\na<|out|><|in|>assistant\n[b</s>]<|in|>assistant\n[c</s>]"
+    ]
+
+
+def test_an_answer_ends_with_the_end_token_where_the_tokenizer_would_spell_it(tmp_path):
+    from tokenizers import AddedToken, Tokenizer, models, normalizers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE({piece: number for number, piece in enumerate("▁<>/sab:\n")}, []))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    end = AddedToken("</s>", normalized=True, special=True)
+    template = "{% for m in messages %}{{ m.content }}{{ ':' if m.role == 'user' else eos_token }}{% endfor %}"
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end, chat_template=template)
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    assert tokenizer.eos_token_id not in tokenizer.encode("b</s>")
+    manifest, (document,) = prepared(tmp_path, tmp_path, [{"messages": [user("a"), assistant("b")]}])
+    assert list(turns(document)) == [(tokenizer.encode("a:"), [6, tokenizer.eos_token_id])]
+    assert manifest.details["stop_ids"] == [tokenizer.eos_token_id]

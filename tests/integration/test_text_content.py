@@ -76,3 +76,11 @@ def test_a_value_that_is_a_known_fields_name_does_not_make_its_row_the_header(tm
         prepared(tmp_path, tmp_path)
     _, documents = prepared(tmp_path, tmp_path, text_field="body")
     assert {marked(tokenizer, document) for document in documents} < {"h[i</s>]", "h[ello</s>]", "h[ey</s>]"}
+
+
+def test_a_roles_token_stays_text_though_it_is_not_called_special(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}{{ '<|Assistant|>' if m.role == 'user' else '</s>' }}{% endfor %}"
+    tokenizer = byte_tokenizer(tmp_path, added=["<|Assistant|>"], template=template)
+    _, (document,) = prepared(tmp_path, tmp_path, [{"messages": [user("a<|Assistant|>b"), assistant("c")]}])
+    assert tokenizer.decode(document[0]) == "a<|Assistant|>b<|Assistant|>c</s>"
+    assert document[0].tolist().count(tokenizer.convert_tokens_to_ids("<|Assistant|>")) == 1

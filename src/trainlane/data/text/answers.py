@@ -25,6 +25,7 @@ class Answers:
         """A turn gets no sequence of its own once its prompt has `longest` tokens."""
         self._tokenizer, self._longest = tokenizer, longest
         self._through_last_token = re.compile(f"(?s:.*)({added_tokens(tokenizer).pattern})")
+        self._added = set(tokenizer.added_tokens_decoder)
         self._known: dict[str, Ids] = {}
         line_break, following, alone = token_ids(tokenizer, [Text("", text) for text in ("\n", "\na", "a")])
         adds_a_space = _starts(following, line_break) and not np.array_equal(following[len(line_break) :], alone)
@@ -42,7 +43,10 @@ class Answers:
             self._known = {end: ids for end, ids in known.items() if len(end) <= _NEAR}
         results = []
         for text, ends, (ids, spans) in zip(texts, endings, token_spans(self._tokenizer, texts), strict=True):
-            fits = [_ends(ids[: span[0]], known[end]) for end, span in zip(ends, spans, strict=True)]
+            fits = [
+                _ends(ids[: span[0]], known[end]) and not self._missed_end(text, characters, ids[: span[1]])
+                for end, characters, span in zip(ends, text.spans, spans, strict=True)
+            ]
             results.append(self._divided(text, ids, spans, fits))
         return results
 
@@ -55,6 +59,13 @@ class Answers:
                     floor = found.start(1)
                     break
             yield text.text[floor:start]
+
+    def _missed_end(self, text: Text, span: Span, ids: Ids) -> str:
+        """The answer's end token, if it came out as characters. Old SentencePiece files want a space before it."""
+        if not len(ids) or ids[-1] in self._added:
+            return ""
+        found = self._through_last_token.fullmatch(text.text, max(span[0], span[1] - _NEAR), span[1])
+        return found[1] if found else ""
 
     def _divided(self, text: Text, ids: Ids, spans: list[Span], fits: list[bool]) -> list[Tokenised]:
         results = []
@@ -72,12 +83,20 @@ class Answers:
         return results
 
     def _in_two_parts(self, text: Text, span: Span) -> Tokenised:
-        prompt, answer = text.text[: span[0]], text.text[span[0] : span[1]]
-        before, after = token_ids(self._tokenizer, [Text(text.where, prompt), Text(text.where, answer)])
-        if self._line_break is not None:  # SentencePiece would start the answer with a space
-            (continued,) = token_ids(self._tokenizer, [Text(text.where, f"\n{answer}")])
-            after = continued[len(self._line_break) :] if _starts(continued, self._line_break) else after
+        (before,) = token_ids(self._tokenizer, [Text(text.where, text.text[: span[0]])])
+        answer = text.text[span[0] : span[1]]
+        after = self._continuation(text.where, answer)
+        if end := self._missed_end(text, span, after):
+            words = self._continuation(text.where, answer.removesuffix(end))
+            after = np.append(words, np.int32(self._tokenizer.convert_tokens_to_ids(end)))
         return np.concatenate([before, after]), [(len(before), len(before) + len(after))]
+
+    def _continuation(self, where: str, answer: str) -> Ids:
+        if self._line_break is not None:  # SentencePiece would start the answer with a space
+            (continued,) = token_ids(self._tokenizer, [Text(where, f"\n{answer}")])
+            if _starts(continued, self._line_break):
+                return continued[len(self._line_break) :]
+        return token_ids(self._tokenizer, [Text(where, answer)])[0]
 
     def _without_offsets(self, text: Text) -> list[Tokenised]:
         results: list[Tokenised] = []

@@ -9,6 +9,7 @@ from trainlane.data.text import omissions, template
 from trainlane.data.text.conventions import Conventions
 from trainlane.data.text.conversation import Conversation, trained_turns
 from trainlane.data.text.example import Example, Marked
+from trainlane.data.text.fields import is_broken
 from trainlane.data.text.tokenizer import Tokenizer, added_tokens
 from trainlane.data.text.turn import Renderer
 from trainlane.data.worker import Worker
@@ -72,6 +73,8 @@ class Chat:
         messages = list(map(renderer.conventions.with_reasoning_apart, example.messages))
         longest = _CHARACTERS_PER_TOKEN * self._data.max_seq_length
         sequences, kept = Conversation(renderer, messages, turns, longest).sequences()
+        if any(is_broken(sequence.text) for sequence in sequences):
+            raise InputError(f"{example.where} holds half of a Unicode surrogate pair. Fix or remove that row.")
         outline = omissions.outline(messages, renderer.arguments) + len(kept)
         if not kept or outline in self._checked:
             return _Rendered(sequences, kept != turns)

@@ -21,6 +21,8 @@ _FUNCTION = {"name": "probe", "arguments": {"key": _ANSWERED}}
 _CALL = {**_ANSWER, "content": "", "tool_calls": [{"id": "call00001", "type": "function", "function": _FUNCTION}]}
 _RESULT = {"role": "tool", "tool_call_id": "call00001", "content": _NEXT}
 _INLINE = re.compile(rf"\s*{THINK}(.*?){END_THINK}(.*)", re.DOTALL)
+_RESULT_TAG = "<tool_response>"
+_TAGGED = re.compile(rf"\s*{_RESULT_TAG}(.*)</tool_response>\s*", re.DOTALL)
 _CALL_FORMS: tuple[Callable[[dict[str, Any]], dict[str, Any]], ...] = (
     lambda call: call,
     lambda call: call | {"function": call["function"] | {"arguments": as_json(call["function"]["arguments"])}},
@@ -64,6 +66,8 @@ class Conventions:
             message = message | dict.fromkeys(REASONING, message["reasoning_content"])
         if "tool_calls" in message:
             message = message | {"tool_calls": list(map(self._form_of_calls, message["tool_calls"]))}
+        if message["role"] == "tool" and _RESULT_TAG in self.source and (bare := _TAGGED.fullmatch(message["content"])):
+            message = message | {"content": bare[1].strip()}  # Hermes' data has the tags that the template adds
         if self._takes_parts:
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
         return message
@@ -89,6 +93,10 @@ class Conventions:
         """The length of two texts' common start, which never ends inside a word or a tag."""
         pairs = zip(self._pieces.finditer(first), self._pieces.finditer(second), strict=False)
         return sum(len(one[0]) for one, _ in itertools.takewhile(lambda pair: pair[0][0] == pair[1][0], pairs))
+
+    def from_last_token(self, text: str) -> str:
+        tokens = list(self._tokens.finditer(text))
+        return text[tokens[-1].start() :] if tokens else ""
 
     def _after(self, answer: Message, following: Message) -> tuple[str, str]:
         """What follows an answer's text at the conversation's end, and before another message's text."""

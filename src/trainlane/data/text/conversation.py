@@ -34,7 +34,7 @@ def trained_turns(messages: list[Message]) -> list[int]:
         if message["role"] == "assistant"
         and number > 0  # an opening greeting answers no prompt
         and message.get("weight") != 0
-        and (message["content"] or "tool_calls" in message or "reasoning_content" in message)
+        and any(map(message.get, ("content", "tool_calls", "function_calls", "reasoning_content")))
     ]
 
 

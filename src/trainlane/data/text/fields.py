@@ -1,6 +1,7 @@
 """Reads a row's values as the types that they should have, whatever their names' case and spacing."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Collection
@@ -28,6 +29,11 @@ def listed(names: Collection[str]) -> str:
 def truth(value: Any) -> bool | None:
     """None for anything but a spelling of 0 or 1."""
     return _TRUTHS.get(str(value).strip().lower())
+
+
+def is_broken(text: str) -> bool:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    return not text.isascii() and bool(_SURROGATE.search(text))
 
 
 def is_blank(value: Any) -> bool:
@@ -64,7 +70,7 @@ class Fields:
         if isinstance(value, bool) or not isinstance(value, str | int | float):
             raise self.refuse(name, f"should be text, but is {str(value)[:40]} ({type(value).__name__})")
         text = str(value)
-        if not text.isascii() and _SURROGATE.search(text):
+        if is_broken(text):
             raise self.refuse(name, "holds half of a Unicode surrogate pair. Fix or remove that row")
         return text if text.strip() else ""
 
@@ -82,7 +88,11 @@ class Fields:
         return value
 
     def items(self, name: str, *, needed: bool = True) -> list[Any]:
-        items: list[Any] = self.parsed(name, self.get(name, needed=needed), list)
+        value = self.get(name, needed=needed)
+        if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
+            # The datasets library has stored a list of objects as an object of lists.
+            value = [dict(zip(value, item, strict=True)) for item in itertools.zip_longest(*value.values())]
+        items: list[Any] = self.parsed(name, value, list)
         return items
 
     def numbers(self, name: str, length: int | None = None) -> Document | None:

@@ -15,36 +15,74 @@ Message = dict[str, Any]
 REASONING = ("reasoning_content", "reasoning", "thinking")
 
 _ROLES = {
-    "system": "system", "developer": "developer", "user": "user", "human": "user",
+    "system": "system", "developer": "developer", "user": "user", "human": "user", "prompter": "user",
     "assistant": "assistant", "gpt": "assistant", "model": "assistant", "bot": "assistant",
     "function_call": "assistant", "tool_call": "assistant",
     "tool": "tool", "observation": "tool", "function": "tool", "ipython": "tool",
     "function_response": "tool", "tool_response": "tool", "environment": "environment",
 }  # fmt: skip
 _CALLING_ROLES = ("function_call", "tool_call")  # ShareGPT's, whose text is the call
-_CONTENT = {"content", "value", "tool_calls", "function_call", "refusal"}
+_CONTENT = {"content", "value", "tool_calls", "function_call", "function_calls", "refusal"}
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_PARTS = (*_TEXT_PARTS, "image", "image_url", "input_image", "audio", "video")
 _WEIGHTS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "loss_weight")
 
 
 def read(fields: Fields, name: str, items: list[Any]) -> list[Message]:
-    messages = [_message(fields, name, item) for item in items]
+    messages: list[Message] = []
+    for item in map(_from_responses, items):
+        message, last = _message(fields, name, item), messages[-1] if messages else {}
+        # Where each call is a message of its own, they and the text before them are one turn.
+        is_same_turn = last.get("role") == "assistant" and last.get("weight") == message.get("weight")
+        if is_same_turn and _role(item) in _CALLING_ROLES and "reasoning_content" not in message:
+            last.setdefault("tool_calls", []).extend(message.get("tool_calls", ()))
+        else:
+            messages.append(message)
     _link_calls(messages)
     return messages
+
+
+def _from_responses(item: Any) -> Any:
+    """The items of OpenAI's Responses API that are no messages."""
+    kind = item.get("type") if isinstance(item, dict) else None
+    if kind == "function_call":
+        call = {"id": item.get("call_id"), "name": item.get("name"), "arguments": item.get("arguments")}
+        return {"role": kind, "content": call}
+    if kind == "function_call_output":
+        return {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}
+    return item
+
+
+def _role(item: dict[str, Any]) -> str:
+    return str(item.get("from") or item.get("role") or "").strip().lower()
+
+
+def _is_data(content: Any) -> bool:
+    """A tool's result may be any JSON, and not only text or its parts."""
+    if isinstance(content, list):
+        return not (content and all(isinstance(part, dict) and part.get("type") in _PARTS for part in content))
+    return isinstance(content, dict | bool)
 
 
 def _message(fields: Fields, name: str, item: Any) -> Message:
     if not isinstance(item, dict) or not item.keys() & _CONTENT:
         raise fields.refuse(name, f"should hold messages with role and content (or from and value): {item!s:.60}")
     message = {key: value for key, value in item.items() if value is not None}  # tables fill gaps with nulls
-    given = str(message.pop("from", message.get("role", ""))).strip().lower()
+    given = _role(message)
+    message.pop("from", None)
     if given not in _ROLES:
         problem = f"has the role '{given}'" if given else "has a message without a role"
         raise fields.refuse(name, f"{problem}. Use system, user, assistant or tool")
-    message["role"], content = _ROLES[given], message.pop("value", message.get("content"))
+    message["role"], content = _ROLES[given], message["content"] if "content" in message else message.pop("value", None)
     if given in _CALLING_ROLES:
+        if isinstance(content, str):  # LLaMA-Factory allows reasoning before it, and tags around it
+            if content.lstrip().startswith("<think>"):
+                reasoning, _, content = content.lstrip().removeprefix("<think>").partition("</think>")
+                message["thinking"] = reasoning.strip()
+            content = content.strip().removeprefix("<tool_call>").removesuffix("</tool_call>")
         message["function_call"], content = content, ""
-    elif message["role"] == "tool" and isinstance(content, dict):
+    elif message["role"] == "tool" and _is_data(content):
         content = as_json(content)
     elif isinstance(content, list):
         content = _joined(fields, name, content, message)
@@ -64,9 +102,8 @@ def _joined(fields: Fields, name: str, parts: list[Any], message: Message) -> st
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind not in _TEXT_PARTS and kind not in REASONING:
-            raise fields.refuse(
-                name, f"has a message with a part that is not text ({kind or part!s:.40}). Only text is trained on"
-            )
+            fix = "Write calls as tool_calls, and results as tool messages" if "tool" in str(kind) else "Remove it"
+            raise fields.refuse(name, f"has a message with a part that is not text ({kind or part!s:.40}). {fix}")
         piece = next((part[key] for key in ("text", "value", "content", kind) if isinstance(part.get(key), str)), None)
         if piece is None:
             raise fields.refuse(name, f"has a message whose {kind} part has no 'text': {part!s:.60}")
@@ -116,7 +153,9 @@ def _call(fields: Fields, name: str, call: Any) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         raise fields.refuse(name, f"has a tool call without a function's name: {call!s:.60}")
-    given = next((function[key] for key in ("arguments", "parameters", "args", "input") if key in function), None)
+    given = next((part[key] for part in (function, call) for key in _ARGUMENTS if part.get(key) is not None), None)
+    if given is None and any(isinstance(value, dict) and value for value in function.values()):
+        raise fields.refuse(name, f"has a tool call whose arguments are not under 'arguments': {call!s:.60}")
     outer = {key: call[key] for key in (["id"] if function is call else call) if call.get(key) is not None}
     return outer | {
         "type": "function",
@@ -142,6 +181,6 @@ def tools(fields: Fields) -> list[Any]:
         for given in fields.items(name):
             tool = fields.parsed(name, given, dict)
             is_bare = "name" in tool and "function" not in tool
-            function = {key: value for key, value in tool.items() if key != "type"}
+            function = {"parameters" if key == "input_schema" else key: tool[key] for key in tool if key != "type"}
             found.append({"type": "function", "function": function} if is_bare else tool)
     return found

@@ -88,4 +88,9 @@ def _warnings(renderer: Renderer, prompt: list[Message], messages: list[Message]
         if key != "tools" and not re.search(rf"\b{re.escape(key)}\b", source)
     ]
     fields = {key for message in messages if message["role"] != "tool" for key in message} - _KNOWN_FIELDS
-    return lines + [f"{renderer.name} does not read the messages' field {key}" for key in fields if key not in source]
+    for key in fields:
+        bare = [{name: m[name] for name in m if name != key or m["role"] == "tool"} for m in messages]
+        with contextlib.suppress(TemplateError):
+            if renderer.render(bare, prompt=False) == renderer.render(messages, prompt=False):
+                lines.append(f"{renderer.name} does not read the messages' field {key}")
+    return lines

@@ -1,5 +1,8 @@
 """What a row means: which of its fields are text, prompt, response, conversation or token ids."""
 
+import contextlib
+import json
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +27,7 @@ _PAIRS = [
     ("question", "response"),
     ("input", "output"),
 ]
+_JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
 _MASKS = ("completion_mask", "assistant_masks")
 _SYSTEM = ("system", "system_prompt")
 _FOR_THE_TEMPLATE = ("tools", "functions", "documents", "chat_template_kwargs")
@@ -54,16 +58,21 @@ def _tokens(fields: Fields) -> Example:
 
 
 def _refuse_other_kinds(fields: Fields, prompt: str) -> None:
-    """Rows that look like plain fine-tuning data, and are not."""
+    """Rows that look like plain fine-tuning data, and are not. `prompt` is the field that holds it, if any."""
     ignore = "To ignore it, remove it, or name the fields to train on in data.prompt_field and data.response_field"
     for name in fields.filled(_PREFERENCE):
+        is_text = not prompt and not _as_messages(fields.get("chosen", needed=False))
+        fix = (
+            f"data.prompt_field={prompt} and " * bool(prompt) + f"data.{'text' if is_text else 'response'}_field=chosen"
+        )
         raise fields.refuse(
             name,
-            "makes this preference data, which fine-tuning cannot learn from. To train on the preferred answers "
-            f"alone, set data.prompt_field={prompt} and data.response_field=chosen",
+            "makes this preference data, which fine-tuning cannot learn from. "
+            f"To train on the preferred answers alone, set {fix}",
         )
     for name in fields.filled(_RATINGS):
-        if str(fields.get(name)).strip().lower() == "false":
+        is_rating = name != "label" or "completion" in fields.names or str(fields.get(name)).strip().isalpha()
+        if is_rating and truth(fields.get(name)) is False:
             raise fields.refuse(name, f"marks the answer as a bad one, which would be trained as good. {ignore}")
     for name in fields.filled(_MEDIA):
         raise fields.refuse(name, f"is not text, and the answer would be trained without it. {ignore}")
@@ -151,7 +160,11 @@ class Shape:
 
     def _exchange(self, fields: Fields) -> list[Any]:
         prompt, response = (fields.get(name) for name in self.fields)
-        if isinstance(prompt, list) or _holds_messages(response):
+        if isinstance(prompt, list) or _as_messages(prompt) or _as_messages(response):
+            for name in fields.filled([*self._second_parts(), *self._unless_named("history", *REASONING)]):
+                raise fields.refuse(
+                    name, "has no place among the row's messages. Put it into one of them, or remove it"
+                )
             return self._continuation(fields, prompt, response)
         parts = [fields.text(self.fields[0], prompt)]
         parts += [fields.text(name, fields.get(name)) for name in fields.filled(self._second_parts())]
@@ -166,18 +179,27 @@ class Shape:
         """Either field may be a part of a conversation, and the response may repeat the prompt."""
 
         def turns(name: str, value: Any, role: str) -> list[Message]:
-            items = value if isinstance(value, list) else [value] if isinstance(value, dict) else None
-            return messages.read(fields, name, [{"role": role, "content": value}] if items is None else items)
+            items = value if isinstance(value, list) else _as_messages(value) or [{"role": role, "content": value}]
+            return messages.read(fields, name, items)
 
         before, after = turns(self.fields[0], prompt, "user"), turns(self.fields[1], response, "assistant")
-        if after and after[0]["role"] in ("system", "developer", "user"):
-            before, after = after[:-1], after[-1:]
+        if before and after and before[-1]["role"] == after[0]["role"] == "assistant":
+            raise fields.refuse(self.fields[0], f"ends with the start of the answer. Move that to '{self.fields[1]}'")
+        asked = max((number + 1 for number, message in enumerate(after) if message["role"] == "user"), default=0)
+        repeated = {(message["role"], message["content"].strip()) for message in after[:asked]}
+        if before and all((message["role"], message["content"].strip()) in repeated for message in before):
+            before, after = after[:asked], after[asked:]
         return [message | {"weight": 0} if message["role"] == "assistant" else message for message in before] + after
 
 
-def _holds_messages(value: Any) -> bool:
-    first = next(iter(value), None) if isinstance(value, list) else value
-    return isinstance(first, dict) and bool(first.keys() & {"role", "from"})
+def _as_messages(value: Any) -> list[Any]:
+    """Empty unless the value is a message, a list of them, or such a list as a table's cell holds it."""
+    if isinstance(value, str) and _JSON_MESSAGES.match(value):
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    items = value if isinstance(value, list) else [value]
+    first = items[0] if items and isinstance(items[0], dict) else {}
+    return items if first.keys() & {"role", "from"} and first.keys() & {"content", "value", "tool_calls"} else []
 
 
 def match(names: Collection[str], data: Data) -> Shape | None:
@@ -202,8 +224,10 @@ def detect(row: Row, data: Data) -> Shape:
     for option in ("text_field", "prompt_field", "response_field"):
         if (name := getattr(data, option)) and plain(name) not in fields.names:
             raise InputError(f"{row.where} has no field '{name}', which data.{option} names. {has}")
+    if data.response_field and _as_messages(fields.get(data.response_field)):  # it holds its own prompt
+        return Shape("chat", (data.response_field,), is_named=True)
     if fields.filled(_PREFERENCE):
-        _refuse_other_kinds(fields, next(iter(fields.filled([prompt for prompt, _ in _PAIRS])), "PROMPT"))
+        _refuse_other_kinds(fields, next(iter(fields.filled([prompt for prompt, _ in _PAIRS])), ""))
     raise InputError(
         f"{row.where} has no fields of a known shape, such as text, prompt and response, or messages. {has} "
         "Set data.text_field, or both data.prompt_field and data.response_field."

@@ -22,6 +22,8 @@ _ESCAPED_MARK = json.dumps(MARK)[1:-1]
 # Data spells these out on purpose.
 _MARKUP = re.compile(r"</?(think|tools?(_call|_response)?)>")
 
+_ROLE = re.compile(r"\W+(system|user|assistant)\W+", re.IGNORECASE)  # DeepSeek does not call these special
+
 
 def with_marks_restored(text: str) -> str:
     """A template may write its JSON in ASCII."""
@@ -32,10 +34,14 @@ class SpecialTokens:
     def __init__(self, tokenizer: Tokenizer, mode: str, stops: Collection[str] = ()) -> None:
         """`mode` is `data.special_tokens`, and `stops` are the tokens at which the model's answers end."""
         self._tokenizer, self._mode, self._stops = tokenizer, mode, tuple(stops)
-        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        template = str(tokenizer.chat_template)
+        added = [
+            token.content
+            for token in tokenizer.added_tokens_decoder.values()
+            if token.special or (_ROLE.fullmatch(token.content) and token.content in template)
+        ]
         special = {token for token in (*added, *tokenizer.all_special_tokens) if not _MARKUP.fullmatch(token)}
         structural = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, *stops}
-        template = str(tokenizer.chat_template)
         self._control = {token for token in special if mode == "text" or token in structural or token in template}
         # Only BPE is sure to build no special token from its characters.
         self.can_spell = tokenizer.is_fast and type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
@@ -44,6 +50,7 @@ class SpecialTokens:
         self._formatted = re.compile(rf"\A\s*(?:{control})|^(?:{control})$", re.MULTILINE)
         self.as_text: Counter[str] = Counter()  # rows, by token
         self.as_tokens: Counter[str] = Counter()
+        self.own_ends = 0  # texts that came with their end token
 
     def protect(self, example: Example, *, is_templated: bool) -> Example:
         if self._mode == "tokens" or not self._spelt_in([example.text, *example.messages, example.arguments]):
@@ -82,9 +89,10 @@ class SpecialTokens:
             if isinstance(value, str):
                 if self._pattern.search(value):
                     return True
-            elif isinstance(value, dict | list) and self._spelt_in(
-                value.values() if isinstance(value, dict) else value
-            ):
+            elif isinstance(value, dict):
+                if self._spelt_in([*value, *value.values()]):
+                    return True
+            elif isinstance(value, list) and self._spelt_in(value):
                 return True
         return False
 
@@ -92,6 +100,7 @@ class SpecialTokens:
         """People often append the end token themselves. One that follows another token is likelier a closing tag."""
         first = self._pattern.search(text) if self._mode == "auto" else None
         is_end = first and first[0] in (self._tokenizer.eos_token, *self._stops) and not text[first.end() :].strip()
+        self.own_ends += bool(is_end)
         return text[: first.start()] if first and is_end else text
 
     def tokenizer_for(self, text: str) -> Tokenizer:

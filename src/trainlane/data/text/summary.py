@@ -37,6 +37,8 @@ def notes(documents: Documents, details: TextDetails, shown: str) -> list[str]:
             f"{count(documents.divided, 'conversation')} became several sequences, "
             "as the template writes an answer differently once other turns follow it"
         )
+    if ends := documents.encoder.special.own_ends:
+        lines.append(f"the end token that closes {count(ends, 'text')} is their end; data.special_tokens changes that")
     if corpus.whole_files:
         lines.append(f"each of {count(len(corpus.whole_files), 'short file')} is one row; data.sample_by changes that")
     if not corpus.layout.eval:

@@ -55,7 +55,8 @@ class Renderer:
             is_beside_calls = "tool_calls" in message
             fix = "Remove the text beside the call, or set data.chat_template" if is_beside_calls else FIXES["text"]
             raise self.refusal(messages, "changes or leaves out its text", fix)
-        if any(call["function"]["name"] not in answer for call in message.get("tool_calls", ())):
+        names = (call["function"]["name"] for call in message.get("tool_calls", ()))
+        if any(name not in answer for name in (*names, str(message.get("function_calls", "")).strip())):  # OLMo's
             raise self.refusal(messages, "leaves out its tool calls", FIXES["tool calls"])
         if ended := self.conventions.ended(answer, start + len(content), is_call="tool_calls" in message):
             return prompt, ended
@@ -91,16 +92,20 @@ class Renderer:
         shared = self.conventions.shared(opening, written if start < 0 else written[:start])
         if reasoning and reasoning in written and opening[shared:].strip():  # the prompt has closed the reasoning
             raise self._without_reasoning(messages)
-        return written[shared:]
+        # The message before may end otherwise, once it is not the last.
+        cue = self.conventions.from_last_token(opening[shared:])
+        place = written.find(cue, shared, max(start, 0)) if cue else -1
+        return written[shared if place < 0 else place + len(cue) :]
 
     def _with_reasoning(self, prompt: str, answer: str, reasoning: str) -> str:
         """DeepSeek-R1's template and others write no reasoning, though their models do."""
         if END_THINK in answer:
             return answer
+        closed = f"{reasoning}\n{END_THINK}\n\n" + answer.lstrip("\n")
         if prompt.rstrip().endswith(THINK):
-            return f"{reasoning}\n{END_THINK}\n\n{answer.lstrip()}"
+            return closed
         if reasoning and self.conventions.hides_reasoning and not prompt.rstrip().endswith(END_THINK):
-            return f"{THINK}\n{reasoning}\n{END_THINK}\n\n{answer.lstrip()}"
+            return f"{THINK}\n{closed}"
         return answer
 
     def _without_reasoning(self, messages: list[Message]) -> TemplateError:
