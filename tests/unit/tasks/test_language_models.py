@@ -12,12 +12,13 @@ import torch.nn.attention.varlen
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoTokenizer
 
-from tests.support import tiny_models
+from tests.support import architectures, tiny_models
 from trainlane import console
 from trainlane.errors import InputError
 from trainlane.settings.sections.model import Lora
-from trainlane.tasks.causal_lm import attention, loss, models
+from trainlane.tasks.causal_lm import attention, embeddings, experts, loss, models
 from trainlane.tasks.causal_lm.documents import Documents, collate
 from trainlane.tasks.causal_lm.network import Network
 
@@ -43,12 +44,12 @@ def pack(device="cpu"):
     return Documents.of({name: tensor.to("cpu" if "cpu_" in name else device) for name, tensor in batch.items()})
 
 
-def trainable(folder, method, **options):
+def trainable(folder, method, tokens=(), **options):
     torch.manual_seed(0)
     model = models.load(folder, trusted=False)
     if method == "full":
         return model.requires_grad_(True)
-    model = models.with_adapters(model, Lora(**options))
+    model = models.with_adapters(model, Lora(**options), tokens)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:  # at zero, it would hide the other matrix's gradient
             torch.nn.init.normal_(parameter, std=0.05)
@@ -110,6 +111,73 @@ def test_a_model_that_mixes_tokens_outside_attention_is_trained_unpacked(llama):
     with console.sent_to(said.append):
         assert not assert_agrees_with_stock(model).packs
     assert "affected by the one before it" in said[0].text
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_trained_tokens_get_the_stock_gradient_from_a_head_in_chunks(tmp_path, tied):
+    model = trainable(tiny_models.make(tmp_path, tie_word_embeddings=tied), "lora", pack().targets[:3].tolist())
+    assert sum("trainable_tokens" in name for name, _ in model.named_parameters()) == 2 - tied
+    assert assert_agrees_with_stock(model).chunks
+
+
+def test_disabling_the_adapter_gives_the_base_model(llama):
+    tokens = pack().targets[:3].tolist()
+    network = Network(trainable(llama, "lora", tokens), 64)
+    for name, parameter in network.named_parameters():
+        parameter.data += "trainable_tokens" in name
+    base, adapted = stock_loss(models.load(llama, trusted=False)).item(), network(pack()).item()
+    with network.model.disable_adapter():
+        assert network(pack()).item() == pytest.approx(base, 1e-6)
+    assert network(pack()).item() == adapted != pytest.approx(base, 1e-3)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "granitemoe"])
+def test_the_load_balancing_loss_is_that_of_transformers_for_each_document(tmp_path, kind):
+    model = trainable(architectures.make(tmp_path, kind, router_aux_loss_coef=0.7, initializer_range=0.3), "lora")
+    stock, network = (
+        copy.deepcopy(model),
+        Network(model, 64, balancing=experts.balancing_coefficient(model.base_model.model)),
+    )
+    expected = 0
+    for ids, labels, _ in map(torch.from_numpy, rows()):
+        output = stock(input_ids=ids[None], labels=labels[None], output_router_logits=True, use_cache=False)
+        expected += output.loss * (labels != -100).sum()
+    ours = network(pack(), with_balancing=True)
+    assert ours.item() == pytest.approx(expected.item(), 1e-5)
+    assert network(pack()).item() == pytest.approx(stock_loss(stock).item(), 1e-5)  # as it is evaluated
+    found, wanted = gradient(model, ours), gradient(stock, expected)
+    assert (found - wanted).norm() < 1e-4 * wanted.norm()
+
+
+@pytest.mark.parametrize(
+    ("kind", "wanted", "adapted"),
+    [
+        ("falcon_h1", [], "down_proj gate_proj in_proj k_proj o_proj q_proj up_proj v_proj"),
+        ("qwen3_moe", [], "down_proj gate_up_proj k_proj o_proj q_proj v_proj"),
+        ("qwen3_moe", ["q_proj"], "q_proj"),
+        ("mixtral", ["w1", "w3"], "gate_up_proj"),
+        ("mistral3", ["q_proj"], "q_proj"),
+    ],
+)
+def test_adapters_go_to_the_language_model_but_not_its_routers(tmp_path, kind, wanted, adapted):
+    model = trainable(architectures.make(tmp_path, kind), "lora", target_modules=wanted)
+    layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "lora_A")}
+    assert {getattr(layer, "parameter_name", name.split(".")[-1]) for name, layer in layers.items()} == {
+        *adapted.split()
+    }
+    assert not any("vision" in name for name in layers)
+
+
+def test_only_rows_that_do_not_set_a_token_apart_count_as_untrained_or_start_anew(llama):
+    model, tokenizer = models.load(llama, trusted=False), AutoTokenizer.from_pretrained(llama)
+    weight = model.lm_head.weight
+    weight += 0.05  # a trained model's mean is not zero
+    weight[5], weight[6], weight[7:10], weight[10] = 0, weight.mean(0), weight[20], weight[21]
+    before, found = weight.clone(), embeddings.untrained(model, tokenizer, range(8))
+    assert found == [5, 6, 7] and embeddings.untrained(model, tokenizer, [10, 11, 999]) == [10]
+    embeddings.set_apart(model, [4, *found, 10])
+    assert (weight != before).any(1).nonzero().flatten().tolist() == found
+    assert not embeddings.untrained(model, tokenizer, found)
 
 
 def test_dropout_reaches_only_the_adapters(llama):

@@ -52,4 +52,5 @@ def balancing_loss(router_logits: Sequence[Tensor], top_k: int, documents: Docum
     experts = shares.shape[2]
     sums = shares.new_zeros(2, len(documents.lengths), experts).index_add(1, documents.owners(), shares)
     load, importance = sums / (documents.cu_seqlens.diff()[:, None] * len(router_logits))
-    return (experts * (load * importance).sum(1)).index_select(0, documents.document_ids).sum()
+    losses: Tensor = experts * (load * importance).sum(1)
+    return losses.index_select(0, documents.document_ids).sum()

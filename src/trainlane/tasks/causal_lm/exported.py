@@ -93,6 +93,10 @@ def _write_adapter(model: Model, weights: dict[str, Tensor], tokenizer: Tokenize
     # Version 0.1 left peft to find the experts, at ranks of its choosing and with their routers.
     if config.target_parameters and card.model_class and core.config.model_type in LINEAR_EXPERTS:
         portable.unstack_experts(model, folder)
+    elif config.target_parameters and core.config.model_type not in portable.ALWAYS_STACKED:
+        console.note(
+            "the experts' adapters need transformers 5. For version 4, use the model that lora.merge=true writes"
+        )
     if core.config.get_text_config() is not core.config and (half := models.text_half(core)):
         portable.also_fit(core, half, folder)
         console.note(

@@ -14,6 +14,7 @@ from trainlane.data.text.tokenizer import Tokenizer
 from trainlane.tasks.causal_lm.targets import LINEAR_EXPERTS, is_named
 
 _PREFIX = "base_model.model."
+ALWAYS_STACKED = ("gpt_oss", "llama4", "llama4_text")  # their experts have the same names in both versions
 _CHANGED_BY_TRAINING = ("vocab_size", "vocab_size_per_layer_input")
 
 
