@@ -77,7 +77,7 @@ def set_apart(model: Any, tokens: Sequence[int]) -> None:
     """Start indistinct rows at a random place among the others. From the mean, a token takes many times the steps."""
     if not tokens:
         return
-    adapters = [layer for layer in model.modules() if isinstance(layer, TrainableTokensLayer)]
+    adapters: list[Any] = [layer for layer in model.modules() if isinstance(layer, TrainableTokensLayer)]
     deltas = {layer.get_base_layer().weight: layer.trainable_tokens_delta["default"] for layer in adapters}
     for weight in deltas or dict.fromkeys((model.get_input_embeddings().weight, model.get_output_embeddings().weight)):
         lost = _indistinct(weight, tokens, 2).cpu()  # a row with one twin may be a trained one that was copied

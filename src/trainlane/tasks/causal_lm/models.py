@@ -82,11 +82,12 @@ def _auto_class(config: Any, trusted: bool) -> Any:
 
 def text_half(model: Model) -> Model | None:
     """What AutoModelForCausalLM makes of a multimodal model, without weights, if that is another class."""
+    classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     kind = type(model.config)
-    if kind not in AutoModelForCausalLM._model_mapping or isinstance(model, AutoModelForCausalLM._model_mapping[kind]):
+    if kind not in classes or isinstance(model, classes[kind]):
         return None
     with torch.device("meta"):
-        return AutoModelForCausalLM._model_mapping[kind](copy.deepcopy(model.config.get_text_config()))
+        return classes[kind](copy.deepcopy(model.config.get_text_config()))
 
 
 def _check_takes_text(model: Model) -> None:
@@ -174,7 +175,7 @@ def _trainable_rows(model: Model, tokens: list[int]) -> list[int] | dict[str, li
 def with_adapters(model: Model, lora: Lora, tokens: Sequence[int] = (), *, first_release: bool = False) -> Model:
     """The embeddings of `tokens` are trained too."""
     chosen = (targets.of_first_release if first_release else targets.choose)(model, lora.target_modules)
-    config = LoraConfig(
+    config: Any = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
