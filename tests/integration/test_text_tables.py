@@ -99,7 +99,7 @@ def test_images_in_parquet_have_the_same_bounds(tmp_path):
     images = pyarrow.StructArray.from_arrays([repeated(bytes(60_000_000), 64)], ["bytes"])
     path = write(tmp_path / "a.parquet", image=images, label=[0, 1] * 32)
     with pytest.raises(InputError, match="unpacks to more than its limit"):
-        capped(parquet.read, path, Data(), tmp_path / "scratch", megabytes=1500)
+        capped(parquet.read, "parquet", path, Data(), tmp_path / "scratch", megabytes=1500)
     assert not (tmp_path / "scratch").stat().st_size
 
 

@@ -104,10 +104,11 @@ def make_dataset(
     manifest = dataset.manifest
     train, evaluation = manifest.splits["train"], manifest.splits["eval"]
     classes = f", {len(manifest.classes):,} classes" if manifest.classes else ""
-    packs = " packs" if manifest.details.get("packed") else ""
+    packs = " pack" + "s" * (train.samples != 1) if manifest.details.get("packed") else ""
+    size = console.size(train.bytes + evaluation.bytes)
     console.note(
-        f"{'reusing' if dataset.reused else 'wrote'} {train.samples:,} training{packs} and {evaluation.samples:,} "
-        f"evaluation samples{classes}, {console.size(train.bytes + evaluation.bytes)}"
+        f"{'reusing' if dataset.reused else 'wrote'} {train.samples:,} training{packs} and "
+        f"{console.count(evaluation.samples, 'evaluation sample')}{classes}, {size}"
     )
     for note in manifest.notes:
         console.note(note)
