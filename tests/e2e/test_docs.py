@@ -136,4 +136,6 @@ def test_links_and_settings_exist(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
     known = {entry.key for entry in load("quickstart").entries()}
     named = re.findall(r"`((?:data|model|lora|train|cluster|slurm|network|monitor|gate)\.[a-z_0-9]+)[`=]", text)
-    assert {key for key in named if not key.endswith((".py", ".csv", ".yaml", ".safetensors", ".jsonl"))} <= known
+    assert {
+        key for key in named if not key.endswith((".py", ".csv", ".yaml", ".safetensors", ".jsonl", ".txt"))
+    } <= known

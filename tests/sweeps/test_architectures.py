@@ -110,13 +110,13 @@ def test_it_trains_and_its_exports_give_the_same_logits(space, tmp_path, rows, t
     network, losses = task.build().train(), []
     weights = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
     optimizer = torch.optim.Adam(weights.values(), 2e-3)
-    for _ in range(5):
+    for _ in range(8):
         loss, count = task.loss(network, batch)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item() / count)
-    assert losses[-1] < losses[0] - 0.01
+    assert losses[-1] < losses[0] - 0.02
     assert not [name for name, weight in weights.items() if not weight.any()], "these adapters learn nothing"
 
     packs, folder = network.eval().packs, space.run("run").model
