@@ -4,6 +4,7 @@ import array
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from trainlane import console, host
 from trainlane.data.parallel import ordered_map
@@ -38,7 +39,7 @@ class Documents:
         self.corpus, self.encoder, self._length = corpus, encoder, length
         self._progress = console.Progress("tokenising", sum(corpus.sizes.values()))
         self._done = 0
-        self._hashes = {split: array.array("q") for split in corpus.sizes}
+        self._hashes = {split: array.array("Q") for split in corpus.sizes}
         self.counts = {split: Counts() for split in corpus.sizes}
         self.stop_ids: set[int] = set()
         self.is_target = np.zeros(vocabulary, bool)  # in training
@@ -96,8 +97,9 @@ class Documents:
         counts.rows += 1
         counts.cut += example.is_cut or (whole and any(document.shape[1] > self._length for document in documents))
         self.divided += split == "train" and len(documents) > 1
-        self._hashes[split].append(hash(documents[-1].tobytes()))
+        self._hashes[split].append(xxh3_64_intdigest(np.ascontiguousarray(documents[-1]).data))
         if example.tokens is None:
-            for labels in (document[1] for document in documents):  # an answer ends where its labels do
-                self.stop_ids.update(labels[:-1][labels[1:] == IGNORED].tolist(), labels[-1:].tolist())
-            self.stop_ids.discard(IGNORED)
+            for labels in (document[1] for document in documents):
+                is_last = labels != IGNORED  # an answer ends where its labels do
+                is_last[:-1] &= labels[1:] == IGNORED
+                self.stop_ids.update(labels[is_last].tolist())
