@@ -149,6 +149,14 @@ def test_the_load_balancing_loss_is_that_of_transformers_for_each_document(tmp_p
     assert (found - wanted).norm() < 1e-4 * wanted.norm()
 
 
+def test_a_model_that_gives_no_router_logits_trains_without_that_loss_and_says_so(tmp_path, capsys):
+    model = trainable(architectures.make(tmp_path, "mixtral"), "lora")
+    network = Network(model, 64, balancing=0.7, verbose=True)
+    network.core.base_model.register_forward_hook(lambda _, __, output: setattr(output, "router_logits", None))
+    assert network(pack(), with_balancing=True).item() == pytest.approx(network(pack()).item())
+    assert "without the load-balancing loss" in "".join(capsys.readouterr())
+
+
 @pytest.mark.parametrize(
     ("kind", "wanted", "adapted"),
     [

@@ -73,7 +73,14 @@ class Network(nn.Module):
             output = self._pass(self.core, documents, **options)
             logits = self._unpadded(output.logits, documents, documents.target_indices)
             loss = functional.cross_entropy(logits.float(), documents.targets, reduction="sum")
-        if options:
+        if options and not output.router_logits:  # as with Granite-MoE in transformers 5.17
+            self._balancing = 0.0
+            if self._verbose:
+                console.warn(
+                    "training without the load-balancing loss, as this version of transformers does not give "
+                    "this model's router logits. Upgrade it"
+                )
+        elif options:
             tokens = torch.arange(len(documents.ids), device=loss.device)
             router_logits = [self._unpadded(logits, documents, tokens) for logits in output.router_logits]
             loss = loss + self._balancing * experts.balancing_loss(router_logits, experts.top_k(self.core), documents)
