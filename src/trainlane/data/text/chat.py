@@ -1,7 +1,6 @@
 """Renders conversations in a worker, which holds their chat template to its limits."""
 
 import dataclasses
-import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -42,7 +41,7 @@ class Chat:
         self._checked: set[int] = set()
         self.warnings: set[str] = set()
         for key in data.chat_template_kwargs:
-            if not re.search(rf"\b{re.escape(key)}\b", str(tokenizer.chat_template)):
+            if not template.reads(str(tokenizer.chat_template), key):
                 raise InputError(f"data.chat_template_kwargs has '{key}', which {self._name} does not read. Remove it.")
 
     def _renderer(self, where: str, own: dict[str, Any]) -> Renderer:

@@ -38,7 +38,6 @@ class Conventions:
         self._knows_developer = "developer" in source
         self._pieces = re.compile(rf"{tokens.pattern}|<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
         self._form_of_calls = _CALL_FORMS[0]
-        self._takes_parts, self._opening = False, [_USER]
         for takes_parts, system in itertools.product((False, True), ([], [{"role": "system", "content": "Be brief."}])):
             self._takes_parts, self._opening = takes_parts, [*system, _USER]
             if _ASKED in (text := self._try(_ANSWER)) and _ANSWERED in text:

@@ -44,7 +44,7 @@ class Documents:
         self.stop_ids: set[int] = set()
         self.is_target = np.zeros(vocabulary, bool)  # in training
         self.divided = 0  # training conversations that became several sequences
-        self.first: dict[str, Document] = {}
+        self.first: Document | None = None  # for training
 
     def of(self, split: str) -> Iterator[Document]:
         # Batched again, since a template may add much to each row.
@@ -85,8 +85,8 @@ class Documents:
                 if targets := sample.targets(part):
                     counts.tokens += part.shape[1]
                     counts.targets += targets
-                    self.first.setdefault(split, part)
                     if split == "train":
+                        self.first = part if self.first is None else self.first
                         self.is_target[part[1, part[1] != IGNORED]] = True
                     yield part
         if counts.targets == targets_before:

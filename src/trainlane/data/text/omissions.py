@@ -12,7 +12,7 @@ from typing import Any
 
 from trainlane.data.text.conversation import Conversation
 from trainlane.data.text.messages import Message
-from trainlane.data.text.template import TemplateError
+from trainlane.data.text.template import TemplateError, reads
 from trainlane.data.text.turn import FIXES, Renderer
 
 _PLACEHOLDER = re.compile(r"Zq(\d+)pZ")
@@ -85,7 +85,7 @@ def _warnings(renderer: Renderer, prompt: list[Message], messages: list[Message]
     lines += [
         f"{renderer.name} does not read the argument {key}"
         for key in arguments
-        if key != "tools" and not re.search(rf"\b{re.escape(key)}\b", source)
+        if key != "tools" and not reads(source, key)
     ]
     fields = {key for message in messages if message["role"] != "tool" for key in message} - _KNOWN_FIELDS
     for key in fields:

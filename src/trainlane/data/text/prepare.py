@@ -63,11 +63,12 @@ def write(source: Source, settings: Settings, model: Path, into: Path) -> Manife
         special_tokens=data.special_tokens,
         chat_template_kwargs=data.chat_template_kwargs,
     )
+    assert documents.first is not None  # a split without targets has been refused
     return Manifest(
         task=settings.kind,
         format=corpus.format,
         splits=splits,
         details=details.model_dump(mode="json"),
-        notes=summary.notes(documents, details, summary.preview(tokenizer, documents.first["train"])),
+        notes=summary.notes(documents, details, summary.preview(tokenizer, documents.first)),
         warnings=summary.warnings(documents, details),
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +31,10 @@ _FIX = "Fix the template, or set data.chat_template to another."
 
 class TemplateError(InputError):
     """The template raised an error, or cannot write a turn so that it can be trained on."""
+
+
+def reads(source: str, argument: str) -> bool:
+    return bool(re.search(rf"\b{re.escape(argument)}\b", source))
 
 
 def render(

@@ -111,8 +111,8 @@ class Data(Section):
     )
     special_tokens: Literal["auto", "text", "tokens"] = setting(
         "auto",
-        "What text that spells a special token, such as `</s>`, becomes. `auto` is `text`, but `tokens` for rows "
-        "that are already in the model's chat format.",
+        "What text that spells a special token, such as `</s>`, becomes. With `auto`, those that start or end a turn "
+        "stay text, unless the row is already in the model's chat format.",
         only=TEXT,
         keyed=True,
     )

@@ -101,7 +101,7 @@ class CausalLanguageModelling:
 
     def _with_adapters(self, model: Model, tokens: list[int]) -> Model:
         lora = self._settings.lora
-        if tokens:
+        if tokens and self._verbose:  # naming them loads the tokenizer
             self._tell_of(tokens)
         if model.config.model_type != read_config(self._base).get("model_type") and self._layout.first_release:
             self._note(f"this run began on the text half alone, so its adapter fits only {type(model).__name__}")

@@ -155,8 +155,8 @@ def load_starting_weights(model: nn.Module, path: Path, theirs: Sequence[str] = 
     `theirs` are the weights' classes, where those are known.
     """
     found, passed_over = fitting_tensors(model, path)
-    own, words = model.state_dict(), ""
-    head = [key for key in own if key.startswith(_head(model))]
+    own, prefix, words = model.state_dict(), _head(model), ""
+    head = [key for key in own if key.startswith(prefix)]
     are_named = bool(theirs) and not any(all(map(str.isdigit, names)) for names in (theirs, ours))
     if any(key not in found for key in head) or (are_named and sorted(theirs) != sorted(ours)):
         found, words = (
