@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 from pydantic.fields import FieldInfo
@@ -12,6 +12,7 @@ from trainlane.errors import InputError
 from trainlane.settings.fields import TEXT, Section, setting
 from trainlane.settings.sections.cluster import Cluster
 from trainlane.settings.sections.data import Data
+from trainlane.settings.sections.evaluation import Eval
 from trainlane.settings.sections.gate import Gate
 from trainlane.settings.sections.model import Lora, Model
 from trainlane.settings.sections.monitor import Monitor
@@ -58,6 +59,7 @@ class Settings(Section):
     model: Model = Model()
     lora: Lora = setting(Lora(), "", only=TEXT)
     train: Train = Train()
+    eval: Eval = setting(Eval(), "", only=TEXT, free=True)
     cluster: Cluster = setting(Cluster(), "", free=True)
     slurm: Slurm = setting(Slurm(), "", free=True)
     network: Network = setting(Network(), "", free=True)
@@ -99,6 +101,12 @@ class Settings(Section):
         has_script = bool(self.train.script)
         kind = FILES if has_script and not self.data.source else self.data.kind
         return registry.spec_for(self.task, kind, has_script=has_script)
+
+    @property
+    def metrics(self) -> dict[str, Literal["higher", "lower"]]:
+        """What the evaluation reports, the main one first, and which way is better. Empty if only the code knows."""
+        generated: dict[str, Literal["higher", "lower"]] = {name.split(":")[-1]: "higher" for name in self.eval.metrics}
+        return {**generated, **self.spec.metrics}
 
     @property
     def kind(self) -> str:

@@ -59,10 +59,13 @@ def evaluate_model(current: Step, data: DatasetPointer, trained: ModelPointer, r
         dataset=use if data.path else None,
         model=str(run.model),
         evaluation=outcome.evaluation,
+        test=outcome.test,
     )
     if report is not None:
         results.attach_report(run, report)
     console.note(console.headline(outcome.evaluation))
+    if outcome.test:
+        console.note(f"test split: {console.headline(outcome.test)}")
     if warning := learning.sanity_warning(outcome.evaluation):
         likelier = settings.train.batch_norm_warning(settings.cluster.world_size) if settings.kind == IMAGE else ""
         console.warn(warning, *([f"If the model has it, {likelier}."] if likelier else []))

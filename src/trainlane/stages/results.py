@@ -24,6 +24,7 @@ def write(run: RunFolder, *, with_report: bool = True, **fields: Any) -> Result:
         world_size=trainings[-1].world_size if trainings else 0,
         global_batch_size=state.basis.global_batch if state.basis else 0,
         steps=state.trained_steps or max(run.checkpoint_steps(), default=0),
+        exported_step=state.exported_step or state.trained_steps,
         resumed_from_step=trainings[-1].first_step if trainings else 0,
         attempts=state.attempts,
         useful_time_share=useful_share(state.attempts),
@@ -39,7 +40,7 @@ def write(run: RunFolder, *, with_report: bool = True, **fields: Any) -> Result:
 
 def amend(run: RunFolder, **changes: Any) -> None:
     kept = Result.load(run.result)
-    write(run, dataset=kept.dataset, model=kept.model, evaluation=kept.evaluation, **changes)
+    write(run, dataset=kept.dataset, model=kept.model, evaluation=kept.evaluation, test=kept.test, **changes)
 
 
 def log_evaluation(run: RunFolder, step: int, evaluation: dict[str, Any]) -> None:

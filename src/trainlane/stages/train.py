@@ -75,7 +75,8 @@ def _note(run: RunFolder, **changes: object) -> None:
 
 def reopen(run: RunFolder, basis: ResumeFingerprint) -> None:
     """Record that training is about to begin, which outdates any result."""
-    run.result.unlink(missing_ok=True)
+    for path in (run.result, run.predictions, run.test_predictions, run.current_predictions):
+        path.unlink(missing_ok=True)
     _note(run, basis=basis, trained_steps=None, evaluated_by=None)
 
 

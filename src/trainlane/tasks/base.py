@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from trainlane.data.shards.format import Manifest
 from trainlane.data.shards.reader import Samples
+from trainlane.evaluation.predictions import Row
 from trainlane.settings import Settings
 
 Batch = dict[str, Tensor]  # it is moved to the device, except for names that start with `cpu_`
-Totals = dict[str, Tensor]
 Seeds = NDArray[np.uint64]
 
 _CPU = torch.device("cpu")
@@ -45,11 +45,12 @@ class Trainer(Protocol):
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         """The loss as a sum, and the number of terms in it. The loop divides by the count of all ranks."""
 
-    def measure(self, model: nn.Module, batch: Batch) -> Totals:
-        """Evaluate a batch. The values are added up over all batches and ranks."""
+    def measure(self, model: nn.Module, batch: Batch) -> list[Row]:
+        """A prediction for each sample, with the fields that `evaluation.metrics` reads. A trainer with the attribute
+        `measures_whole_batches` gives one row for the batch instead."""
 
-    def summarize(self, totals: Totals) -> dict[str, Any]:
-        """Turn the totals into metrics, `loss` and `samples` among them."""
+    def summarize(self, rows: list[Row]) -> dict[str, Any]:
+        """A split's metrics, `loss` and `samples` among them. Only rank 0 is asked."""
 
     def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
         """Write the model in a standard form. Only rank 0 is asked, and `weights` are whole tensors."""

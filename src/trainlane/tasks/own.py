@@ -2,6 +2,7 @@
 
 import abc
 import importlib
+import math
 import os
 import random
 import sys
@@ -17,9 +18,11 @@ from torch import Tensor, nn
 from trainlane import console
 from trainlane.data.shards.reader import Samples
 from trainlane.errors import InputError
+from trainlane.evaluation import metrics
+from trainlane.evaluation.predictions import Row
 from trainlane.settings import Settings
 from trainlane.tasks import base
-from trainlane.tasks.base import Batch, Context, Seeds, Totals
+from trainlane.tasks.base import Batch, Context, Seeds
 from trainlane.tasks.norms import batch_norms, statistics_for
 
 _SIZE = "cpu_samples"
@@ -68,6 +71,7 @@ class Task(abc.ABC):
 
 class Adapted:
     unit = "samples"
+    measures_whole_batches = True
     own: ClassVar[type[Task]]
 
     def __init__(self, context: Context) -> None:
@@ -103,21 +107,29 @@ class Adapted:
                 f"{self._name}.score should return a dict with 'loss', a tensor that holds the batch's sum, "
                 "and 'count', the number of terms in that sum."
             )
+        for name, value in sums.items():
+            self._check_shape(name, tuple(np.shape(value)), int(batch[_SIZE]), sums["count"])
         return sums
+
+    def _check_shape(self, name: str, shape: tuple[int, ...], samples: int, count: Tensor | float) -> None:
+        """Values for each sample, or for each term, add up to the batch's sum. Those for each class, say, do not."""
+        size = math.prod(shape)
+        if size != 1 and shape[0] != samples and size != int(torch.as_tensor(count).sum()):
+            raise InputError(
+                f"{self._name}.score gave {size} values as '{name}' for a batch of {console.count(samples, 'sample')}. "
+                f"A metric is one sum over the batch, so give each value a name of its own, such as {name}_0."
+            )
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | int]:
         sums = self._score(model, batch)
         return sums["loss"], sums["count"]
 
-    def measure(self, model: nn.Module, batch: Batch) -> Totals:
-        sums = {**self._score(model, batch), "samples": batch[_SIZE]}
-        return {
-            name: torch.as_tensor(value).to(sums["loss"].device, torch.float64).sum() for name, value in sums.items()
-        }
+    def measure(self, model: nn.Module, batch: Batch) -> list[Row]:
+        sums = {name: torch.as_tensor(value).double().sum().item() for name, value in self._score(model, batch).items()}
+        return [{"samples": int(batch[_SIZE]), "count": sums.pop("count"), "scores": sums}]
 
-    def summarize(self, totals: Totals) -> dict[str, Any]:
-        means = {name: (total / totals["count"]).item() for name, total in totals.items() if name != "count"}
-        return means | {"samples": int(totals["samples"])}
+    def summarize(self, rows: list[Row]) -> dict[str, Any]:
+        return {**metrics.values(rows), "samples": sum(row["samples"] for row in rows)}
 
     def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
         has_frozen = any(not parameter.requires_grad for parameter in model.parameters())

@@ -1,5 +1,6 @@
 """Evaluation across ranks, with every sample counted exactly once."""
 
+import itertools
 import time
 from typing import Any
 
@@ -7,35 +8,51 @@ import torch
 import torch.distributed as dist
 
 from trainlane import console
-from trainlane.tasks.base import Totals, Trainer
+from trainlane.evaluation.predictions import Row
+from trainlane.tasks.base import Trainer
 from trainlane.training.loader import BatchLoader
 from trainlane.training.monitor import RankMonitor
-from trainlane.training.parallel import Parallel
+from trainlane.training.parallel import Function, Parallel
 from trainlane.workspace.records import Phase
 
 
+def gathered(rows: list[Row]) -> list[Row]:
+    """All ranks' rows by their `index`, on rank 0. The others get none."""
+    parts: list[Any] | None = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
+    dist.gather_object(rows, parts)
+    return sorted(itertools.chain.from_iterable(parts or []), key=lambda row: row["index"])
+
+
 @torch.no_grad()
-def evaluate(
-    task: Trainer, parallel: Parallel, loader: BatchLoader, monitor: RankMonitor, *, label: str = ""
-) -> dict[str, Any]:
-    """Progress is shown if it has a label."""
+def predict(
+    function: Function, parallel: Parallel, loader: BatchLoader, monitor: RankMonitor, *, label: str = ""
+) -> list[Row]:
+    """Apply `function` to a split, and give rank 0 its rows. Progress is shown if it has a label."""
     was_training = parallel.model.training
     parallel.model.eval()
-    steps = loader.order.steps_per_epoch
+    steps, rank, size = loader.order.steps_per_epoch, dist.get_rank(), dist.get_world_size()
     progress = console.Progress(label, steps)
-    totals: Totals = {}
+    rows: list[Row] = []
     monitor.enter(Phase.EVALUATING, slow=True)
     began = time.monotonic()
-    for done, (micro_batch,) in enumerate(loader.steps(range(steps)), 1):
-        for name, value in parallel(task.measure, loader.to_device(micro_batch)).items():
-            counted = value if micro_batch.is_real else torch.zeros_like(value)
-            totals[name] = totals.get(name, 0) + counted.double()
+    for step, (micro_batch,) in enumerate(loader.steps(range(steps))):
+        made = parallel(function, loader.to_device(micro_batch))
+        if micro_batch.is_real:  # a row for a whole batch gets its first sample's index
+            indices = loader.order.batch(step, rank, size).tolist()
+            rows += [{"index": index, **row} for index, row in zip(indices, made, strict=False)]
         monitor.learn(time.monotonic() - began)
         began = time.monotonic()
-        monitor.enter(Phase.EVALUATING, slow=done == steps)  # ranks drift apart here, and meet only at the end
-        if label:
-            progress.update(done)
-    for name in sorted(totals):
-        dist.all_reduce(totals[name])
+        monitor.enter(Phase.EVALUATING, slow=step + 1 == steps)  # ranks drift apart here, and meet only at the end
+        if label and rank == 0:
+            progress.update(step + 1)
     parallel.model.train(was_training)
-    return task.summarize(totals)
+    return gathered(rows)
+
+
+def evaluate(task: Trainer, parallel: Parallel, loader: BatchLoader, monitor: RankMonitor) -> dict[str, Any]:
+    """The metrics that are plain numbers, the same on every rank."""
+    rows = predict(task.measure, parallel, loader, monitor)
+    metrics = task.summarize(rows) if rows else {}
+    shared = [{name: value for name, value in metrics.items() if isinstance(value, int | float)}]
+    dist.broadcast_object_list(shared)
+    return shared[0]

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from trainlane.settings import Settings
 from trainlane.training import probe
 from trainlane.training.monitor import RankMonitor
+from trainlane.training.scoring import Scoring
 from trainlane.training.script import ScriptRunner
 from trainlane.training.stages import Stages
 from trainlane.training.trackers import tensorboard
@@ -36,10 +37,11 @@ def _work(stages: Stages, spec: JobSpec) -> Outcome:
     if stages.world.device.type == "cuda":  # here, so that a user's script keeps torch's defaults
         torch.set_float32_matmul_precision("high")  # TF32, which cuDNN's convolutions use already
     if spec.stage == "evaluate":
-        return stages.evaluate()
+        return Scoring(stages).run()
     outcome = stages.train()
     if spec.then_evaluate and outcome.finished:
         dist.barrier()  # for the export
         gc.collect()
-        outcome.evaluation = stages.evaluate().evaluation
+        scored = Scoring(stages).run()
+        outcome.evaluation, outcome.test = scored.evaluation, scored.test
     return outcome

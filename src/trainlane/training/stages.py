@@ -1,13 +1,8 @@
-"""A rank's part in the train and evaluate stages: the pieces are put together here."""
+"""What a rank needs in either stage, and its part in training: the pieces are put together here."""
 
-import gc
 import os
-from pathlib import Path
-from typing import Any
 
-import torch
 import torch.distributed as dist
-from safetensors import SafetensorError
 from torch import nn
 
 from trainlane import console
@@ -17,9 +12,8 @@ from trainlane.data.shards.reader import SplitReader
 from trainlane.data.sources import SYNTHETIC
 from trainlane.errors import TrainlaneError
 from trainlane.settings import Settings
-from trainlane.tasks.base import Context, SupportsBaseline, SupportsLayout
+from trainlane.tasks.base import Context, SupportsLayout
 from trainlane.tasks.own import trainer_class
-from trainlane.training.evaluation import evaluate
 from trainlane.training.loader import BatchLoader
 from trainlane.training.monitor import RankMonitor
 from trainlane.training.parallel import Parallel, Replicated
@@ -27,8 +21,6 @@ from trainlane.training.world import World
 from trainlane.workspace import AttemptFolder, digests, ownership
 from trainlane.workspace.files import seal, staged
 from trainlane.workspace.records import JobSpec, Outcome, Phase
-
-_GENERATIONS = 3
 
 
 class Stages:
@@ -43,17 +35,17 @@ class Stages:
         if self.settings.spec.has_base_model:
             os.environ["HF_HUB_OFFLINE"] = "1"  # for a model's own code too
         context = Context(self.settings, self.manifest, base_model, world.device, world.dtype)
-        self.task = trainer_class(self.settings.spec.trainer, attempt.run.code)(context)
-        # Of another run's model, only the metrics are wanted.
-        self._with_baseline = self.task if isinstance(self.task, SupportsBaseline) and not self.spec.model else None
+        code = root / self.spec.code if self.spec.code else attempt.run.code
+        self.task = trainer_class(self.settings.spec.trainer, code)(context)
 
-    def loader(self, split: str) -> BatchLoader:
+    def loader(self, split: str, *, batch_size: int = 0) -> BatchLoader:
         train, reader = self.settings.train, SplitReader(self.dataset, split)
-        batch_size = train.batch_size
+        is_given, batch_size = bool(batch_size), batch_size or train.batch_size
         if split == "train":
             order = Order(reader.split.samples, reader.sample_bytes, self.spec.global_batch, train.seed)
         else:
-            if self.manifest.details.get("packed"):  # only training samples are, so a batch has room for more of these
+            # Only training samples are packed, so a batch has room for more of these.
+            if self.manifest.details.get("packed") and not is_given:
                 batch_size *= max(SplitReader(self.dataset, "train").sample_bytes // reader.sample_bytes, 1)
             order = Order(reader.split.samples, reader.sample_bytes, batch_size * self.world.size, None)
         repeat = split == "train" and self.manifest.format == SYNTHETIC
@@ -111,49 +103,3 @@ class Stages:
             files = digests.of_model(folder)
             self.attempt.check_lease()
         return files
-
-    def evaluate(self) -> Outcome:
-        run = self.attempt.run
-        folder = run.workspace.root / self.spec.model if self.spec.model else run.model
-        metrics, outputs = self._examine(
-            self._load(folder), "the trained model" if self._with_baseline else "the model"
-        )
-        if self._with_baseline:
-            gc.collect()  # there may be room for only one model
-            self.monitor.enter(Phase.LOADING_BASE_MODEL, slow=True)
-            before, earlier = self._examine(self._with_baseline.baseline(), "the base model")
-            metrics |= {f"base_{name}": value for name, value in before.items() if isinstance(value, float)}
-            metrics["generations"] = [
-                new | {"base_output": old["output"]} for new, old in zip(outputs, earlier, strict=True)
-            ]
-            for shown in metrics["generations"] if self.world.rank == 0 else []:
-                console.note(*(f"{name:>11}: {_shortened(text)}" for name, text in shown.items()))
-        return Outcome(finished=True, evaluation=metrics)
-
-    def _load(self, folder: Path) -> nn.Module:
-        try:
-            return self.task.load(folder)
-        except SafetensorError as error:
-            raise TrainlaneError(
-                f"The weights in {folder}, or those of its base model, are damaged ({error}). "
-                "Remove a run's model folder and run again, to export it from the last checkpoint."
-            ) from None
-
-    def _examine(self, model: nn.Module, which: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        parallel, loader = self.parallelize(model, training=False), self.loader("eval")
-        label = f"evaluating {which}" if self.world.rank == 0 else ""
-        metrics = evaluate(self.task, parallel, loader, self.monitor, label=label)
-        if not self._with_baseline:
-            return metrics, []
-        self.monitor.enter(Phase.GENERATING, slow=True)
-        if self.world.rank != 0 and not parallel.needs_all_ranks:
-            return metrics, []
-        if self.world.rank == 0:
-            console.note(f"answering held-out prompts with {which}")
-        with torch.no_grad():
-            return metrics, parallel(self._with_baseline.generate, loader.to_device(loader.first(_GENERATIONS)))
-
-
-def _shortened(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 100 else f"{text[:60]} ... {text[-35:]}"

@@ -105,6 +105,9 @@ class RunFolder:
         self.result = path / "result.json"
         self.report = path / "report.html"
         self.metrics = path / "metrics.jsonl"
+        self.predictions = path / "predictions.jsonl"
+        self.test_predictions = path / "test-predictions.jsonl"
+        self.current_predictions = path / "current-predictions.jsonl"  # of the model that the gate compared with
         self.logs = path / "logs"
         self.pipeline_log = path / "logs/pipeline.log"  # of `trainlane run`; on a cluster KFP keeps the steps' logs
         self.submission = path / "logs/slurm/submission.json"  # until somebody has seen that job end
@@ -163,6 +166,7 @@ class AttemptFolder:
         self.run = RunFolder(path.parent.parent)
         self.spec = path / "job.json"
         self.outcome = path / "outcome.json"
+        self.predictions = path / "predictions.jsonl"  # of a model that is not the run's own
         self.save_request = path / "save-and-stop"
         self.stack_request = path / "dump-stacks"
 

@@ -13,12 +13,14 @@ _KEY = re.compile(r"[0-9a-f]{20}")
 _TEMPORARY = r"(.*/)?\.[0-9a-f]{12}\.tmp"
 _OF_DATASET = re.compile(rf"manifest\.json|DAMAGED|(train|eval)-\d{{6}}\.(tar|idx)|{_TEMPORARY}")
 _OF_ATTEMPT = (
-    r"(job|outcome|probe|metrics)\.json|save-and-stop|dump-stacks|\.?(node|rank)-\d+\..+|.+-(hwstat\.csv|metrics\.log)"
+    r"(job|outcome|probe|metrics)\.json|predictions\.jsonl|save-and-stop|dump-stacks"
+    r"|\.?(node|rank)-\d+\..+|.+-(hwstat\.csv|metrics\.log)"
 )
 _OF_RUN = re.compile(
     "|".join(
         [
             r"settings\.yaml|result\.json|report\.html|metrics\.jsonl|\.state/.+|\.model\..+/.+",
+            r"(test-|current-)?predictions\.jsonl",
             rf"logs/pipeline\.log|logs/(train|evaluate)-\d+/({_OF_ATTEMPT})",
             r"logs/slurm/(\d+\.log|job\.sh|(job|submission|ending|allocations)\.json)",
             rf"checkpoints/(damaged-|\.)?step-\d{{9}}(-\d+|\..+)?/({CHECKPOINT_FILES})",

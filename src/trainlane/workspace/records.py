@@ -15,6 +15,7 @@ from trainlane.redaction import redact
 from trainlane.workspace.files import write_text
 
 STOPPED_EARLY = 75  # a node's exit code (EX_TEMPFAIL): no scheduler may take a stopped job for a finished one
+_MATRIX = b'\n    "confusion_matrix": [\n'
 
 Stage = Literal["train", "evaluate", "doctor"]
 Cause = Literal[
@@ -99,6 +100,7 @@ class JobSpec(Record):
     dataset: str
     base_model: str = ""
     model: str = ""  # to evaluate, where it is not the run's own
+    code: str = ""  # that model's own task, where it has one
     global_batch: int = 0
     hangs: int = 0
     then_evaluate: bool = False  # in the same job, where nobody could start a second
@@ -171,6 +173,8 @@ class Outcome(Record):
     finished: bool
     step: int = 0
     evaluation: dict[str, Any] = Field(default_factory=dict)
+    test: dict[str, Any] | None = None  # like the evaluation, where the dataset has a test split
+    exported_step: int | None = None
     model_files: dict[str, str] | None = None  # the SHA-256 of each file that was exported
 
 
@@ -204,6 +208,27 @@ class ResumeFingerprint(BaseModel):
     batch_per_process: int
 
 
+class Comparison(BaseModel):
+    """A model beside the current one, on the same samples."""
+
+    finding: Literal["better", "worse", "no clear difference", "too few samples"]
+    value: float
+    current_value: float
+    interval: tuple[float, float] | None  # of value - current_value. None with too few samples
+    confidence: float
+    samples: int
+    trained_on: int = 0  # evaluation samples that were left out, as one of the models was trained on them
+    of_new_classes: int = 0  # and those that were left out, as the current model does not know their class
+
+
+class Condition(BaseModel):
+    """One of `gate.require`."""
+
+    text: str
+    value: float | None
+    passed: bool
+
+
 class Verdict(BaseModel):
     """What the gate made of a model."""
 
@@ -213,6 +238,8 @@ class Verdict(BaseModel):
     value: float | None  # None where it is not a number
     compared_with: str | None = None  # the version that was current
     compared_value: float | None = None  # on this run's evaluation data
+    comparison: Comparison | None = None  # None where the metric has no value for each sample
+    conditions: list[Condition] = Field(default_factory=list)
     published: str | None = None  # the new version's folder, in the workspace
     current: str | None = None  # the version that was current when the run ended
 
@@ -223,6 +250,7 @@ class RunState(Record):
     basis: ResumeFingerprint | None = None
     attempts: list[Attempt] = Field(default_factory=list)
     trained_steps: int | None = None
+    exported_step: int | None = None  # version 0.1 exported the last, and did not record it
     evaluated_by: str | None = None  # the attempt whose outcome holds the evaluation
     model_files: dict[str, str] | None = None  # as in the outcome. Version 0.1 did not record them
 
@@ -242,19 +270,21 @@ class Result(Record):
     world_size: int = 0
     global_batch_size: int = 0
     steps: int = 0
+    exported_step: int | None = None
     resumed_from_step: int = 0
     dataset: DatasetUse | None = None
     model: str | None = None
     evaluation: dict[str, Any] = Field(default_factory=dict)
+    test: dict[str, Any] | None = None
     gate: Verdict | None = None
     attempts: list[Attempt] = Field(default_factory=list)
     useful_time_share: float | None = None
 
     @classmethod
     def peek_brief(cls, path: Path) -> Self | None:
-        """Like `peek`, but without the confusion matrix, which may be a million numbers."""
+        """Like `peek`, but without the confusion matrices, each of which may be a million numbers."""
         try:
-            head, found, rest = path.read_bytes().partition(b'\n    "confusion_matrix": [\n')
-            return cls._parse(head + found + rest[rest.find(b"\n    ]") :] if found else head, path)
+            head, *rests = path.read_bytes().split(_MATRIX)
+            return cls._parse(_MATRIX.join([head, *(rest[rest.find(b"\n    ]") :] for rest in rests)]), path)
         except (DamagedRecord, OSError):
             return None

@@ -99,4 +99,4 @@ def test_a_loaded_model_brings_its_own_preprocessing(space, digits, tmp_path):
     model = task.load(tmp_path)
     batch = task.collate(samples.everything(colour), None)
     assert batch["pixels"].shape == (4, 12, 12, 1)
-    assert task.measure(model, batch)["seen"].tolist() == [1] * 4
+    assert len({row["label"] for row in task.measure(model, batch)}) == 4

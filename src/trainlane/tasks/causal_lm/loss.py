@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
+from torch.nn import functional
 
 from trainlane.tasks.causal_lm.linear import compute_dtype, product
 
@@ -77,3 +78,12 @@ def head_loss(hidden: Tensor, head: Any, targets: Tensor) -> Tensor:
         ids = torch.tensor(adapter.token_indices[name]).to(hidden.device, non_blocking=True)
     loss: Tensor = _HeadLoss.apply(hidden, layer.weight, layer.bias, rows, ids, targets, torch.is_grad_enabled())
     return loss
+
+
+def target_losses(hidden: Tensor, head: nn.Module, targets: Tensor) -> Tensor:
+    """The cross-entropy of each target, for evaluation."""
+    size = max(_CHUNK_LOGITS[hidden.device.type] // len(plain_layer(head).get_parameter("weight")), 1)
+    chunks = zip(hidden.split(size), targets.split(size), strict=True)
+    return torch.cat(
+        [functional.cross_entropy(head(rows).float(), wanted, reduction="none") for rows, wanted in chunks]
+    )

@@ -18,7 +18,7 @@ from trainlane import console
 from trainlane.data.text.sample import IGNORED
 from trainlane.tasks.causal_lm import attention, experts, linear
 from trainlane.tasks.causal_lm.documents import Documents, collate
-from trainlane.tasks.causal_lm.loss import head_loss, plain_layer
+from trainlane.tasks.causal_lm.loss import head_loss, plain_layer, target_losses
 from trainlane.tasks.causal_lm.models import Model, blocks, unwrapped
 
 _CHECK_LENGTH = 8
@@ -60,19 +60,19 @@ class Network(nn.Module):
         for block in blocks(self.core):  # they share their code, so it is compiled once
             block.compile(*arguments, **{"dynamic": True, **options})
 
-    def forward(self, documents: Documents, *, with_balancing: bool = False) -> Tensor:
-        """The summed loss of the targets."""
+    def forward(self, documents: Documents, *, with_balancing: bool = False, each: bool = False) -> Tensor:
+        """The summed loss of the targets. With `each`, which is for evaluation, the loss of every one."""
         if not self._is_checked:
             self._self_check(documents.ids.device)
         options = {"output_router_logits": True} if with_balancing and self._balancing else {}
         if self.chunks:
             output = self._pass(self.core.base_model, documents, **options)
             hidden = self._unpadded(output[0], documents, documents.target_indices)
-            loss = head_loss(hidden, self.core.get_output_embeddings(), documents.targets)
+            loss = (target_losses if each else head_loss)(hidden, self.core.get_output_embeddings(), documents.targets)
         else:
             output = self._pass(self.core, documents, **options)
             logits = self._unpadded(output.logits, documents, documents.target_indices)
-            loss = functional.cross_entropy(logits.float(), documents.targets, reduction="sum")
+            loss = functional.cross_entropy(logits.float(), documents.targets, reduction="none" if each else "sum")
         if options and not output.router_logits:  # as with Granite-MoE in transformers 5.17
             self._balancing = 0.0
             if self._verbose:

@@ -18,8 +18,10 @@ from trainlane.data.text.model_folder import context_length, read_config
 from trainlane.data.text.sample import TextDetails
 from trainlane.data.text.tokenizer import Tokenizer, load_tokenizer
 from trainlane.errors import InputError
+from trainlane.evaluation import metrics
+from trainlane.evaluation.predictions import Row
 from trainlane.tasks.ask import MAX_TOKENS
-from trainlane.tasks.base import Batch, Context, Seeds, Totals
+from trainlane.tasks.base import Batch, Context, Seeds
 from trainlane.tasks.causal_lm import documents, embeddings, experts, exported, models
 from trainlane.tasks.causal_lm.documents import Documents
 from trainlane.tasks.causal_lm.exported import CARD, Card
@@ -138,18 +140,17 @@ class CausalLanguageModelling:
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
         return model(Documents.of(batch), with_balancing=True), len(batch["targets"])
 
-    def measure(self, model: nn.Module, batch: Batch) -> Totals:
-        loss, count = model(Documents.of(batch)), len(batch["targets"])
-        return {
-            "loss": loss,
-            "tokens": loss.new_full((), count),
-            "samples": loss.new_full((), len(batch["cpu_lengths"])),
-        }
+    def measure(self, model: nn.Module, batch: Batch) -> list[Row]:
+        documents = Documents.of(batch)
+        losses, counts = model(documents, each=True), documents.document_ids.bincount(minlength=len(documents.lengths))
+        sums = losses.new_zeros(len(counts), dtype=torch.float64).index_add(0, documents.document_ids, losses.double())
+        return [
+            {"loss": total / count, "tokens": count}
+            for total, count in zip(sums.tolist(), counts.tolist(), strict=True)
+        ]
 
-    def summarize(self, totals: Totals) -> dict[str, Any]:
-        loss = (totals["loss"] / totals["tokens"]).item()
-        counts = {name: int(totals[name]) for name in ("samples", "tokens")}
-        return {**counts, "loss": loss, "perplexity": math.exp(min(loss, 700))}
+    def summarize(self, rows: list[Row]) -> dict[str, Any]:
+        return {"samples": len(rows), "tokens": sum(row["tokens"] for row in rows), **metrics.values(rows)}
 
     def generate(self, model: nn.Module, batch: Batch) -> list[dict[str, Any]]:
         assert isinstance(model, Network)

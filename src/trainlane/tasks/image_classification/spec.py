@@ -7,7 +7,13 @@ SPEC = TaskSpec(
     trainer=f"{__package__}.task:ImageClassification",
     preparation_module=f"{__package__}.preparation",
     plain_batches=f"{__package__}.plain_batches:Images",
-    metrics={"accuracy": "higher", "top5_accuracy": "higher", "loss": "lower"},
+    metrics={
+        "accuracy": "higher",
+        "macro_f1": "higher",
+        "min_class_recall": "higher",
+        "top5_accuracy": "higher",
+        "loss": "lower",
+    },
     can_predict=True,
     card_metadata=lambda settings: {"pipeline_tag": "image-classification"},
 )

@@ -17,16 +17,16 @@ from trainlane.data.images.survey import ImageDetails
 from trainlane.data.shards.reader import Samples
 from trainlane.data.sources import local_path
 from trainlane.errors import InputError
+from trainlane.evaluation import classes, metrics
+from trainlane.evaluation.predictions import Row
 from trainlane.settings.fields import IMAGE
 from trainlane.tasks.ask import MAX_TOKENS
-from trainlane.tasks.base import Batch, Context, Seeds, Totals
+from trainlane.tasks.base import Batch, Context, Seeds
 from trainlane.tasks.image_classification import CONFIG, models, pretraining
 from trainlane.tasks.image_classification.batches import Batcher
 from trainlane.tasks.image_classification.transforms import Normalise, Preprocessing
 from trainlane.tasks.norms import statistics_for
 from trainlane.workspace.records import Record
-
-_MAX_MATRIX_CLASSES = 1000
 
 
 class Config(Record):
@@ -73,6 +73,7 @@ class ImageClassification:
     def _adopt(self, config: Config) -> None:
         settings = self._context.settings
         self._config = config
+        self._numbers = {name: number for number, name in enumerate(config.classes)}
         self._batcher = Batcher(config.preprocessing, self._details, settings.data, self._context.device)
         self.collates_at_once = self._batcher.at_once
         self.normalise = Normalise(config.preprocessing, channels_last=settings.train.channels_last)
@@ -124,34 +125,22 @@ class ImageClassification:
         smoothing = self._context.settings.train.label_smoothing
         return functional.cross_entropy(logits.float(), labels, reduction="sum", label_smoothing=smoothing), len(labels)
 
-    def measure(self, model: nn.Module, batch: Batch) -> Totals:
-        logits, labels = model(self.normalise(batch["pixels"])).float(), batch["labels"]
-        classes = logits.shape[1]
-        best = logits.argmax(dim=1)
-        totals = {
-            "loss": functional.cross_entropy(logits, labels, reduction="sum"),
-            "top5": (logits.topk(min(5, classes)).indices == labels[:, None]).sum(),
-            "seen": labels.bincount(minlength=classes),
-            "right": labels[best == labels].bincount(minlength=classes),
-        }
-        if classes <= _MAX_MATRIX_CLASSES:
-            totals["confusion"] = (labels * classes + best).bincount(minlength=classes**2).view(classes, classes)
-        return totals
+    def measure(self, model: nn.Module, batch: Batch) -> list[Row]:
+        """The model may know other classes than the data has. A label that it does not know has no finite loss."""
+        log_chances = model(self.normalise(batch["pixels"])).float().log_softmax(1).cpu()
+        labels = [self._context.manifest.classes[label] for label in batch["labels"].tolist()]
+        own = torch.tensor([self._numbers.get(label, -1) for label in labels])[:, None]
+        losses = torch.where(own >= 0, -log_chances.gather(1, own.clamp(min=0)), torch.inf)[:, 0]
+        in_top5 = (log_chances.topk(min(5, log_chances.shape[1])).indices == own).any(1)
+        highest, best = log_chances.max(1)
+        columns = (column.tolist() for column in (best, highest.exp(), losses, in_top5))
+        return [
+            {"label": label, "prediction": self._config.classes[said], "confidence": sure, "loss": loss, "in_top5": top}
+            for label, said, sure, loss, top in zip(labels, *columns, strict=True)
+        ]
 
-    def summarize(self, totals: Totals) -> dict[str, Any]:
-        seen, right = totals["seen"].long().tolist(), totals["right"].long().tolist()
-        samples = sum(seen)
-        return {
-            "samples": samples,
-            "loss": totals["loss"].item() / samples,
-            "accuracy": sum(right) / samples,
-            "top5_accuracy": totals["top5"].item() / samples,
-            "per_class": [
-                {"class": name, "samples": count, "accuracy": hits / count if count else None}
-                for name, count, hits in zip(self._config.classes, seen, right, strict=True)
-            ],
-            "confusion_matrix": totals["confusion"].long().tolist() if "confusion" in totals else None,
-        }
+    def summarize(self, rows: list[Row]) -> dict[str, Any]:
+        return {"samples": len(rows), **metrics.values(rows), **classes.tables(rows, self._config.classes)}
 
     def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
         save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / "model.safetensors")
