@@ -86,6 +86,15 @@ class Train(Section):
     save_steps: int = setting(0, "Save after this many steps; 0 for never.", ge=0, free=True, old="SAVE_STEPS")
     save_minutes: float = setting(15, "Save after this many minutes; 0 for never.", ge=0, free=True)
     keep_checkpoints: int = setting(2, "Keep this many recent checkpoints, and the best.", ge=1, free=True)
+    export: Literal["last", "best"] = setting(
+        "last",
+        "Export the last step's weights, or those of [the best evaluated step](resume.md#the-best-step).",
+        free=True,
+    )
+    best_metric: str = setting("loss", "The evaluation metric that decides which step is the best.", free=True)
+    early_stopping_patience: int | None = setting(
+        None, "End training after this many evaluations in a row without a new best.", ge=1, free=True
+    )
     script: Annotated[list[str], BeforeValidator(_words)] = setting(
         [],
         "[Your own program](own-code.md) in place of our loop: a Python file or `-m MODULE`, then its arguments.",
