@@ -18,7 +18,7 @@ from trainlane.stages.locate import locate
 from trainlane.stages.step import already_running
 from trainlane.workspace import RunFolder, Workspace
 from trainlane.workspace.files import lock, remove
-from trainlane.workspace.layout import VARIABLE
+from trainlane.workspace.layout import EVALUATIONS, VARIABLE
 from trainlane.workspace.records import Result
 
 
@@ -99,9 +99,9 @@ def prepare(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path 
 
 
 def find_run(run: str | Path, workspace: str | Path) -> RunFolder:
-    """A run by its name, or by its folder's path."""
+    """A run or an evaluation by its name, or by its folder's path."""
     space = Workspace.at(workspace)
-    for path in (space.root / "runs" / run, Path(run).resolve(), space.root / run):
+    for path in (space.root / "runs" / run, Path(run).resolve(), space.root / run, space.root / EVALUATIONS / run):
         if (folder := RunFolder(path)).plan.exists():
             return folder
     hint = suggest(str(run), (folder.name for folder in space.runs()))

@@ -43,7 +43,7 @@ def _summary(run: RunFolder) -> RunSummary:
 
 @explained()
 def runs(*, workspace: str | Path = "workspace") -> list[RunSummary]:
-    """List the workspace's runs.
+    """List the workspace's runs, and the evaluations that have not ended.
 
     Args:
         workspace: The folder for downloads, datasets, runs and published models.
@@ -51,7 +51,9 @@ def runs(*, workspace: str | Path = "workspace") -> list[RunSummary]:
     Returns:
         Their summaries, the latest last.
     """
-    return sorted(map(_summary, Workspace.at(workspace).runs()), key=lambda run: run.changed)
+    space = Workspace.at(workspace)
+    folders = [*space.runs(), *filter(activity.may_be_live, space.evaluations())]
+    return sorted(map(_summary, folders), key=lambda run: run.changed)
 
 
 def logs(run: str | Path, *, node: int = 0, follow: bool = False, workspace: str | Path = "workspace") -> Iterator[str]:

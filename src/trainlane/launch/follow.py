@@ -181,10 +181,7 @@ class Follower:
             remove(self._launcher, self._job, self._job.settings.cluster.grace_seconds + 5, self._relay_log)
         steps = self._folder.run.checkpoint_steps()
         saved = f" Step {steps[-1]:,} is saved." if steps else ""
-        return Failure(
-            cause="stopped",
-            message=f"Stopped by {reason}.{saved} To continue, repeat the run with the name {self._folder.run.name}",
-        )
+        return Failure(cause="stopped", message=f"Stopped by {reason}.{saved} {self._folder.run.how_to_continue}")
 
     def _relay_log(self) -> None:
         self._log_position = relay(self._folder.log(0), self._log_position)

@@ -82,7 +82,7 @@ def _is_same(one: Failure, other: Failure) -> bool:
 def _back_off(run: RunFolder, seconds: float) -> None:
     for _ in range(int(seconds * 10)):
         if run.stop_request.exists():
-            raise Interrupted(f"Stopped by `trainlane stop`. To continue, repeat the run with the name {run.name}")
+            raise Interrupted(f"Stopped by `trainlane stop`. {run.how_to_continue}")
         time.sleep(0.1)
 
 

@@ -18,6 +18,7 @@ SHARED_HOST = "TRAINLANE_LOCAL_JOB"  # set for nodes that all run on one machine
 MOUNT = "/workspace"  # where pods see the PVC
 DEFAULT_VOLUME = "trainlane"
 DEFAULT_IMAGE = "trainlane"
+EVALUATIONS = "evaluations"
 CHECKPOINT_FILES = r"\.metadata.*|__\d+_\d+\.distcp|complete\.json"
 
 
@@ -62,6 +63,11 @@ class Workspace:
 
     def runs(self) -> list["RunFolder"]:
         return [RunFolder(path.parent.parent) for path in sorted(self.root.glob("runs/[!.]*/.state/plan.json"))]
+
+    def evaluations(self) -> list["RunFolder"]:
+        """What `trainlane evaluate` has kept. Each is laid out as a run that has no model."""
+        plans = self.root.glob(f"{EVALUATIONS}/[!.]*/.state/plan.json")
+        return [RunFolder(path.parent.parent) for path in sorted(plans)]
 
     def portable(self, path: Path) -> str:
         """A path that stays right wherever the workspace is mounted. `root / it` gives it back."""
@@ -120,6 +126,16 @@ class RunFolder:
         self.step_lock = path / ".state/step.lock"
         self.pipeline_lock = path / ".state/pipeline.lock"
         self.history = path / ".state/run.json"
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.path.parent.name == EVALUATIONS
+
+    @property
+    def how_to_continue(self) -> str:
+        if self.is_evaluation:
+            return "To continue, repeat the command"
+        return f"To continue, repeat the run with the name {self.name}"
 
     def state(self) -> RunState:
         return RunState.find(self.history) or RunState()

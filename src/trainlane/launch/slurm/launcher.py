@@ -57,8 +57,9 @@ class SlurmLauncher:
             job.folder.mkdir(parents=True, exist_ok=True)
             spec.save(job.spec)
             job.submit(_script(run, spec.stage, settings))
-            console.note(f"it outlasts this terminal; to attach again, run with --name {run.name}")
-        again = f"To continue, repeat the run with the name {run.name}"
+            how = "repeat the command" if run.is_evaluation else f"run with --name {run.name}"
+            console.note(f"it outlasts this terminal; to attach again, {how}")
+        again = run.how_to_continue
         try:
             job.follow(again, settings.cluster.grace_seconds, run.stop_request)
         except TrainlaneError as error:
