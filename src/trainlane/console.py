@@ -109,21 +109,27 @@ def headline(evaluation: Mapping[str, Any]) -> str:
     forms = {
         "accuracy": "accuracy {:.4f}",
         "macro_f1": "macro F1 {:.4f}",
-        "min_class_recall": "lowest recall {:.4f}",
         "top5_accuracy": "top-5 {:.4f}",
         "perplexity": "perplexity {:.3f}",
-        "base_perplexity": "the base model's {:.3f}",
         "loss": "loss {:.4f}",
     }
+    is_language = "perplexity" in evaluation
+
+    def text(name: str) -> str:
+        value, base = evaluation[name], evaluation.get(f"base_{name}")
+        figure = forms[name].format(value) if name in forms else f"{printable(name)} {value:.4g}"
+        return f"{figure} (base {base:.4g})" if is_language and name != "loss" and isinstance(base, float) else figure
+
     others = [
-        f"{printable(name)} {value:.4g}"
+        name
         for name, value in evaluation.items()
-        if isinstance(value, float) and name not in forms and not name.startswith("base_")
+        if isinstance(value, float) and name not in (*forms, "min_class_recall") and not name.startswith("base_")
     ]
+    known = [name for name in forms if name in evaluation]
     if evaluation.get("top5_accuracy") == 1:  # as it always is with up to five classes
-        del forms["top5_accuracy"]
-    known = [form.format(evaluation[name]) for name, form in forms.items() if name in evaluation]
-    return ", ".join(known + others[:3])
+        known.remove("top5_accuracy")
+    # A language model's answers say more than its perplexity.
+    return ", ".join(map(text, others[:3] + known if is_language else known + others[:3]))
 
 
 def size(count: float) -> str:

@@ -31,6 +31,7 @@ class Chart:
     lines: list[Line]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    mark: float | None  # the x of the exported step
 
 
 def short(value: float) -> str:
@@ -54,14 +55,21 @@ def _ticks(low: float, high: float, least: float = 0) -> list[float]:
     """About five round numbers that span the range."""
     if high - low <= max(abs(high) * 1e-3, 1e-30):
         room = abs(high) * 0.1 or 1
-        low, high = max(low - room, 0) if low >= 0 else low - room, high + room
+        ceiling = 1 if high <= 1 else 100 if high <= 100 else math.inf  # it may be a share, or a percentage
+        low, high = max(low - room, 0) if low >= 0 else low - room, min(high + room, ceiling)
     power = 10 ** math.floor(math.log10((high - low) / 5))
     step = max(next(power * factor for factor in (1, 2, 5, 10, 20) if (high - low) / (power * factor) <= 5), least)
     return [step * index for index in range(math.floor(low / step), math.ceil(high / step - 1e-9) + 1)]
 
 
 def chart(
-    title: str, series: Mapping[str, Points], *, across: str = "step", form: Form = short, from_zero: bool = False
+    title: str,
+    series: Mapping[str, Points],
+    *,
+    across: str = "step",
+    form: Form = short,
+    from_zero: bool = False,
+    mark: float | None = None,
 ) -> Chart | None:
     """None when there is nothing to draw."""
     drawable = {name: [(x, y) for x, y in points if abs(y) < 1e300] for name, points in series.items()}
@@ -86,4 +94,5 @@ def chart(
         for name, points in drawn.items()
     ]
     x_ticks = [(x_at(x), short(x)) for x in _ticks(0, end, least=1) if x <= end]
-    return Chart(title, across, lines, x_ticks, [(y_at(y), form(y)) for y in y_ticks])
+    marked = x_at(mark) if mark and mark <= end else None
+    return Chart(title, across, lines, x_ticks, [(y_at(y), form(y)) for y in y_ticks], marked)

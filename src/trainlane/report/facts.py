@@ -5,6 +5,7 @@ import functools
 import math
 import statistics
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, TypeGuard
 
 import yaml
@@ -12,7 +13,11 @@ import yaml
 from trainlane import host
 from trainlane.data.parallel import ordered_map
 from trainlane.data.shards.format import MANIFEST, Manifest
+from trainlane.errors import InputError
+from trainlane.evaluation import intervals, metrics, predictions
+from trainlane.evaluation.predictions import Row
 from trainlane.redaction import masked
+from trainlane.settings import Settings
 from trainlane.workspace import RunFolder, hwstat
 from trainlane.workspace.observations import Finding, Observations, Probe, Survey, TimeSplit, Transport
 from trainlane.workspace.records import Attempt, JobSpec, Plan, Result
@@ -22,6 +27,7 @@ Points = list[tuple[float, float]]
 _NODES_READ = 32  # a node's samples of some weeks take seconds to read
 _READERS = 8  # threads; parsing releases the GIL
 _NO_CURVES = ("step", "epoch", "time")
+_MAIN_SCORES = ("accuracy", "perplexity", "loss")  # of a user's own code
 
 
 def is_number(value: object) -> TypeGuard[float]:
@@ -36,16 +42,36 @@ def flattened(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield name, section
 
 
+def records(evaluation: dict[str, Any], name: str) -> list[dict[str, Any]]:
+    """One of an evaluation's tables."""
+    rows = evaluation.get(name)
+    return [row for row in rows if isinstance(row, dict)] if isinstance(rows, list) else []
+
+
+def _predictions(path: Path) -> list[Row]:
+    """Empty unless the metrics can be computed from them."""
+    with contextlib.suppress(InputError, OSError, KeyError, TypeError, ValueError, AttributeError, RecursionError):
+        rows = predictions.read(path)
+        metrics.of(rows)
+        if all(isinstance(row["id"], str) and isinstance(row["index"], int) for row in rows):
+            return rows
+    return []
+
+
 class Facts:
     def __init__(self, run: RunFolder) -> None:
         self.run = run
         self.result = Result.peek(run.result)
         self.status = self.result.status if self.result else "unfinished"
         self.evaluation = self.result.evaluation if self.result else {}
-        self.scores = {name: value for name, value in self.evaluation.items() if is_number(value)}
         self.attempts = run.state().attempts
         self.trainings = [attempt for attempt in self.attempts if attempt.stage == "train"]
-        self.settings = dict(flattened(masked(self._settings())))  # version 0.1 stored some secrets
+        self.scores = self._numbers(self.evaluation)
+        self.test_scores = self._numbers(self.result.test or {} if self.result else {})
+        self._written = self._settings()
+        self.settings = dict(flattened(masked(self._written)))  # version 0.1 stored some secrets
+        self.exported_step = self.result.exported_step if self.result else None
+        self.metric_rows = [row for row in run.metric_rows() if is_number(row.get("step"))]
         self.curves = self._curves()
         self.steps = int(max([self.result.steps if self.result else 0, *(c[-1][0] for c in self.curves.values())]))
 
@@ -70,18 +96,69 @@ class Facts:
         plan = Plan.peek(self.run.plan)
         return plan.settings if plan else {}
 
+    @functools.cached_property
+    def valid_settings(self) -> Settings | None:
+        with contextlib.suppress(ValueError, InputError):
+            return Settings.model_validate(self._written)
+        return None
+
+    def _numbers(self, values: dict[str, Any]) -> dict[str, float]:
+        """Without top-5 accuracy where any model gets 100%."""
+        found = {name: value for name, value in values.items() if is_number(value)}
+        return {name: value for name, value in found.items() if "top5_accuracy" not in name or self._has_top5}
+
+    @functools.cached_property
+    def _has_top5(self) -> bool:
+        classes = records(self.evaluation, "per_class") or (self.manifest.classes if self.manifest else [])
+        return not 0 < len(classes) <= 5
+
     def _curves(self) -> dict[str, Points]:
-        """Each metric by step. The final evaluation ends the curves of those along the way."""
-        rows = [row for row in self.run.metric_rows() if isinstance(row, dict) and is_number(row.get("step"))]
-        if self.result and self.result.steps:
+        """Each metric by step. The final evaluation is that of the exported step."""
+        rows = list(self.metric_rows)
+        if self.result and self.result.steps and not self.run.is_evaluation:
             final = {f"eval_{name}": value for name, value in self.scores.items() if isinstance(value, float)}
-            rows.append({"step": self.result.steps, **final})
+            rows.append({"step": self.exported_step or self.result.steps, **final})
         by_step: dict[str, dict[float, float]] = {}
         for row in rows:
-            for name, value in row.items():
-                if name not in _NO_CURVES and is_number(value):
+            for name, value in self._numbers(row).items():
+                if name not in _NO_CURVES:
                     by_step.setdefault(name, {})[row["step"]] = value
         return {name: sorted(values.items()) for name, values in by_step.items()}
+
+    @functools.cached_property
+    def main_score(self) -> str | None:
+        """The name of the figure that the run is judged by."""
+        known = self.valid_settings.metrics if self.valid_settings else {}
+        others = sorted(self.scores.keys() - {"samples"})
+        names = (self.settings.get("gate.metric"), *known, *_MAIN_SCORES, *others)
+        return next((name for name in names if name in self.scores), None)
+
+    @property
+    def higher_is_better(self) -> bool | None:
+        """Of the main score."""
+        settings, name = self.valid_settings, self.main_score
+        if settings and name == settings.gate.metric and settings.gate.higher_is_better is not None:
+            return settings.gate.higher_is_better
+        known = {"accuracy": "higher", "loss": "lower", **(settings.metrics if settings else {})}
+        return known[name] == "higher" if name in known else None
+
+    @functools.cached_property
+    def predictions(self) -> list[Row]:
+        """Empty unless there is one for each evaluated sample."""
+        rows = _predictions(self.run.predictions) if self.scores else []
+        return rows if len(rows) == self.scores.get("samples") else []
+
+    @functools.cached_property
+    def current_predictions(self) -> list[Row]:
+        """Empty unless there is one for each sample that the gate compared."""
+        compared = self.result.gate.comparison if self.result and self.result.gate else None
+        rows = _predictions(self.run.current_predictions) if compared else []
+        return rows if compared and len({row["id"] for row in rows}) == compared.samples else []
+
+    @functools.cached_property
+    def interval(self) -> intervals.Interval | None:
+        """Of the main score."""
+        return intervals.of(self.predictions, self.main_score) if self.main_score else None
 
     @property
     def throughput(self) -> float | None:
@@ -111,9 +188,22 @@ class Facts:
         return {survey.node: columns for survey, columns in zip(surveys, tables, strict=True) if columns}
 
     @functools.cached_property
+    def _spec(self) -> JobSpec | None:
+        """Of the last training, or of the only job where a model was just evaluated."""
+        attempts = self.trainings[-1:] or self.attempts[-1:]
+        return JobSpec.peek(self.run.attempt(attempts[0].name).spec) if attempts else None
+
+    @property
+    def model(self) -> Path:
+        return self.run.workspace.root / self._spec.model if self._spec and self._spec.model else self.run.model
+
+    @property
+    def dataset(self) -> Path | None:
+        return self.run.workspace.root / self._spec.dataset if self._spec and self._spec.dataset else None
+
+    @functools.cached_property
     def manifest(self) -> Manifest | None:
-        spec = JobSpec.peek(self.run.attempt(self.trainings[-1].name).spec) if self.trainings else None
-        return Manifest.peek(self.run.workspace.root / spec.dataset / MANIFEST) if spec and spec.dataset else None
+        return Manifest.peek(self.dataset / MANIFEST) if self.dataset else None
 
     @property
     def data_digest(self) -> str:

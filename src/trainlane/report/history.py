@@ -14,6 +14,7 @@ from trainlane.workspace.records import Failure, JobSpec
 
 _LOG_BYTES = 12_000
 _LOG_LINES = 40
+_SPLITS = {"train": "training", "eval": "evaluation"}
 
 
 def attempts(facts: Facts) -> Table:
@@ -60,10 +61,10 @@ def data_notes(facts: Facts) -> list[tuple[str, str]]:
     if not (manifest := facts.manifest):
         return []
     source = str(facts.settings.get("data.source", "the source")).rstrip("/")
-    sizes = " and ".join(
-        f"{split.samples:,} {'training' if name == 'train' else 'evaluation'}"
-        for name, split in manifest.splits.items()
-    )
+    *others, last = [f"{split.samples:,} {_SPLITS.get(name, name)}" for name, split in manifest.splits.items()] or [
+        "no"
+    ]
+    sizes = f"{', '.join(others)} and {last}" if others else last
     stored = console.size(sum(split.bytes for split in manifest.splits.values()))
     classes = f" in {len(manifest.classes):,} classes" if manifest.classes else ""
     notes = [("note", note) for note in (f"{sizes} samples{classes}, {stored}", *manifest.notes)]

@@ -8,7 +8,7 @@ import jinja2
 
 from trainlane import __version__, console
 from trainlane.redaction import redact
-from trainlane.report import charts, comparison, history, learning, machines, verdict, words
+from trainlane.report import charts, classes, comparison, history, learning, machines, mistakes, scores, verdict, words
 from trainlane.report.facts import Facts
 from trainlane.workspace.observations import merged, useful_share
 
@@ -46,25 +46,47 @@ def _subtitle(facts: Facts) -> list[str]:
 
 
 def _tiles(facts: Facts) -> dict[str, str]:
-    name, rate, share = verdict.main_score(facts), facts.throughput, useful_share(facts.trainings)
-    shown = [key for key in dict.fromkeys([name, f"base_{name}", "loss"]) if key and key in facts.scores]
-    tiles = {words.label(key): words.score(key, facts.scores[key]) for key in shown} | {
+    rate, share = facts.throughput, useful_share(facts.trainings)
+    tiles = {
         f"{facts.unit}/s": words.number(rate) if rate else "",
         "steps": f"{facts.steps:,}" if facts.steps else "",
+        "exported step": f"{facts.exported_step:,}" if facts.exported_step else "",
         "training time": words.duration(facts.training_seconds) if facts.training_seconds else "",
         "of it on kept steps": f"{share:.0%}" if share else "",
     }
     return {label: figure for label, figure in tiles.items() if figure}
 
 
+def _conditions(facts: Facts) -> list[tuple[str, str]]:
+    """Each with its level."""
+    gate = facts.result.gate if facts.result else None
+    return [
+        ("ok", f"met: {c.text}") if c.passed else ("error", f"not met: {c.text}")
+        for c in (gate.conditions if gate else [])
+    ]
+
+
 def of_run(facts: Facts) -> str:
     chosen, defaults = history.settings(facts)
+    (result, *statements), found = verdict.statements(facts), mistakes.Mistakes(facts)
+    has_warning = facts.status == "succeeded" and result.level != "ok"
     return _render(
         "run.html",
         title=facts.run.name,
-        status=facts.status,
+        status="succeeded, but needs a look" if has_warning else facts.status,
         subtitle=_subtitle(facts),
-        statements=verdict.statements(facts),
+        result=result,
+        is_judged=facts.status != "failed" and bool(facts.scores),
+        scale=scores.scale(facts),
+        conditions=_conditions(facts),
+        scores=scores.table(facts),
+        weakest=classes.weakest(facts.evaluation, facts.predictions),
+        are_predictions_damaged=bool(facts.scores) and facts.run.predictions.exists() and not facts.predictions,
+        worst=found.worst(),
+        changes=found.changes(),
+        generations=mistakes.generations(facts),
+        confusion=classes.confusion(facts.evaluation),
+        statements=statements,
         tiles=_tiles(facts),
         evidence=history.evidence(facts),
         curves=learning.curves(facts),
@@ -74,10 +96,6 @@ def of_run(facts: Facts) -> str:
         hardware=machines.hardware(facts),
         hardware_curves=machines.curves(facts),
         attempts=history.attempts(facts),
-        scores={words.label(name): words.score(name, value) for name, value in facts.scores.items()},
-        confusion=learning.confusion(facts.evaluation),
-        weakest=learning.weakest_classes(facts.evaluation),
-        generations=learning.generations(facts.evaluation),
         data_notes=history.data_notes(facts),
         findings=merged(facts.findings),
         provenance=history.provenance(facts),

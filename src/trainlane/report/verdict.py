@@ -1,63 +1,104 @@
 """A run in three statements: how it ended, what carried its traffic, and what limited its speed."""
 
 from trainlane import console
-from trainlane.report import learning, speed, words
+from trainlane.evaluation import best
+from trainlane.report import classes, learning, scores, speed, words
 from trainlane.report.facts import Facts
 from trainlane.report.words import Statement
-from trainlane.tasks import registry
 from trainlane.workspace import nccl_log
 from trainlane.workspace.models import superseded
 from trainlane.workspace.observations import Level, merged
+from trainlane.workspace.records import Result, Verdict
 
-_MAIN_SCORES = ("accuracy", "perplexity", "loss")  # of a user's own code
 _FABRIC_CHECKS = ("rdma", "transport", "slow-node", "variables", "interfaces")
+_FINDINGS = {
+    "better": "better than {}",
+    "worse": "worse than {}",
+    "no clear difference": "no clear difference from {}",
+    "too few samples": "too few samples to compare with {}",
+}
 
 
 def statements(facts: Facts) -> list[Statement]:
+    return [_result(facts), *of_machines(facts)]
+
+
+def of_machines(facts: Facts) -> list[Statement]:
+    if facts.run.is_evaluation:
+        return []
     is_tcp = any(t.kind == "tcp" and not t.is_loopback for t in facts.transports)
-    return [_result(facts), _transport(facts), speed.limit(facts.splits, facts.settings, is_tcp=is_tcp)]
+    return [_transport(facts), speed.limit(facts.splits, facts.settings, is_tcp=is_tcp)]
 
 
-def main_score(facts: Facts) -> str | None:
-    """The name of the figure that the run is judged by."""
-    spec = registry.builtin(str(facts.settings.get("task")))
-    main = list(spec.metrics)[:1] if spec else []
-    names = (facts.settings.get("gate.metric"), *main, *_MAIN_SCORES, *sorted(facts.scores.keys() - {"samples"}))
-    return next((name for name in names if name in facts.scores), None)
+def finding(facts: Facts) -> str:
+    """How the model stands to the one that was current, if the gate compared them."""
+    gate = facts.result.gate if facts.result else None
+    return _FINDINGS[gate.comparison.finding].format(gate.compared_with) if gate and gate.comparison else ""
+
+
+def _warnings(facts: Facts) -> list[str]:
+    found = [learning.sanity_warning(facts.evaluation), classes.never_right_warning(facts.evaluation)]
+    if facts.valid_settings and facts.exported_step:
+        found.append(best.overfitting_warning(facts.metric_rows, facts.valid_settings, facts.exported_step))
+    return list(filter(None, found))
+
+
+def _training(facts: Facts, result: Result) -> str:
+    if facts.run.is_evaluation:
+        return "Nothing was trained."
+    text = f"Trained for {console.count(facts.steps, 'step')}" if facts.steps else "Ran to its end"
+    text += f" on {console.count(result.world_size, 'rank')}"
+    if restarts := sum(attempt.cause != "finished" for attempt in facts.trainings):
+        text += f", with {console.count(restarts, 'restart')}"
+    if facts.exported_step and facts.exported_step != result.steps:
+        text += f"; step {facts.exported_step:,} was exported"
+    return f"{text}."
+
+
+def _reached(facts: Facts, name: str) -> str:
+    text = f"It has {words.label(name)} {words.score(name, facts.scores[name])}{scores.own_interval(facts)}"
+    if samples := facts.scores.get("samples"):
+        text += f" on {console.count(int(samples), 'evaluation sample')}"
+    if (before := facts.scores.get(f"base_{name}")) is not None:
+        text += f", where the base model has {words.score(name, before)}"
+    return f"{text}."
+
+
+def _decision(facts: Facts, gate: Verdict) -> str:
+    text = f"The gate {'passed' if gate.passed else 'refused'} the model: {gate.reason.rstrip('.')}."
+    if gate.published:
+        later = superseded(facts.run.workspace, gate.published)
+        text += f" It {'was' if later else 'is'} published as {gate.published}{later}."
+    return text
 
 
 def _result(facts: Facts) -> Statement:
-    result, steps = facts.result, console.count(facts.steps, "step")
+    result = facts.result
     if result is None:
-        text = f"The run has no result after {steps}: it is still going, or was killed."
+        text = f"The run has no result after {console.count(facts.steps, 'step')}: it is still going, or was killed."
         return Statement("Result", "Not finished", text, "The same name continues a run that was killed.", "warning")
     if result.status == "failed":
         cause, _, advice = (result.error or "No cause was recorded.").partition("\n")
         is_stopped = bool(facts.attempts) and facts.attempts[-1].cause == "stopped"
         return Statement("Result", "Stopped" if is_stopped else "Failed", cause, advice, "error")
-    restarts = sum(attempt.cause != "finished" for attempt in facts.trainings)
-    text = f"Trained for {steps}" if facts.steps else "Ran to its end"
-    text += f" on {console.count(result.world_size, 'rank')}"
-    text += f", with {console.count(restarts, 'restart')}" if restarts else ""
+    gate, name, warnings = result.gate, facts.main_score, _warnings(facts)
     headline = "Not yet judged" if result.status == "unfinished" else result.status.capitalize()
-    if name := main_score(facts):
-        figure = f"{words.label(name)} {words.score(name, facts.scores[name])}"
-        headline += f": {figure}"
-        text += f", and reached {figure}"
-        if samples := facts.scores.get("samples"):
-            text += f" on {console.count(int(samples), 'evaluation sample')}"
-        if (before := facts.scores.get(f"base_{name}")) is not None:
-            text += f", where the base model has {words.score(name, before)}"
-    gate = "The gate has yet to judge the model." if facts.settings.get("gate.metric") else ""
-    if result.gate:
-        gate = f"The gate {'passed' if result.gate.passed else 'refused'} the model: {result.gate.reason.rstrip('.')}."
-        if published := result.gate.published:
-            later = superseded(facts.run.workspace, published)
-            gate += f" It {'was' if later else 'is'} published as {published}{later}."
-    warning = learning.sanity_warning(facts.evaluation)
-    is_suspect = warning or result.status == "unfinished"
+    if gate and gate.published:
+        headline = "Published"
+    if warnings and result.status == "succeeded":
+        headline += " with a warning" if len(warnings) == 1 else " with warnings"
+    figure = f"{words.label(name)} {words.score(name, facts.scores[name])}" if name else ""
+    if summary := ", ".join(filter(None, [figure, finding(facts)])):
+        headline += f": {summary}"
+    lines = [f"{_training(facts, result)} {_reached(facts, name) if name else ''}".strip()]
+    if gate:
+        lines += [scores.comparison(gate, gate.comparison)] if gate.comparison else []
+        lines.append(_decision(facts, gate))
+    elif facts.settings.get("gate.metric") and not facts.run.is_evaluation:
+        lines.append("The gate has yet to judge the model.")
+    is_suspect = warnings or result.status == "unfinished"
     level: Level = "error" if result.status == "rejected" else "warning" if is_suspect else "ok"
-    return Statement("Result", headline, f"{text}. {gate}".strip(), warning, level)
+    return Statement("Result", headline, "\n".join(lines), "\n".join(warnings), level)
 
 
 def _transport(facts: Facts) -> Statement:

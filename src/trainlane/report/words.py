@@ -4,9 +4,18 @@ import re
 import time
 from dataclasses import dataclass
 
+from trainlane.redaction import redact
 from trainlane.workspace.observations import Level
 
 _UNPRINTABLE = re.compile(r"\x1b\[[\d;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_SHARES = {  # beside those that end in `accuracy`
+    "macro_f1": "macro F1",
+    "min_class_recall": "lowest class recall",
+    "exact_match": "exact match",
+    "last_number": "last-number match",
+    "json_match": "JSON match",
+    "tool_call_match": "tool-call match",
+}
 
 
 @dataclass(frozen=True)
@@ -43,12 +52,32 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
+def shortened(value: object, limit: int) -> str:
+    """Without its middle, if it is long. Secrets go first, as half of one would no longer be found."""
+    text = redact(str(value))
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[5 - limit // 2 :]}"
+
+
+def capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def _parts(name: str) -> tuple[str, str]:
+    """Whose figure it is, and of which metric."""
+    return (name[:5], name[5:]) if name.startswith(("base_", "eval_")) else ("", name)
+
+
+def is_share(name: str, *values: float) -> bool:
+    return (name.endswith("accuracy") or _parts(name)[1] in _SHARES) and all(0 <= value <= 1 for value in values)
+
+
 def score(name: str, value: float) -> str:
-    return f"{value:.2%}" if name.endswith("accuracy") and 0 <= value <= 1 else number(value)
+    return f"{value:.2%}" if is_share(name, value) else number(value)
 
 
 def label(name: str) -> str:
-    return name.replace("top5", "top-5").replace("_", " ")
+    before, metric = _parts(name)
+    return (before + _SHARES.get(metric, metric)).replace("top5", "top-5").replace("_", " ")
 
 
 def duration(seconds: float) -> str:

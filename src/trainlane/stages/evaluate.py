@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainlane import console
+from trainlane.evaluation import best
 from trainlane.launch.kubernetes import here
 from trainlane.launch.registry import launcher_for
 from trainlane.launch.restarts import run_job
-from trainlane.report import learning
+from trainlane.report import classes, learning
 from trainlane.settings.fields import IMAGE
 from trainlane.stages import results, stored
 from trainlane.stages.pointers import Artifact, DatasetPointer, ModelPointer
@@ -51,7 +52,7 @@ def evaluate_model(current: Step, data: DatasetPointer, trained: ModelPointer, r
     if not settings.train.script:
         results.log_evaluation(run, trained.steps, outcome.evaluation)
     use = DatasetUse(path=str(current.workspace.root / data.path), reused=data.reused, digest=data.digest)
-    results.write(
+    result = results.write(
         run,
         # The gate's step writes the report. Only a pipeline server shows one sooner, as this step's output.
         with_report=not settings.gate.metric or here.is_step(),
@@ -63,17 +64,31 @@ def evaluate_model(current: Step, data: DatasetPointer, trained: ModelPointer, r
     )
     if report is not None:
         results.attach_report(run, report)
-    console.note(console.headline(outcome.evaluation))
-    if outcome.test:
-        console.note(f"test split: {console.headline(outcome.test)}")
+    announce(outcome)
     if warning := learning.sanity_warning(outcome.evaluation):
         likelier = settings.train.batch_norm_warning(settings.cluster.world_size) if settings.kind == IMAGE else ""
         console.warn(warning, *([f"If the model has it, {likelier}."] if likelier else []))
-    return scores(outcome.evaluation)
+    if result.exported_step and (
+        warning := best.overfitting_warning(run.metric_rows(), settings, result.exported_step)
+    ):
+        console.warn(warning)
+    return scores(outcome.evaluation, outcome.test)
 
 
-def scores(evaluation: dict[str, Any]) -> Scores:
-    shown = learning.confusion(evaluation)
+def announce(outcome: Outcome) -> None:
+    """The main figures and the weakest class, for the terminal."""
+    console.note(console.headline(outcome.evaluation))
+    if outcome.test:
+        console.note(f"test split: {console.headline(outcome.test)}")
+    if warning := classes.never_right_warning(outcome.evaluation):
+        console.warn(warning)
+    elif (recalls := classes.recalls(outcome.evaluation)) and recalls[0].share < 1:
+        console.note(f"weakest class: {recalls[0]}")
+
+
+def scores(evaluation: dict[str, Any], test: dict[str, Any] | None = None) -> Scores:
+    shown = classes.confusion(evaluation)
+    values = scalars(evaluation) | {f"test_{name}": value for name, value in scalars(test or {}).items()}
     # KFP would write NaN into JSON, and its launcher would then fail the step.
-    finite = {name: value for name, value in scalars(evaluation).items() if math.isfinite(value)}
+    finite = {name: value for name, value in values.items() if math.isfinite(value)}
     return Scores(finite, shown.classes if shown else [], shown.matrix if shown else [])
