@@ -9,6 +9,7 @@ from trainlane.redaction import safe_line
 from trainlane.report.words import moment
 from trainlane.settings import Settings, dump
 from trainlane.workspace.models import PROVENANCE, Provenance
+from trainlane.workspace.records import Verdict
 
 _SHOWN_CLASSES = 50
 
@@ -16,6 +17,21 @@ _SHOWN_CLASSES = 50
 def _code(value: object) -> str:
     """Names come from users' files, and must not become markup or leave their cell."""
     return "`" + re.sub(r"[`|]", " ", safe_line(value)) + "`"
+
+
+def _comparison(verdict: Verdict) -> list[str]:
+    if (found := verdict.comparison) is None:
+        return []
+    interval = "{:+.3g} to {:+.3g}".format(*found.interval) if found.interval else "none"
+    return [
+        f"\n## Compared with {verdict.compared_with}\n",
+        "| | |\n|---|---|",
+        f"| Finding | {found.finding} |",
+        f"| {_code(verdict.metric)} | {found.value:.6g}, against {found.current_value:.6g} |",
+        f"| {100 * found.confidence:g}% interval of the difference | {interval} |",
+        f"| Samples | {found.samples:,} |",
+        f"| Left out | {found.trained_on:,} that a model was trained on, {found.of_new_classes:,} of new classes |",
+    ]
 
 
 def model_card(name: str, version: str, made: Provenance) -> str:
@@ -29,6 +45,8 @@ def model_card(name: str, version: str, made: Provenance) -> str:
         "Gate": _code(made.verdict.reason),
         "Replaces": made.replaces or "nothing",
     }
+    if made.verdict.conditions:
+        facts["Conditions met"] = ", ".join(_code(condition.text) for condition in made.verdict.conditions)
     if made.classes:
         more = len(made.classes) - _SHOWN_CLASSES
         shown = ", ".join(map(_code, made.classes[:_SHOWN_CLASSES]))
@@ -42,6 +60,7 @@ def model_card(name: str, version: str, made: Provenance) -> str:
         "On held-out samples of the same source. The figures say nothing of other data.\n",
         "| Metric | Value |\n|---|---|",
         *(f"| {_code(metric)} | {value:.6g} |" for metric, value in made.evaluation.items()),
+        *_comparison(made.verdict),
         "\n## Recipe\n",
         *(f"    {printable(line)}" for line in dump(settings, brief=True).splitlines()),
         f"\n`{PROVENANCE}` has every setting, and each file's checksum.\n",

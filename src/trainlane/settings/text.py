@@ -19,7 +19,7 @@ MAX_VALUES = 100_000
 
 _OVERRIDE_GROWTH = 20  # times its length, through aliases. A fixed limit would add up over many overrides
 _SPACES = {"\t": "tabs", "\xa0": "no-break spaces"}
-_KEY = re.compile(r"[A-Za-z_][^\s=\"'\[\]{}]*=")
+_KEY = re.compile(r"[A-Za-z_][^\s=\"'\[\]{}]*(?<![<>])=")  # and not a condition, such as loss<=1
 _QUOTED = re.compile(r'(?<!\\)"(?:[^"\\]|\\.)*"' r"|'(?:[^']|'')*'", re.DOTALL)
 
 

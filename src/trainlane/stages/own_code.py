@@ -157,6 +157,12 @@ def is_outdated(settings: Settings, run: RunFolder) -> bool:
     return earlier is None or earlier.files != _digests(settings, run.workspace)
 
 
+def copied(run: RunFolder) -> dict[str, Path]:
+    """The files that the run's nodes were given, by name."""
+    listing = _Copied.peek(run.code / _LISTING)
+    return {name: run.code / name for name in (listing.files if listing else ()) if (run.code / name).is_file()}
+
+
 def copy(settings: Settings, run: RunFolder) -> None:
     earlier = _Copied.peek(run.code / _LISTING)
     for name in earlier.files if earlier else ():

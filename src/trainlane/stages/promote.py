@@ -10,8 +10,9 @@ from trainlane.errors import InputError, Rejected, explain
 from trainlane.redaction import redact
 from trainlane.report.card import model_card
 from trainlane.settings import Settings
-from trainlane.stages import gate, results, stored
+from trainlane.stages import comparing, gate, kept, results, stored
 from trainlane.stages.download import secrets_of
+from trainlane.stages.lineage import Lineage, Trained
 from trainlane.stages.pointers import DatasetPointer, ModelPointer
 from trainlane.stages.step import Step, step
 from trainlane.workspace import RunFolder, digests, script_variables
@@ -58,17 +59,27 @@ def _judge_and_publish(run: RunFolder, new: Provenance, models: ModelFolder, set
             if problem := digests.damage(models.path / version, old.files):
                 console.warn(f"restoring {version} from this run, because {problem}")
                 _write_version(run, old, models, version)
+            if not kept.is_whole(models, version):
+                kept.keep(models, version, old, _trained(run, new), run)
             return old.verdict
-    if new.verdict.passed:
-        new.verdict = gate.by_current(run, new, models)
+    run.current_predictions.unlink(missing_ok=True)
+    if not new.verdict.passed:
+        return new.verdict
+    trained = _trained(run, new)
+    new.verdict = comparing.by_current(run, new, trained, models)
     if not new.verdict.passed:
         return new.verdict
     version = same[-1][0] if same else models.next_version()
     models.begin(version)
     new.replaces, new.verdict.published = models.current_version(), run.workspace.portable(models.path / version)
+    kept.keep(models, version, new, trained, run)
     _write_version(run, new, models, version)
     make_current(models, version, settings)
     return new.verdict
+
+
+def _trained(run: RunFolder, new: Provenance) -> Trained:
+    return Lineage(run.workspace).of_model(new, run.workspace.portable(run.path))
 
 
 def _write_version(run: RunFolder, made: Provenance, models: ModelFolder, version: str) -> None:

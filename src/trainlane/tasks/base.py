@@ -28,6 +28,7 @@ class Context:
     base_model: Path | None  # the starting weights, already downloaded
     device: torch.device = _CPU
     dtype: torch.dtype = torch.float32  # of the arithmetic
+    classes: tuple[str, ...] = ()  # of a model that is to be loaded, where they are not the data's
 
 
 class Trainer(Protocol):

@@ -1,6 +1,7 @@
 """The small class that users derive their tasks from, and its fit to the loop's wider protocol."""
 
 import abc
+import dataclasses
 import importlib
 import math
 import os
@@ -79,7 +80,10 @@ class Adapted:
         if missing := sorted(self.own.__abstractmethods__):
             raise InputError(f"The task {self._name} needs to define {' and '.join(missing)}.")
         self._batches, self._task = base.plain_batches(context), self.own()
-        self._task.settings, self._task.classes = context.settings, context.manifest.classes
+        self._task.settings, self._task.classes = context.settings, list(context.classes or context.manifest.classes)
+        # A sample of a class that the model does not know gets any label, as the gate leaves it out.
+        numbers = {name: number for number, name in enumerate(context.classes)}
+        self._labels = np.array([numbers.get(name, 0) for name in context.manifest.classes]) if numbers else None
         self._task.shape, self._task.base_model = self._batches.shape, context.base_model
 
     def build(self) -> nn.Module:
@@ -96,6 +100,8 @@ class Adapted:
         return model
 
     def collate(self, samples: Samples, seeds: Seeds | None) -> Batch:
+        if self._labels is not None:
+            samples = dataclasses.replace(samples, labels=self._labels[samples.labels])
         return self._batches.collate(samples, seeds) | {_SIZE: torch.tensor(len(samples))}
 
     def _score(self, model: nn.Module, batch: Batch) -> Mapping[str, Any]:

@@ -18,6 +18,7 @@ from trainlane.workspace.layout import Workspace
 from trainlane.workspace.records import Record, Verdict
 
 PROVENANCE = "provenance.json"
+KEPT = "kept.json"
 
 _VERSION = re.compile(r"v\d{1,9}", re.ASCII)
 _HISTORY = "history.log"
@@ -47,6 +48,13 @@ class Provenance(Record):
         if missing := {"task", "model", "lora", "train"} - settings.keys():
             raise ValueError(f"lack {min(missing)}")
         return settings
+
+
+class Kept(Record):
+    """Lists what later comparisons need of a version. It lies beside the version, as no server should get it."""
+
+    files: dict[str, str]  # with their SHA-256
+    unknown: list[str]  # the models, this one or those that it started from, whose training samples are not known
 
 
 class ModelFolder:
@@ -120,6 +128,18 @@ class ModelFolder:
                 f"or make another version current with `trainlane rollback {self.name}`."
             )
         return made
+
+    def kept_folder(self, version: str) -> Path:
+        return self.path / "kept" / version
+
+    def kept(self, version: str, name: str) -> Path | None:
+        """A file or a folder that was kept for a version, unless it has changed since."""
+        folder = self.kept_folder(version)
+        record = Kept.peek(folder / KEPT)
+        files = {file: digest for file, digest in record.files.items() if file.split("/")[0] == name} if record else {}
+        if problem := digests.damage(folder, files):
+            console.warn(f"{problem}, so it is not used")
+        return folder / name if files and not problem else None
 
     def _pending(self, version: str) -> Path:
         return self.path / f".{version}.pending"

@@ -1,0 +1,117 @@
+"""Scores the current model on a run's evaluation split, as the model that it was published as."""
+
+from pathlib import Path
+
+from trainlane import console
+from trainlane.errors import Interrupted, TrainlaneError
+from trainlane.evaluation import metrics, predictions
+from trainlane.evaluation.predictions import Row
+from trainlane.launch.registry import launcher_for
+from trainlane.launch.restarts import run_job
+from trainlane.settings import Settings
+from trainlane.stages import kept, own_code
+from trainlane.stages.task_code import TaskCode
+from trainlane.workspace import RunFolder
+from trainlane.workspace.files import files_in
+from trainlane.workspace.models import ModelFolder, Provenance
+from trainlane.workspace.records import JobSpec, scalars
+
+_PREPROCESSING = ("image_size", "crop_mode")  # the data settings that are a model's, and not a dataset's
+
+
+class Incomparable(Exception):
+    """Its text says why, and follows "as"."""
+
+
+class CurrentModel:
+    def __init__(self, run: RunFolder, new: Provenance, models: ModelFolder, version: str) -> None:
+        self._run, self._new, self._models, self.version = run, new, models, version
+        self.made = models.verified(version)
+        self._settings, self._theirs = (Settings.model_validate(made.settings) for made in (new, self.made))
+        self._is_same_data = new.dataset_digest == self.made.dataset_digest
+        self._code: Path | None = None  # its own, where it is to be scored with that
+        self._scores_alike = True
+        self.caveats: list[str] = []
+
+    def check(self) -> None:
+        new, made, ours, theirs = self._new, self.made, self._settings, self._theirs
+        if ours.task != theirs.task or ours.kind != theirs.kind:
+            raise Incomparable("their tasks differ")
+        if ours.spec.has_base_model and new.base_model_digest != made.base_model_digest:
+            raise Incomparable("their base models differ")
+        if ours.model.new_tokens != theirs.model.new_tokens[: len(ours.model.new_tokens)]:
+            raise Incomparable(f"{self.version} does not have this run's model.new_tokens")
+        if not self._is_same_data and (ours.train.script or theirs.train.script):
+            raise Incomparable("the data has changed, and only its own script can evaluate that model")
+        if lost := sorted(set(made.classes) - set(new.classes)):
+            shown = ", ".join(map(repr, lost[:5])) + (f" and {len(lost) - 5:,} more" if len(lost) > 5 else "")
+            raise Incomparable(f"their classes differ: this run's data has lost or renamed {shown}")
+        if self._is_users_task:
+            self._choose_code()
+
+    @property
+    def _is_users_task(self) -> bool:
+        return ":" in self._theirs.task and not self._theirs.task.startswith("trainlane.")
+
+    def _own_code(self) -> tuple[Path | None, dict[str, Path]]:
+        if folder := self._models.kept(self.version, kept.CODE):
+            names = (name for name in files_in(folder) if "__pycache__" not in name)
+            return folder, {name: folder / name for name in names}
+        run = kept.run_of(self._run.workspace, self.made)
+        return (run.code, files) if run and (files := own_code.copied(run)) else (None, {})
+
+    def _choose_code(self) -> None:
+        """Its weights need the code that built them, and a metric must mean the same for both models."""
+        folder, files = self._own_code()
+        if folder is None:
+            return
+        ours, theirs = TaskCode(own_code.copied(self._run)), TaskCode(files)
+        self._scores_alike = not self._settings.train.code or ours.scores_like(theirs)
+        if self._scores_alike:
+            self._code = folder
+        elif ours.builds_like(theirs):
+            self.caveats.append("the task's `score` has changed, and both models were scored with the new one")
+        else:
+            raise Incomparable("the task's model and its `score` have both changed, so no code can score both alike")
+
+    def score(self, metric: str, *, with_rows: bool) -> tuple[dict[str, float], list[Row]]:
+        """Its metrics, and its predictions if it has any. No job is started where those that it stored will do."""
+        ours, theirs = self._settings, self._theirs
+        if ours.train.script or theirs.train.script:
+            return self.made.evaluation, []
+        has_functions = any(":" in name for name in ours.eval.metrics)  # whose code may have changed
+        if self._is_same_data and ours.eval == theirs.eval and self._scores_alike and not has_functions:
+            path = self._models.kept(self.version, kept.PREDICTIONS) if with_rows else None
+            rows = predictions.read(path) if path else []
+            if metric in (metrics.of(rows) if with_rows else self.made.evaluation):
+                return self.made.evaluation, rows
+        return self._by_job()
+
+    def _by_job(self) -> tuple[dict[str, float], list[Row]]:
+        console.note(f"evaluating the current model, {self.version}, on this run's data")
+        lacks_code = self._is_users_task and self._scores_alike and self._code is None
+        try:
+            attempt, outcome = run_job(launcher_for(self._settings), self._run, self._spec())
+        except TrainlaneError as error:
+            if not lacks_code or isinstance(error, Interrupted):
+                raise
+            failure = str(error).splitlines()[0].rstrip(".")
+            raise Incomparable(f"its code was not kept, and with this run's code it failed ({failure})") from None
+        if lacks_code:
+            self.caveats.append(f"{self.version} was scored with this run's code, as its own was not kept")
+        return scalars(outcome.evaluation), predictions.read(attempt.predictions)
+
+    def _spec(self) -> JobSpec:
+        new, made, workspace = self._new, self.made, self._run.workspace
+        theirs = self._theirs.model_dump(mode="json")
+        data = new.settings["data"] | {name: theirs["data"][name] for name in _PREPROCESSING}
+        base_model = new.base_model if new.base_model_digest == made.base_model_digest else made.base_model
+        return JobSpec(
+            stage="evaluate",
+            settings=new.settings | {"model": theirs["model"], "lora": theirs["lora"], "data": data},
+            dataset=new.dataset,
+            base_model=base_model if (workspace.root / base_model).exists() else "",
+            model=workspace.portable(self._models.path / self.version),
+            code=workspace.portable(self._code) if self._code else "",
+            classes=made.classes if made.classes != new.classes else [],
+        )

@@ -1,0 +1,47 @@
+"""Keeps what later comparisons need of a published version, so that they outlast its run and its dataset."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from trainlane.errors import InputError
+from trainlane.settings import Settings
+from trainlane.stages import own_code, stored
+from trainlane.stages.lineage import IDS, Trained
+from trainlane.workspace import RunFolder, Workspace, digests
+from trainlane.workspace.files import seal, staged
+from trainlane.workspace.models import KEPT, Kept, ModelFolder, Provenance
+
+CODE = "code"
+PREDICTIONS = "predictions.jsonl"
+
+
+def run_of(workspace: Workspace, made: Provenance) -> RunFolder | None:
+    """The run that made a version, as long as it has that model."""
+    try:
+        run = workspace.run(made.run)
+        return run if stored.recorded_files(run) == made.files else None
+    except InputError:
+        return None
+
+
+def is_whole(models: ModelFolder, version: str) -> bool:
+    folder = models.kept_folder(version)
+    record = Kept.peek(folder / KEPT)
+    return record is not None and not digests.damage(folder, record.files)
+
+
+def keep(models: ModelFolder, version: str, made: Provenance, trained: Trained, run: RunFolder | None) -> None:
+    files: dict[str, Path] = {}
+    if run and run.predictions.exists():
+        files[PREDICTIONS] = run.predictions
+    if run and not Settings.model_validate(made.settings).train.script:  # which the gate could not run
+        files |= {f"{CODE}/{name}": path for name, path in own_code.copied(run).items()}
+    with staged(models.kept_folder(version), lambda name: True) as folder:
+        np.save(folder / IDS, trained.ids)
+        for name, path in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / name)
+        Kept(files=digests.of_model(folder), unknown=sorted(trained.unknown)).save(folder / KEPT)
+        seal(folder)
