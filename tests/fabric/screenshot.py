@@ -14,5 +14,5 @@ if __name__ == "__main__":
         options = ["train.eval_steps=47", "train.eval_epochs=0", "monitor.interval=1"]
         run = hosts.pipeline(Workspace.at(folder), *options, name="quickstart-two-hosts", evaluated=True)
         picture = Path(folder, "report.png")
-        assert not browser.render(run.report, picture, height=1104)
+        assert not browser.render(run.report, picture, size=(1200, 1104))
         Image.open(picture).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(sys.argv[1], optimize=True)

@@ -22,7 +22,7 @@ def healthy(tmp_path_factory):
     """A run that names no interface, and what the kernel counted meanwhile."""
     before = counted()
     space = Workspace.at(tmp_path_factory.mktemp("healthy"))
-    run = hosts.pipeline(space, *SHORT, "train.max_steps=40", "monitor.interval=1")
+    run = hosts.pipeline(space, *SHORT, "train.max_steps=40", "monitor.interval=1", evaluated=True)
     rises = {key: {way: now[way] - before[key][way] for way in now} for key, now in counted().items()}
     return Facts(run), rises
 
@@ -66,6 +66,9 @@ def test_the_report_renders_without_a_network_or_a_console_error(healthy, tmp_pa
     assert browser.render(report, picture) == []
     colours = {colour for _, colour in Image.open(picture).convert("RGB").getcolors(1 << 24)}
     assert (0x26, 0x67, 0xD0) in colours  # of the curves and the bars, so the styles were applied
+    for selector in ("#verdict", "#weakest tr:nth-child(2)"):
+        assert browser.is_on_first_screen(report, selector, tmp_path)
+    assert not browser.is_on_first_screen(report, "footer", tmp_path)
     (loading := tmp_path / "loading.html").write_text(report.read_text() + '<img src="missing.png">')
     assert "Content Security Policy" in browser.render(loading, picture)[0]
 

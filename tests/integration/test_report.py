@@ -3,7 +3,6 @@
 import html
 import json
 import time
-from html.parser import HTMLParser
 from types import SimpleNamespace
 
 import pytest
@@ -11,66 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.command import trainlane
-from tests.support.nccl_logs import log
 from tests.support.ranks import job
+from tests.support.reports import MARKUP, Parsed, attempt, make_run, shown
 from trainlane import client
 from trainlane.data.shards.format import Manifest, Split
 from trainlane.report import charts, learning, page, speed, verdict
 from trainlane.report.facts import Facts
-from trainlane.settings import dump, load
 from trainlane.stages import results
 from trainlane.workspace import nccl_log
-from trainlane.workspace.observations import Observations, Probe, Survey, TimeSplit
-from trainlane.workspace.records import Attempt, Failure, JobSpec, Plan, RunState, Verdict
-
-MARKUP = '</pre></title>"><script>alert(1)</script><img src="http://example.invalid/x">{{ 7 * 7 }}'
-
-
-class Parsed(HTMLParser):
-    def __init__(self, source):
-        super().__init__()
-        self.tags, self.links, self.pieces = set(), [], []
-        self.feed(source)
-        self.text = " ".join(" ".join(self.pieces).split())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href") or name.startswith("on")]
-
-    def handle_data(self, data):
-        if self.lasttag != "style":
-            self.pieces.append(data)
-
-
-def shown(run):
-    parsed = Parsed(run.report.read_text())
-    assert parsed.links == ["data:,"] and not parsed.tags & {"script", "img", "iframe"}
-    return parsed.text
-
-
-def attempt(number=1, **fields):
-    usual = {"stage": "train", "job": "job", "launcher": "local", "world_size": 2, "cause": "finished"}
-    return Attempt(number=number, **usual | {"started": 0, "ended": 100} | fields)
-
-
-def make_run(space, name="run", *overrides, attempts=None, rows=(), kinds=()):
-    """A run's folder, with a node for each kind of NCCL log."""
-    run, settings = space.run(name), load("quickstart", overrides)
-    run.plan.parent.mkdir(parents=True, exist_ok=True)
-    Plan(owner="test", settings=settings.model_dump(mode="json")).save(run.plan)
-    run.settings.write_text(dump(settings))
-    run.save_state(RunState(attempts=[attempt()] if attempts is None else attempts))
-    if rows:
-        run.metrics.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    for folder in (run.attempt(item.name) for item in run.state().attempts):
-        folder.path.mkdir(parents=True, exist_ok=True)
-        JobSpec(stage="train", settings={}, dataset="datasets/key").save(folder.spec)
-        files = Observations(folder)
-        for node, kind in enumerate(kinds):
-            survey = Survey(node=node, host=f"gpu{node}", label=f"gpu{node}", gpus=["H100"], expects_rdma=True)
-            survey.transports = [nccl_log.transport(log(kind, node))]
-            survey.save(files.survey(node))
-    return run
+from trainlane.workspace.observations import Observations, Probe, TimeSplit
+from trainlane.workspace.records import Failure, Verdict
 
 
 def splits(*ranks):
@@ -202,7 +151,8 @@ def test_a_rejected_run_gives_the_gates_reason(space):
     gate = Verdict(passed=False, reason="perplexity 6.5 is above gate.max=5", metric="perplexity", value=6.5)
     results.write(run, status="rejected", gate=gate, evaluation={"perplexity": 6.5, "base_perplexity": 40.0})
     assert "Rejected: perplexity 6.5" in shown(run)
-    assert "the base model has 40. The gate refused the model: perplexity 6.5 is above gate.max=5." in shown(run)
+    assert "The gate refused the model: perplexity 6.5 is above gate.max=5." in shown(run)
+    assert "perplexity 6.5, where the base model has 40." in shown(run)
 
 
 def test_a_model_that_has_learnt_nothing_is_doubted():

@@ -63,6 +63,7 @@ class Facts:
         self.run = run
         self.result = Result.peek(run.result)
         self.status = self.result.status if self.result else "unfinished"
+        self.gate = self.result.gate if self.result else None
         self.evaluation = self.result.evaluation if self.result else {}
         self.attempts = run.state().attempts
         self.trainings = [attempt for attempt in self.attempts if attempt.stage == "train"]
@@ -151,7 +152,7 @@ class Facts:
     @functools.cached_property
     def current_predictions(self) -> list[Row]:
         """Empty unless there is one for each sample that the gate compared."""
-        compared = self.result.gate.comparison if self.result and self.result.gate else None
+        compared = self.gate.comparison if self.gate else None
         rows = _predictions(self.run.current_predictions) if compared else []
         return rows if compared and len({row["id"] for row in rows}) == compared.samples else []
 

@@ -54,6 +54,7 @@ def generations(facts: Facts) -> list[Shown]:
 class Mistakes:
     def __init__(self, facts: Facts) -> None:
         self._facts, self._rows, self._samples = facts, facts.predictions, EvaluationSamples(facts)
+        self._version = facts.gate.compared_with if facts.gate else None
         self._has_labels = bool(self._rows) and "label" in self._rows[0]
         self._most = _PICTURES if self._has_labels or (facts.manifest and facts.manifest.classes) else _ANSWERS
         # Samples are ranked by the main score where they have it and its direction is known, else by their loss.
@@ -98,6 +99,8 @@ class Mistakes:
             titles = _TITLES | {"base_output": f"{self._version}'s answer"}
             texts = {name: text for name, text in texts.items() if name != "base_output"}
             texts |= {"base_output": other["output"]} if "output" in other else {}
+        if row.get("cut") and row.get("scores"):
+            lines.append(("warning", "cut off at the token limit"))
         title = words.shortened(row["label"], 40) if self._has_labels else f"Sample {row['index']:,}"
         source = words.shortened(row.get("source", ""), 200)
         return Shown(title, lines, source, self._samples.picture(row["index"]), _texts(texts, titles))
@@ -113,11 +116,6 @@ class Mistakes:
         ranked.sort(key=lambda item: (item[0], -self._doubt(item[1])))
         return Gallery(title, note, [self._shown(row) for _, row in ranked[: self._most]]) if ranked else None
 
-    @property
-    def _version(self) -> str:
-        result = self._facts.result
-        return (result.gate.compared_with or "") if result and result.gate else ""
-
     def _gain(self, pair: Pair) -> float:
         ours, theirs = map(self._merit, pair)
         return 0 if ours is None or theirs is None or ours == theirs else ours - theirs
@@ -125,7 +123,7 @@ class Mistakes:
     def changes(self) -> list[Gallery]:
         """What got worse, and what got better."""
         own = {(row["id"], row.get("label")): row for row in self._rows}  # one picture may have two labels
-        others = self._facts.current_predictions if self._version else []
+        others = self._facts.current_predictions
         pairs = distinct([(own[key], row) for row in others if (key := (row["id"], row.get("label"))) in own])
         return [self._side(pairs, "Worse", -1), self._side(pairs, "Better", 1)] if pairs else []
 

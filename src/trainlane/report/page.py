@@ -59,11 +59,8 @@ def _tiles(facts: Facts) -> dict[str, str]:
 
 def _conditions(facts: Facts) -> list[tuple[str, str]]:
     """Each with its level."""
-    gate = facts.result.gate if facts.result else None
-    return [
-        ("ok", f"met: {c.text}") if c.passed else ("error", f"not met: {c.text}")
-        for c in (gate.conditions if gate else [])
-    ]
+    conditions = facts.gate.conditions if facts.gate else []
+    return [("ok", f"met: {c.text}") if c.passed else ("error", f"not met: {c.text}") for c in conditions]
 
 
 def of_run(facts: Facts) -> str:
@@ -79,7 +76,7 @@ def of_run(facts: Facts) -> str:
         is_judged=facts.status != "failed" and bool(facts.scores),
         scale=scores.scale(facts),
         conditions=_conditions(facts),
-        scores=scores.table(facts),
+        scores=scores.tiles(facts),
         weakest=classes.weakest(facts.evaluation, facts.predictions),
         are_predictions_damaged=bool(facts.scores) and facts.run.predictions.exists() and not facts.predictions,
         worst=found.worst(),

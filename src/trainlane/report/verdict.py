@@ -32,7 +32,7 @@ def of_machines(facts: Facts) -> list[Statement]:
 
 def finding(facts: Facts) -> str:
     """How the model stands to the one that was current, if the gate compared them."""
-    gate = facts.result.gate if facts.result else None
+    gate = facts.gate
     return _FINDINGS[gate.comparison.finding].format(gate.compared_with) if gate and gate.comparison else ""
 
 
@@ -90,12 +90,10 @@ def _result(facts: Facts) -> Statement:
     figure = f"{words.label(name)} {words.score(name, facts.scores[name])}" if name else ""
     if summary := ", ".join(filter(None, [figure, finding(facts)])):
         headline += f": {summary}"
-    lines = [f"{_training(facts, result)} {_reached(facts, name) if name else ''}".strip()]
-    if gate:
-        lines += [scores.comparison(gate, gate.comparison)] if gate.comparison else []
-        lines.append(_decision(facts, gate))
-    elif facts.settings.get("gate.metric") and not facts.run.is_evaluation:
+    lines = [_decision(facts, gate)] if gate else []
+    if not gate and facts.settings.get("gate.metric") and not facts.run.is_evaluation:
         lines.append("The gate has yet to judge the model.")
+    lines.append(f"{_training(facts, result)} {_reached(facts, name) if name else ''}".strip())
     is_suspect = warnings or result.status == "unfinished"
     level: Level = "error" if result.status == "rejected" else "warning" if is_suspect else "ok"
     return Statement("Result", headline, "\n".join(lines), "\n".join(warnings), level)
