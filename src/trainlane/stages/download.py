@@ -23,7 +23,7 @@ def secrets_of(settings: Settings, name: str) -> contextlib.AbstractContextManag
     return credentials.provided(here.secret_variables(cluster.namespace, name) if applies else {})
 
 
-def fetch_all(settings: Settings, workspace: Workspace) -> Downloads:
+def fetch_data(settings: Settings, workspace: Workspace) -> Downloads:
     data = settings.data
     if data.source in (SYNTHETIC, ""):  # a user's script may need none
         downloads = Downloads(data=data.source, data_digest=data.source)
@@ -32,6 +32,16 @@ def fetch_all(settings: Settings, workspace: Workspace) -> Downloads:
             source = fetch(data.source, workspace, data.sha256, data.mirrors, unpack=data.format != "webdataset")
         tell(data.source, source)
         downloads = Downloads(data=workspace.portable(source.path), data_digest=source.digest)
+    if data.eval_source:
+        with secrets_of(settings, data.secret):
+            fixed = fetch(data.eval_source, workspace, unpack=data.format != "webdataset")
+        tell(data.eval_source, fixed)
+        downloads.eval_data, downloads.eval_data_digest = workspace.portable(fixed.path), fixed.digest
+    return downloads
+
+
+def fetch_all(settings: Settings, workspace: Workspace) -> Downloads:
+    downloads = fetch_data(settings, workspace)
     with secrets_of(settings, settings.model.secret):
         weights = settings.spec.preparation.download_model(settings, workspace)
     if weights:

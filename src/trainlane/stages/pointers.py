@@ -47,6 +47,8 @@ class Downloads(Parameter):
     data_digest: str
     base_model: str = ""
     base_model_digest: str = ""
+    eval_data: str = ""
+    eval_data_digest: str = ""
 
 
 class DatasetPointer(Pointer):
@@ -60,4 +62,4 @@ class DatasetPointer(Pointer):
 class ModelPointer(Pointer):
     path: str
     base_model: str
-    steps: int
+    steps: int  # that the exported weights were trained for

@@ -21,4 +21,5 @@ if __name__ == "__main__":
     spec = ShardSpec.load(folder / "job.json")
     settings = Settings.model_validate(spec.settings)
     with DELEGATES[settings.cluster.launcher].inside(folder), console.sent_to(_pass_on_progress):
-        make_dataset(settings, Workspace(folder.parents[2]), spec.downloads, in_this_process=True)
+        workspace = Workspace(folder.parents[2])
+        make_dataset(settings, workspace, spec.downloads, in_this_process=True, evaluation_only=spec.evaluation_only)

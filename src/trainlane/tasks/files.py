@@ -64,7 +64,15 @@ def download_model(settings: Settings, workspace: Workspace) -> Source | None:
     return Source(unwrap(source.path) if source.path.is_dir() else source.path, source.digest, source.transferred)
 
 
-def dataset(source: Source, model: Path, settings: Settings, workspace: Workspace) -> DatasetWriter:
+def dataset(
+    source: Source,
+    model: Path,
+    settings: Settings,
+    workspace: Workspace,
+    eval_source: Source | None = None,
+    *,
+    evaluation_only: bool = False,
+) -> DatasetWriter:
     raise InputError(
         "There is nothing to shard, as the script reads its own data. Set data.source, and unset data.kind."
     )

@@ -52,8 +52,17 @@ class Preparation(Protocol):
     def download_model(self, settings: Settings, workspace: Workspace) -> Source | None:
         """The starting weights, if there are any."""
 
-    def dataset(self, source: Source, model: Path, settings: Settings, workspace: Workspace) -> DatasetWriter:
-        """`model` is where the starting weights lie."""
+    def dataset(
+        self,
+        source: Source,
+        model: Path,
+        settings: Settings,
+        workspace: Workspace,
+        eval_source: Source | None = None,
+        *,
+        evaluation_only: bool = False,
+    ) -> DatasetWriter:
+        """`model` is where the starting weights lie. With `evaluation_only`, the dataset has no training split."""
 
 
 @dataclass(frozen=True)

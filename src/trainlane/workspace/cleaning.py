@@ -14,11 +14,12 @@ from trainlane.errors import InputError
 from trainlane.workspace import activity, ownership
 from trainlane.workspace.downloads import Download
 from trainlane.workspace.files import files_in, lock, lock_of
-from trainlane.workspace.layout import RunFolder, Workspace
+from trainlane.workspace.layout import EVALUATIONS, RunFolder, Workspace
 from trainlane.workspace.models import ModelFolder
 from trainlane.workspace.records import Result
 
-_KINDS = ("runs", "datasets", "downloads")
+_RUNS = ("runs", EVALUATIONS)
+_KINDS = (*_RUNS, "datasets", "downloads")
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -98,7 +99,7 @@ def _superseded_downloads(workspace: Workspace) -> dict[Path, float]:
 
 def unneeded(workspace: Workspace, since: float) -> list[Path]:
     """Those that have not been used since this time. Published models are never among them."""
-    runs = [RunFolder(path.parent) for path in sorted(workspace.root.glob("runs/[!.]*/.state"))]
+    runs = [RunFolder(path.parent) for kind in _RUNS for path in sorted(workspace.root.glob(f"{kind}/[!.]*/.state"))]
     live = [run for run in runs if activity.may_be_live(run)]
     used = {run.path: activity.last_change(run) for run in runs}
     used |= {path: activity.changed_at(path) for path in ownership.datasets(workspace)}
@@ -107,7 +108,7 @@ def unneeded(workspace: Workspace, since: float) -> list[Path]:
     needed |= {run.path for run in live} | {run.path for run in runs if not run.plan.exists()}
     needed |= _needed_by_models(workspace)
     if any(map(_may_use_any_data, live)):
-        needed |= {path for path in used if path.parent.name != "runs"}
+        needed |= {path for path in used if path.parent.name not in _RUNS}
     waiting = list(needed)
     while waiting:
         waiting += (more := _needs(workspace, waiting.pop()) - needed)
@@ -130,7 +131,8 @@ def _move_out(workspace: Workspace, folder: Path, aside: Path) -> None:
         return
     aside.mkdir()
     # What marks the folder as ours goes last, so that a later call can finish an interrupted one.
-    names = sorted(set(files_in(folder)) - foreign, key=lambda name: name.startswith((".state/", "train-000000.idx")))
+    marks = (".state/", *ownership.DATASET_MARKS)
+    names = sorted(set(files_in(folder)) - foreign, key=lambda name: name.startswith(marks))
     for number, name in enumerate(names):
         (folder / name).rename(aside / str(number))
     for parent in sorted({above for name in names for above in Path(name).parents}, reverse=True):
@@ -144,7 +146,7 @@ def retire(workspace: Workspace, folder: Path, since: float) -> bool:
     The caller holds `workspace.planning_lock`, so no run can begin to need it.
     """
     run = RunFolder(folder)
-    guards = [lock(run.pipeline_lock), lock(run.step_lock)] if folder.parent.name == "runs" else [lock_of(folder)]
+    guards = [lock(run.pipeline_lock), lock(run.step_lock)] if folder.parent.name in _RUNS else [lock_of(folder)]
     with contextlib.suppress(Timeout), contextlib.ExitStack() as held:
         for guard in guards:
             held.enter_context(guard.acquire(timeout=0))

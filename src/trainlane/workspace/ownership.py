@@ -11,7 +11,8 @@ from trainlane.workspace.records import Plan, RunState
 
 _KEY = re.compile(r"[0-9a-f]{20}")
 _TEMPORARY = r"(.*/)?\.[0-9a-f]{12}\.tmp"
-_OF_DATASET = re.compile(rf"manifest\.json|DAMAGED|(train|eval)-\d{{6}}\.(tar|idx)|{_TEMPORARY}")
+_OF_DATASET = re.compile(rf"manifest\.json|DAMAGED|(train|eval|test)(-\d{{6}}\.(tar|idx)|\.ids|\.names)|{_TEMPORARY}")
+DATASET_MARKS = ("train-000000.idx", "eval-000000.idx")  # one that is only for evaluation has no training split
 _OF_ATTEMPT = (
     r"(job|outcome|probe|metrics)\.json|predictions\.jsonl|save-and-stop|dump-stacks"
     r"|\.?(node|rank)-\d+\..+|.+-(hwstat\.csv|metrics\.log)"
@@ -47,7 +48,7 @@ def is_exported(name: str, listed: Collection[str] | None) -> bool:
 def datasets(workspace: Workspace) -> list[Path]:
     """Those that we wrote. A user may keep folders of their own beside them."""
     keyed = (path for path in sorted(workspace.datasets.glob("*")) if _KEY.fullmatch(path.name))
-    return [path for path in keyed if not path.is_symlink() and (path / "train-000000.idx").is_file()]
+    return [path for path in keyed if not path.is_symlink() and any((path / m).is_file() for m in DATASET_MARKS)]
 
 
 def _foreign_in_run(run: RunFolder) -> list[str]:

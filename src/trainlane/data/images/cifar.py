@@ -114,7 +114,11 @@ def detect(variant: Variant, folder: Path) -> bool:
     return bool(_batches(folder, variant.train))
 
 
-def read(variant: Variant, folder: Path) -> ImageSource:
+def has_test(variant: Variant, folder: Path) -> bool:
+    return bool(_batches(folder, variant.test))
+
+
+def read(variant: Variant, folder: Path, *, scoring: bool = False) -> ImageSource:
     def split(pattern: str) -> Labelled | None:
         batches = [read_batch(path, variant) for path in _batches(folder, pattern)]
         if not batches:
@@ -124,7 +128,8 @@ def read(variant: Variant, folder: Path) -> ImageSource:
             np.concatenate([b.labels for b in batches]),
         )
 
-    train = split(variant.train)
+    test = split(variant.test)
+    train = test if scoring and test else split(variant.train)
     if train is None:
         raise InputError(f"{folder} has no CIFAR training batch ({variant.train}).")
     classes = None
@@ -132,6 +137,8 @@ def read(variant: Variant, folder: Path) -> ImageSource:
         classes = (folder / variant.names_file).read_text("utf-8-sig", "replace").split()
     elif (folder / variant.meta).is_file():
         classes = [_text(name) for name in _unpickle(folder / variant.meta, variant.names_key)[0]]
+    if train is test:
+        return ImageSource(train, None, classes)
     count = len(_batches(folder, variant.train))
     partial = [f"{folder} has {count} of CIFAR-10's 5 training batches"] if variant is CIFAR10 and count < 5 else []
-    return ImageSource(train, split(variant.test), classes, partial)
+    return ImageSource(train, test, classes, partial, eval_is_test=bool(test))

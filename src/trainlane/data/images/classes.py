@@ -85,10 +85,19 @@ class Naming:
             return given, labels
         if self.listed:
             raise InputError(f"data.classes does not apply, as {origin} names its own classes. Remove it.")
-        raise InputError(f"data.class_map lacks {_some(unknown)} of {origin}. Add a line for each, or remove them.")
+        lacking = some_classes(unknown)
+        raise InputError(f"data.class_map lacks {lacking} of {origin}. Add a line for each, or remove them.")
+
+    def renamed(self, found: list[str] | None, highest: int) -> list[str]:
+        """The final name of each class of a held-out set. One that the user has not named keeps its own."""
+        own, given = [str(label) for label in range(highest + 1)] if found is None else found, self._names()
+        mapped = [name in self.mapping for name in own]
+        if all(map(is_number, own)) and not (all(mapped) if found is None else any(mapped)):
+            return [given[int(name)] if int(name) < len(given) else name for name in own]
+        return [given[self.mapping[name]] if name in self.mapping else name for name in own]
 
 
-def _some(names: list[str]) -> str:
+def some_classes(names: list[str]) -> str:
     shown = ", ".join(f"'{name}'" for name in names[:5])
     return f"{console.count(len(names), 'class', 'classes')} ({shown}{', ...' if len(names) > 5 else ''})"
 
@@ -109,4 +118,4 @@ def review(classes: list[str], train: Ids, evaluation: Ids) -> list[str]:
     found = {text: [classes[label] for label in np.flatnonzero(mask)] for text, mask in groups.items()}
     alike = [name for group in spellings.values() if len(set(group)) > 1 for name in group]
     found["{} differ only in case or spaces, and are kept apart"] = alike
-    return [text.format(_some(names)) for text, names in found.items() if names]
+    return [text.format(some_classes(names)) for text, names in found.items() if names]

@@ -3,6 +3,8 @@
 A JPEG passes through untouched. Any other small image is stored as raw PGM or PPM, which a whole
 batch can be cut from without decoding. A large one passes through if it is a plain PNG or WebP, and
 is otherwise stored as PNG.
+
+An image's id is a hash of a JPEG's bytes, or else of its pixels. Splits follow from it, so it must not change.
 """
 
 import contextlib
@@ -16,10 +18,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from xxhash import xxh3_64_intdigest
 
 from trainlane.data.images import depth, jpeg
 from trainlane.data.images.depth import PixelRange
 from trainlane.data.images.source import Pixels, Unreadable
+from trainlane.data.splits import SampleIds
 
 SMALL = 128  # the longest side of a small image
 MAX_PIXELS = 250_000_000
@@ -34,6 +38,7 @@ class Encoded:
     extension: str
     content: bytes
     shape: Shape
+    id: int
     levels: depth.Levels | None = None  # of an image that had more than 8 bits
 
     @property
@@ -46,6 +51,13 @@ def raw_header(shape: Shape) -> tuple[str, bytes]:
     height, width, channels = shape
     extension, magic = ("pgm", 5) if channels == 1 else ("ppm", 6)
     return extension, b"P%d\n%d %d\n255\n" % (magic, width, height)
+
+
+def pixel_ids(images: Pixels) -> SampleIds:
+    """Of an array of equally sized images."""
+    rows = np.ascontiguousarray(images).reshape(len(images), -1)
+    hashes = map(xxh3_64_intdigest, rows.view(f"V{rows.shape[1]}").ravel().tolist())
+    return np.fromiter(hashes, np.uint64, len(rows)) ^ np.uint64(xxh3_64_intdigest(raw_header(images.shape[1:])[1]))
 
 
 @functools.cache
@@ -141,7 +153,7 @@ def encode(content: bytes, name: object, *, in_place: bool = False, pixel_range:
     """Check an image, and give its stored form. One that stays `in_place` is only checked."""
     head = plain_header(content)
     if head and jpeg.is_whole(content, head):
-        return Encoded("jpg", content, (*head.upright, head.channels))
+        return Encoded("jpg", content, (*head.upright, head.channels), xxh3_64_intdigest(content))
     with _opened(content, name) as original:
         image = _upright(original)
         values = _deep_values(image, content)
@@ -149,16 +161,25 @@ def encode(content: bytes, name: object, *, in_place: bool = False, pixel_range:
     levels = None if values is None else depth.levels_of(values)
     shape, kind = (image.height, image.width, len(image.mode)), str(original.format).lower()
     if kind in ("jpeg", "mpo"):
-        return Encoded("jpg", content, shape)
-    if max(image.size) <= SMALL:
-        extension, header = raw_header(shape)
-        raw = header + image.tobytes()
-        if not in_place or raw == content:
-            return Encoded(extension, raw, shape, levels)
+        return Encoded("jpg", content, shape, xxh3_64_intdigest(content))
+    (extension, header), pixels = raw_header(shape), image.tobytes()
+    unscaled = pixels if values is None else values.astype("<f4").tobytes()  # the range may change as data grows
+    encoded = functools.partial(
+        Encoded, shape=shape, id=xxh3_64_intdigest(unscaled) ^ xxh3_64_intdigest(header), levels=levels
+    )
+    if max(image.size) <= SMALL and (not in_place or header + pixels == content):
+        return encoded(extension, header + pixels)
     if in_place:
-        return Encoded("", content, shape, levels)
+        return encoded("", content)
     if image is original and kind in ("png", "webp"):
-        return Encoded(kind, content, shape, levels)
+        return encoded(kind, content)
     png = io.BytesIO()
     Image.fromarray(np.asarray(image)).save(png, "PNG", compress_level=1)  # the copy sheds the metadata
-    return Encoded("png", png.getvalue(), shape, levels)
+    return encoded("png", png.getvalue())
+
+
+def identify(content: bytes, pixel_range: PixelRange | None) -> int:
+    """The id that `encode` gives, without checking a JPEG."""
+    if content.startswith(b"\xff\xd8\xff"):
+        return xxh3_64_intdigest(content)
+    return encode(content, "A sample", in_place=True, pixel_range=pixel_range).id

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from trainlane import console
 from trainlane.data.images import other_tasks, splits
-from trainlane.data.images.source import ImageSource, Labelled, class_name, is_image, labelled
+from trainlane.data.images.source import ImageSource, Labelled, Named, class_name, is_image, labelled, optional_test
 from trainlane.data.sources.local import entries, walk
+from trainlane.data.splits import Parts, parts
 from trainlane.errors import InputError
 
 Classes = dict[str, list[str]]
@@ -37,13 +38,19 @@ def _inside(split: Path) -> Path:
     return inner[0] if wraps and subfolders(inner[0]) else split
 
 
-def _split_folders(folder: Path) -> dict[str, list[Path]]:
+def _has_images(folders: Iterable[Path]) -> bool:
+    return any(is_image(file) for path in folders for file in walk(str(path), dead_links=True))
+
+
+def _split_folders(folder: Path, *, scoring: bool) -> dict[str, list[Path]]:
     """The folders by their role. There are none where the names are those of classes, as with trains and ships."""
     named: dict[str, list[Path]] = {}
     for path in subfolders(folder):
         named.setdefault(splits.role(path.name), []).append(path)
     training = named.get(splits.TRAIN, [])
     others = named.get("", [])
+    if scoring and not training and not _has_images(others):
+        return named
     if training and (not others or all(len(subfolders(_inside(path))) > 1 for path in training)):
         if len(training) > 1:
             raise InputError(f"{training[0]} and {training[1].name} are both named for training. Keep one there.")
@@ -90,27 +97,44 @@ def _labelled(files: Classes, classes: list[str]) -> Labelled:
     return labelled(images, (name for name in names for _ in files[name]), classes)
 
 
-def training_folder(folder: Path) -> Path:
-    named = _split_folders(folder)
-    return _inside(named[splits.TRAIN][0]) if named else folder
+def parts_of(folder: Path, *, scoring: bool) -> Parts:
+    """At most one folder for each use. A held-out one must have images of a training class."""
+    named = _split_folders(folder, scoring=scoring)
+    train = named.get(splits.TRAIN, [folder])
+    classes = {class_name(path.name) for path in subfolders(_inside(train[0]))} if named else set()
+
+    def is_usable(split: Path) -> bool:
+        return _has_images(path for path in subfolders(_inside(split)) if scoring or class_name(path.name) in classes)
+
+    usable = {role: list(filter(is_usable, named.get(role, [])))[:1] for role in splits.HELD_OUT}
+    return parts({splits.TRAIN: train, **usable}, scoring=scoring)
 
 
-def read(folder: Path) -> ImageSource:
-    named = _split_folders(folder)
-    train_folder = _inside(named[splits.TRAIN][0]) if named else folder
+def training_folder(folder: Path, *, scoring: bool) -> Path:
+    (path,) = parts_of(folder, scoring=scoring).train
+    return folder if path == folder else _inside(path)
+
+
+def read(folder: Path, *, scoring: bool = False) -> ImageSource:
+    named, used = _split_folders(folder, scoring=scoring), parts_of(folder, scoring=scoring)
+    train_folder = training_folder(folder, scoring=scoring)
     ignored: list[str] = []
-    warnings, notes = [], []
+    warnings, notes, unused = [], [], list(named.get("", []))
     train = _classes(train_folder, ignored)
-    if len(train) < 2:
+    if scoring and not train:
+        raise InputError(f"{train_folder} has no images in class folders. Lay them out as CLASS/x.jpg.")
+    if len(train) < 2 and not scoring:
         raise _no_classes(folder, train_folder, train)
-    held_out: Classes = {}
-    unused = list(named.get("", []))
+    held_out, test = _classes(_inside(used.eval[0]), ignored) if used.eval else {}, None
+    with optional_test(warnings):
+        if used.test and (found := _classes(_inside(used.test[0]), ignored)):
+            test = Named(_labelled(found, sorted(found)), sorted(found))
+    is_settled = False
     for path in itertools.chain(*(named.get(name, []) for name in splits.HELD_OUT)):
-        unlabelled: list[str] = []
-        if held_out:
+        if path in (*used.train, *used.eval, *used.test):
+            is_settled = True
+        elif is_settled:
             unused.append(path)
-        elif (found := _classes(_inside(path), unlabelled)).keys() & train.keys():
-            held_out, ignored = found, ignored + unlabelled
         else:
             warnings.append(f"{path} has no folder of a training class, so it is not used for evaluation")
     if unused:
@@ -119,5 +143,5 @@ def read(folder: Path) -> ImageSource:
         count = console.count(len(ignored), "file")
         warnings.append(f"left out {count} without a class or an image's extension, such as {ignored[0]}")
     classes = sorted(train.keys() | held_out.keys())  # as torchvision's ImageFolder numbers them
-    evaluation = _labelled(held_out, classes) if held_out else None
-    return ImageSource(_labelled(train, classes), evaluation, classes, warnings, notes)
+    training, evaluation = _labelled(train, classes), _labelled(held_out, classes) if held_out else None
+    return ImageSource(training, evaluation, classes, warnings, notes, test=test, eval_is_test=used.eval_is_test)

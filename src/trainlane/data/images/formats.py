@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from trainlane.data.images import cifar, folders, idx, other_tasks, parquet, readings, sidecars
+from trainlane.data.images import cifar, folders, idx, in_place, other_tasks, parquet, readings, sidecars
 from trainlane.data.images.source import ImageSource, Labelled, is_image
 from trainlane.data.images.tables import Tables
 from trainlane.data.order import mix
 from trainlane.data.sources import SYNTHETIC, Source, tars
 from trainlane.data.sources.local import entries, matches, walk
+from trainlane.data.text import files
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 
@@ -57,7 +58,7 @@ class Found:
     listed: ImageSource | None = None  # label files are read at once, because the images that they name are in the key
 
 
-def _holds(name: str, place: Path, data: Data) -> bool:
+def _holds(name: str, place: Path, data: Data, *, scoring: bool) -> bool:
     if name in _CONTAINERS:
         return _contains(name, place)
     if not place.is_dir():
@@ -66,52 +67,58 @@ def _holds(name: str, place: Path, data: Data) -> bool:
         return sidecars.detect(place, data)
     if name == FOLDERS:
         return len(folders.subfolders(place)) > 1
-    return idx.detect(place) if name == "idx" else cifar.detect(_CIFAR[name], place)
+    if name == "idx":
+        return idx.detect(place)
+    return cifar.detect(_CIFAR[name], place) or (scoring and cifar.has_test(_CIFAR[name], place))
 
 
-def _by_tables(place: Path, data: Data) -> Found | None:
+def _by_tables(place: Path, data: Data, *, scoring: bool) -> Found | None:
     tables = Tables(place, data)
     try:
         if not tables.labelling and (place.is_dir() or not tables.offered):
             return None
-        listed = tables.read()
+        listed = tables.read(scoring=scoring)
     except InputError as error:
-        if data.format == "auto" and (by_folder := readings.as_folders(place)):
+        if data.format == "auto" and (by_folder := readings.as_folders(place, scoring=scoring)):
             raise readings.or_folders(error, by_folder) from None
         raise
-    if data.format == "auto" and not listed.is_plain and readings.repeats_folders(listed, place, tables.labelling):
+    may_be_redundant = data.format == "auto" and not listed.is_plain
+    if may_be_redundant and readings.repeats_folders(listed, place, tables.labelling, scoring=scoring):
         return Found(FOLDERS, place)
     return Found(TABLES, place, listed)
 
 
-def _try(name: str, place: Path, data: Data) -> Found | None:
+def _try(name: str, place: Path, data: Data, *, scoring: bool) -> Found | None:
     if name == TABLES:
-        return _by_tables(place, data)
-    if not _holds(name, place, data):
+        return _by_tables(place, data, scoring=scoring)
+    if not _holds(name, place, data, scoring=scoring):
         return None
     if name != _SIDECARS:
         return Found(name, place)
-    listed = sidecars.read(place, data)
-    is_redundant = data.format == "auto" and readings.repeats_folders(listed, place, [])
+    listed = sidecars.read(place, data, scoring=scoring)
+    is_redundant = data.format == "auto" and readings.repeats_folders(listed, place, [], scoring=scoring)
     return Found(FOLDERS, place) if is_redundant else Found(name, place, listed)
 
 
-def detect(source: Source, data: Data) -> Found:
+def detect(source: Source, data: Data, *, scoring: bool = False) -> Found:
+    """A source that is only scored need not be in `data.format`, which is that of the training data."""
     if source.digest == SYNTHETIC:
         return Found(SYNTHETIC, source.path)
     if data.format not in ("auto", *_FORMATS, *_TRIED_FOR):
         known = ", ".join(name for name in dict.fromkeys((*_FORMATS, *_TRIED_FOR)) if name != _SIDECARS)
         raise InputError(f"data.format={data.format} is for text. Images come as {known}.")
     if matches(source.path):
-        if data.format not in ("auto", WEBDATASET):
+        if data.format not in ("auto", WEBDATASET) and not scoring:
             raise InputError(f"The pattern {source.path} can only stand for WebDataset tars. Check data.format.")
         return Found(WEBDATASET, source.path)
     places = list(_places(source.path))
     tried = _FORMATS if data.format == "auto" else _TRIED_FOR.get(data.format, [data.format])
     for name in tried:
         for place in places:
-            if found := _try(name, place, data):
+            if found := _try(name, place, data, scoring=scoring):
                 return found
+    if scoring and data.format != "auto":
+        return detect(source, data.model_copy(update={"format": "auto"}), scoring=True)
     if tried == [TABLES]:
         raise Tables(source.path, data).no_labels()
     if data.format in _CONTAINERS or (data.format != "auto" and source.path.is_dir()):
@@ -140,15 +147,15 @@ def _refuse_tables(path: Path, data: Data) -> None:
             raise tables.no_labels() from None
 
 
-def _read_folders(place: Path, data: Data) -> ImageSource:
+def _read_folders(place: Path, data: Data, *, scoring: bool) -> ImageSource:
     try:
-        images = folders.read(place)
+        images = folders.read(place, scoring=scoring)
     except InputError:
         _refuse_tables(place, data)
         raise
     tables = Tables(place, data)
     if data.format == "auto":
-        readings.check_folders(images, tables)
+        readings.check_folders(images, tables, scoring=scoring)
     images.notes.extend(f"not used for labels: {table.path.name}" for table in tables.offered[:10])
     return images
 
@@ -161,16 +168,35 @@ def _synthetic(data: Data) -> ImageSource:
     return ImageSource(Labelled(noise[:count], labels[:count]), Labelled(noise[count:], labels[:256]), classes)
 
 
-def read(found: Found, data: Data, scratch: Path) -> ImageSource:
-    """Any format but WebDataset, which is indexed where it lies. The file `scratch` may be written."""
+def own_splits(found: Found, data: Data) -> tuple[bool, bool]:
+    """Whether a source has an evaluation split, and a test split beside it. This reads no image."""
+    name, place = found.format, found.place
+    if found.listed:
+        return bool(found.listed.eval), bool(found.listed.test)
+    if name == SYNTHETIC:
+        return True, False
+    if name == "idx" or name in _CIFAR:
+        return idx.has_test(place) if name == "idx" else cifar.has_test(_CIFAR[name], place), False
+    if name in (FOLDERS, WEBDATASET):
+        used = folders.parts_of(place, scoring=False) if name == FOLDERS else in_place.parts_of(place, scoring=False)[0]
+        return bool(used.eval), bool(used.test)
+    layout = files.find(place, name)
+    return parquet.is_labelled(name, layout.eval, data), parquet.is_labelled(name, layout.test, data)
+
+
+def read(found: Found, data: Data, scratch: Path, *, scoring: bool = False) -> ImageSource:
+    """The file `scratch` may be written."""
     name, place = found.format, found.place
     if name == SYNTHETIC:
-        return _synthetic(data)
+        images = _synthetic(data)
+        return ImageSource(images.eval, None, images.classes) if scoring and images.eval else images
+    if name == WEBDATASET:
+        return in_place.read(place, data, scoring=scoring)
     if name == FOLDERS:
-        return _read_folders(place, data)
+        return _read_folders(place, data, scoring=scoring)
     if name == "idx" or name in _CIFAR:
-        return idx.read(place) if name == "idx" else cifar.read(_CIFAR[name], place)
-    images = found.listed or parquet.read(name, place, data, scratch)
+        return idx.read(place, scoring=scoring) if name == "idx" else cifar.read(_CIFAR[name], place, scoring=scoring)
+    images = found.listed or parquet.read(name, place, data, scratch, scoring=scoring)
     if not data.class_map:
         other_tasks.refuse_tags(images.classes or [], place, is_expected=images.has_tags)
     return images

@@ -32,6 +32,10 @@ def detect(folder: Path) -> bool:
     return bool(_files(folder))
 
 
+def has_test(folder: Path) -> bool:
+    return any(name == "t10k" for name, _ in _files(folder))
+
+
 def parse(path: Path, dimensions: int) -> Pixels:
     try:
         with open_plain(path) as file:
@@ -54,7 +58,7 @@ def parse(path: Path, dimensions: int) -> Pixels:
     return values.reshape(shape)
 
 
-def read(folder: Path) -> ImageSource:
+def read(folder: Path, *, scoring: bool = False) -> ImageSource:
     files = _files(folder)
 
     def split(name: str) -> Labelled:
@@ -66,6 +70,6 @@ def read(folder: Path) -> ImageSource:
             raise InputError(f"{files[name, 'images']} has {len(images):,} images for {len(labels):,} labels.")
         return Labelled(images[..., None], labels.astype(np.int64))
 
-    names = ["train", "t10k"] if any(name == "t10k" for name, _ in files) else ["train"]
-    train, *held_out = ordered_map(split, names, workers=2)
-    return ImageSource(train, held_out[0] if held_out else None, None)
+    names = ["train", "t10k"] if has_test(folder) else ["train"]
+    train, *held_out = ordered_map(split, names[-1:] if scoring else names, workers=2)
+    return ImageSource(train, held_out[0] if held_out else None, None, eval_is_test=bool(held_out))

@@ -3,25 +3,38 @@
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128, xxh3_128_hexdigest
 
 from trainlane import console, host
-from trainlane.data.images import columns, depth, other_tasks, splits, survey
-from trainlane.data.images.classes import MAX_CLASSES, Naming, review
-from trainlane.data.images.source import class_name, in_order, is_image, is_number
-from trainlane.data.images.survey import Survey, Written
+from trainlane.data.images import columns, other_tasks, splits, survey
+from trainlane.data.images.classes import MAX_CLASSES
+from trainlane.data.images.source import (
+    File,
+    ImageSource,
+    Labelled,
+    Named,
+    Part,
+    class_name,
+    in_order,
+    is_image,
+    is_number,
+    optional_test,
+)
+from trainlane.data.images.survey import Survey
 from trainlane.data.order import Ids
 from trainlane.data.parallel import ordered_map
 from trainlane.data.shards.format import INDEX, Shard, Split, index_path, row_keys
 from trainlane.data.sources import tars
 from trainlane.data.sources.local import matches, walk
+from trainlane.data.splits import Parts, SampleIds
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 from trainlane.workspace import Workspace
@@ -36,7 +49,7 @@ class _Scanned:
     xxh128: str
     rows: NDArray[np.void]
     names: list[str]
-    digests: NDArray[np.uint64]
+    ids: SampleIds
     seen: Survey
 
 
@@ -95,25 +108,36 @@ def _stride(labels: Ids) -> int:
     return next(stride for stride in range(round(count * 0.618034), 2 * count) if math.gcd(stride, count) == 1)
 
 
-class _Pool:
-    """The samples of several tars, numbered through."""
+class Tars(Sequence[File]):
+    """The readable images of several tars, numbered through."""
 
-    def __init__(self, scanned: list[_Scanned], number: Callable[[str], int]) -> None:
+    def __init__(self, scanned: list[_Scanned]) -> None:
         self._scanned = scanned
         self._firsts = np.cumsum([0, *(len(tar.rows) for tar in scanned)])
-        self.digests = np.concatenate([tar.digests for tar in scanned])
-        self.labels: Ids = np.concatenate(
-            [np.array(list(map(number, tar.names)), np.int64)[tar.rows["label"]] for tar in scanned]
-        )
-        if not len(self.labels):
-            raise InputError(f"{scanned[0].path} holds no readable sample. Remove it, or check data.source.")
+        self.ids: SampleIds = np.concatenate([tar.ids for tar in scanned])
+        self.seen = Survey()
+        for tar in scanned:
+            self.seen.extend(tar.seen)
 
-    def name(self, row: int) -> str:
-        tar = int(np.searchsorted(self._firsts, row, side="right")) - 1
-        start = self._scanned[tar].rows["start"][row - self._firsts[tar]]
-        return f"the sample at byte {start:,} of {self._scanned[tar].path}"
+    def __len__(self) -> int:
+        return len(self.ids)
 
-    def write(self, split: str, chosen: Ids, workspace: Workspace, into: Path) -> Split:
+    def __getitem__(self, row: Any) -> Any:
+        number = int(np.searchsorted(self._firsts, row, side="right")) - 1
+        tar = self._scanned[number]
+        start, _, offset, length, *_ = tar.rows[row - self._firsts[number]].item()
+        return Part(f"the sample at byte {start:,} of {tar.path}", str(tar.path), start + offset, length)
+
+    def labelled(self, classes: list[str] | None) -> Labelled:
+        if not len(self):
+            raise InputError(f"{self._scanned[0].path} holds no readable sample. Remove it, or check data.source.")
+        numbers = {name: number for number, name in enumerate(classes or [])}
+        own = ([numbers[name] if classes else int(name) for name in tar.names] for tar in self._scanned)
+        pairs = zip(own, self._scanned, strict=True)
+        return Labelled(self, np.concatenate([np.array(labels, np.int64)[tar.rows["label"]] for labels, tar in pairs]))
+
+    def write(self, split: str, chosen: Ids, labels: Ids, workspace: Workspace, into: Path) -> Split:
+        """Index the `chosen` rows, which are sorted. `labels` are those of all."""
         shards: list[Shard] = []
         selection = []
         parts = np.split(chosen, np.searchsorted(chosen, self._firsts[1:-1]))
@@ -121,65 +145,59 @@ class _Pool:
             if not len(part):
                 continue
             rows, name = tar.rows[part - first], f"{split}-{len(shards):06}.tar"
-            rows["label"] = self.labels[part]
+            rows["label"] = labels[part]
             rows["checksum"] ^= row_keys(rows)
             index_path(into, name).write_bytes(rows.tobytes())
             flush(index_path(into, name))
             selection.append(xxh3_128_hexdigest(rows.tobytes()))
             path = os.path.relpath(tar.path, into) if tar.path.is_relative_to(workspace.root) else str(tar.path)
             shards.append(Shard(name=name, samples=len(rows), bytes=rows["size"].sum(), xxh128=tar.xxh128, path=path))
-        stride = _stride(self.labels[chosen]) if split == "train" else 1
+        stride = _stride(labels[chosen]) if split == "train" else 1
         return Split(samples=len(chosen), shards=shards, stride=stride, selection=key_of(selection))
 
 
-def _files(place: Path) -> tuple[list[Path], list[Path], list[Path]]:
+def parts_of(place: Path, *, scoring: bool) -> tuple[Parts, list[Path]]:
     if place.is_dir():
         files = [Path(file) for file in walk(str(place)) if file.lower().endswith(tars.NAMES)]
     else:
         files = matches(place) or [place]
     if not files:
         raise InputError(f"{place} holds no .tar file. Check data.source and data.format.")
-    return splits.by_role(files, place if place.is_dir() else place.parent) if len(files) > 1 else (files, [], [])
+    return splits.by_role(files, place if place.is_dir() else place.parent, scoring=scoring)
 
 
-def write(place: Path, naming: Naming, data: Data, workspace: Workspace, into: Path) -> Written:
-    train_files, eval_files, unused = _files(place)
-    files, seen = train_files + eval_files, Survey()
+def classes_of(names: list[str]) -> list[str] | None:
+    """Numbers stay as they are, so that the model agrees with whatever else reads these samples."""
+    return None if all(map(is_number, names)) and int(names[-1]) < MAX_CLASSES else names
+
+
+def _scan_all(files: list[Path], data: Data) -> tuple[list[_Scanned], list[str]]:
+    """The tars, and the labels in them."""
     progress, scanned = console.Progress("indexing", len(files)), []
     for tar in ordered_map(partial(_scan, data), files, min(host.cpu_count(), len(files)), processes=True):
         scanned.append(tar)
-        seen.extend(tar.seen)
         progress.update(len(scanned), "tars")
-    survey.check_unreadable(seen.unreadable, data.max_unreadable, len(seen.digests))
-    names = in_order(name for tar in scanned for name in tar.names)
-    if not names:
+    if not (names := in_order(name for tar in scanned for name in tar.names)):
         raise InputError(f"{files[0]} holds no sample. Check data.source.")
-    if not naming.mapping:
+    return scanned, names
+
+
+def read(place: Path, data: Data, *, scoring: bool) -> ImageSource:
+    used, unused = parts_of(place, scoring=scoring)
+    scanned, names = _scan_all(used.train + used.eval, data)
+    unreadable = [line for tar in scanned for line in tar.seen.unreadable]
+    survey.check_unreadable(unreadable, data.max_unreadable, sum(len(tar.seen.digests) for tar in scanned))
+    if not data.class_map:
         other_tasks.refuse_tags(names, place)
-    # Numbers stay as they are, so that the model agrees with whatever else reads these tars.
-    is_numbered = all(map(is_number, names)) and int(names[-1]) < MAX_CLASSES
-    own = {name: int(name) if is_numbered else number for number, name in enumerate(names)}
-    classes, renumbered = naming.settle(None if is_numbered else names, own[names[-1]], place)
-    train = _Pool(scanned[: len(train_files)], lambda name: renumbered[own[name]])
-    held_out = _Pool(scanned[len(train_files) :], lambda name: renumbered[own[name]]) if eval_files else train
-    train_rows, eval_rows, notes = splits.choose(train.labels, held_out.labels if eval_files else None, data)
-    train_rows, eval_rows = np.sort(train_rows), np.sort(eval_rows)
-    warnings = review(classes, train.labels[train_rows], held_out.labels[eval_rows])
-    stored = {
-        "train": train.write("train", train_rows, workspace, into),
-        "eval": held_out.write("eval", eval_rows, workspace, into),
-    }
-    notes.append(f"{console.count(len(files), 'tar')} indexed in place, which must stay where they are")
+    classes, warnings, test = classes_of(names), list[str](), None
+    train = Tars(scanned[: len(used.train)]).labelled(classes)
+    evaluation = Tars(scanned[len(used.train) :]).labelled(classes) if used.eval else None
+    if used.test:
+        with optional_test(warnings):
+            tested, own = _scan_all(used.test, data)
+            test = Named(Tars(tested).labelled(classes_of(own)), classes_of(own))
+    count = len(scanned) + (len(used.test) if test else 0)
+    notes = [f"{console.count(count, 'tar')} indexed in place, which must stay where they are"]
     if unused:
         notes.append(f"not used: {console.count(len(unused), 'tar')}, such as {unused[0].name}")
-    if stored["train"].stride != 1:
-        warnings.append(
-            "the tars are sorted by class, so samples are read one by one in a mixed order. That is slow on a "
-            "parallel file system: shuffle the tars, or give the images themselves"
-        )
-    pairs = survey.twins(train.digests[train_rows], held_out.digests[eval_rows])
-    seen.pixel_range = data.pixel_range or depth.range_of(seen.levels)  # they are scaled as they are decoded
-    details, remarks, found = survey.conclude(
-        seen, ((held_out.name(eval_rows[one]), train.name(train_rows[other])) for one, other in pairs)
-    )
-    return Written(classes, stored, details, notes + remarks, warnings + found)
+    return ImageSource(train, evaluation, classes, warnings, notes, test=test, eval_is_test=used.eval_is_test)

@@ -3,6 +3,7 @@
 These cannot be read in a shuffled order, so the images are first copied to one scratch file.
 """
 
+import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,17 @@ from typing import Any, BinaryIO
 
 from trainlane import console
 from trainlane.data.images import columns, other_tasks
-from trainlane.data.images.source import MAX_FILE_BYTES, File, ImageSource, Part, class_name, in_order, labelled
+from trainlane.data.images.source import (
+    MAX_FILE_BYTES,
+    File,
+    ImageSource,
+    Named,
+    Part,
+    class_name,
+    in_order,
+    labelled,
+    optional_test,
+)
 from trainlane.data.io import columnar
 from trainlane.data.io.streams import first_bytes, open_bytes
 from trainlane.data.text import files
@@ -18,6 +29,7 @@ from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 
 SUFFIXES = (".parquet", ".pq")
+_WITHHELD = (None, -1, "")  # the hub's marks for a label that it keeps to itself
 
 
 def _features(schema: Any) -> dict[str, Any]:
@@ -116,7 +128,7 @@ class _Reader:
     def _name(self, label: Any, where: str) -> str | None:
         if isinstance(label, list) and len(label) > 1:
             raise other_tasks.multi_label(f"{where} has the labels {label!r:.80}")
-        if label in (None, -1, ""):  # the hub's marks for a label that is withheld
+        if label in _WITHHELD:
             return None
         if self.classes and isinstance(label, int) and 0 <= label < len(self.classes):
             # Two classes may share a name, as ImageNet's bird and machine do, so their numbers tell them apart.
@@ -124,6 +136,10 @@ class _Reader:
         if self.classes or not isinstance(label, int | str):
             raise InputError(f"{where} has the label {label!r:.80}, which is not one class. Check data.label_field.")
         return class_name(str(label).strip())
+
+    def keys(self, labels: list[str]) -> list[str]:
+        """For each class, what `split` gives as its label."""
+        return list(map(str, range(len(self.classes)))) if self.classes else in_order(labels)
 
     def split(self, paths: list[Path]) -> tuple[list[File], list[str], list[str]]:
         """The images, their labels, and the rows that have none."""
@@ -148,18 +164,44 @@ class _Reader:
         return images, labels, unlabelled
 
 
-def read(kind: str, place: Path, data: Data, scratch: Path) -> ImageSource:
-    layout = files.find(place, kind)
+def is_labelled(kind: str, paths: list[Path], data: Data) -> bool:
+    """By its first row, as a test split without labels may be large."""
+    with contextlib.suppress(InputError):
+        for path in paths:
+            with columnar.opened(path, kind) as table:
+                _, label, _ = _layout(path, _schema(path, table, kind), data)
+                for row in table.rows(MAX_FILE_BYTES, "bytes", (label,)):
+                    return row[label] not in _WITHHELD
+    return False
+
+
+def read(kind: str, place: Path, data: Data, scratch: Path, *, scoring: bool) -> ImageSource:
+    layout = files.find(place, kind, scoring=scoring)
+    warnings, test, unused = list[str](), None, layout.unused
     with scratch.open("wb") as file:
         reader = _Reader(kind, data, file)
         train, train_labels, unlabelled = reader.split(layout.train)
         held_out, held_labels, withheld = reader.split(layout.eval) if layout.eval else ([], [], [])
+        if is_labelled(kind, layout.test, data):
+            with optional_test(warnings):
+                own = _Reader(kind, data, file)
+                images, labels, lacking = own.split(layout.test)
+                test = Named(labelled(images, labels, own.keys(labels)), own.classes or own.keys(labels))
+                withheld += lacking
+        else:
+            unused = unused + [str(path.relative_to(place)) for path in layout.test]
     if not train:
         raise InputError(f"{layout.train[0]} has no row with a label. Check data.label_field.")
     missing = unlabelled + withheld
-    warnings = [f"left out {console.count(len(missing), 'row')} without a label, such as {row}" for row in missing[:1]]
-    keys = list(map(str, range(len(reader.classes)))) if reader.classes else in_order(train_labels + held_labels)
-    evaluation = labelled(held_out, held_labels, keys) if held_out else None
-    notes = [f"not used: {', '.join(layout.unused[:10])}"] if layout.unused else []
-    training = labelled(train, train_labels, keys)
-    return ImageSource(training, evaluation, reader.classes or keys, warnings, notes, has_tags=reader.has_tags)
+    warnings += [f"left out {console.count(len(missing), 'row')} without a label, such as {row}" for row in missing[:1]]
+    keys = reader.keys(train_labels + held_labels)
+    return ImageSource(
+        labelled(train, train_labels, keys),
+        labelled(held_out, held_labels, keys) if held_out else None,
+        reader.classes or keys,
+        warnings,
+        [f"not used: {', '.join(unused[:10])}"] if unused else [],
+        has_tags=reader.has_tags,
+        test=test,
+        eval_is_test=layout.eval_is_test,
+    )

@@ -2,17 +2,16 @@
 
 import contextlib
 import functools
-import shutil
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from trainlane.data.images import formats, in_place, nested, other_tasks, sharding, stored
+from trainlane.data.images import formats, other_tasks, selection, sharding, stored
 from trainlane.data.images.classes import Naming
-from trainlane.data.images.survey import Written
-from trainlane.data.shards.format import MANIFEST, Manifest
+from trainlane.data.images.origin import Origin
+from trainlane.data.shards import identity
+from trainlane.data.shards.format import DAMAGED, MANIFEST, Manifest
 from trainlane.data.sources import SYNTHETIC, Source
 from trainlane.data.sources.local import files_digest
 from trainlane.errors import InputError, TrainlaneError
@@ -26,51 +25,57 @@ _DIM = 64  # grey levels. Images of 14 bits or fewer had less, when all were sca
 
 
 class ImageWriter:
-    def __init__(self, source: Source, settings: Settings, workspace: Workspace) -> None:
-        self._source, self._settings, self._workspace = source, settings, workspace
+    def __init__(
+        self,
+        source: Source,
+        settings: Settings,
+        workspace: Workspace,
+        eval_source: Source | None = None,
+        *,
+        evaluation_only: bool = False,
+    ) -> None:
+        self._settings, self._workspace = settings, workspace
         self._naming = Naming.of(settings.data, workspace)
-
-    @functools.cached_property
-    def _archives(self) -> list[Path]:
-        return [] if self._source.digest == SYNTHETIC else nested.find(self._source.path, self._settings.data)
-
-    @functools.cached_property
-    def _found(self) -> formats.Found:
-        return formats.detect(self._source, self._settings.data)
+        self._origin = Origin(source, settings.data, workspace, scoring=evaluation_only)
+        self._fixed = eval_source and Origin(eval_source, settings.data, workspace, scoring=True)
 
     def _key(self, beyond: str) -> str:
         used, mapping = self._settings.dataset_options(), list(self._naming.mapping.items())
-        return key_of(self._settings.kind, _REVISION, self._source.digest, beyond, used, mapping)
+        return key_of(self._settings.kind, _REVISION, self._origin.source.digest, beyond, used, mapping)
 
-    def _beyond(self) -> str:
-        """What the source's digest leaves out: where tars lie, and the images that a table names elsewhere."""
-        path, listed = self._source.path, self._found.listed
-        if self._found.format == formats.WEBDATASET:
-            return self._workspace.portable(path)
-        if not listed:
-            return ""
-        named = (str(file) for split in (listed.train, listed.eval) if split for file in split.images)
-        outside = [file for file in named if not file.startswith(f"{path}/") or "/." in file]
-        return files_digest(path, outside, self._workspace, purpose="listed")
+    @functools.cached_property
+    def _own_splits(self) -> tuple[bool, bool]:
+        return formats.own_splits(self._origin.found, self._settings.data)
 
     def key(self) -> str:
-        """Made of all that determines the dataset's bytes. It is that of version 0.1 wherever that read rightly."""
-        if self._archives:
-            return self._key("archives")
-        key, listed = self._key(self._beyond()), self._found.listed
-        is_revised = (listed and not listed.is_plain) or self._is_outdated(self._workspace.datasets / key)
-        return key_of(key, "revised") if is_revised else key
+        """Made of all that determines the dataset's bytes. It is that of version 0.1 wherever that wrote the same."""
+        origin, data = self._origin, self._settings.data
+        key = self._key(origin.beyond())
+        if self._fixed:
+            return key_of(key, "eval_source", self._fixed.source.digest, self._fixed.beyond())
+        if origin.scoring:
+            return key_of(key, "evaluation only")
+        if origin.archives:
+            return key_of(key, "by content")
+        listed = origin.found.listed
+        if (listed and not listed.is_plain) or self._is_outdated(self._workspace.datasets / key):
+            key = key_of(key, "revised")
+        (has_eval, has_test), folder = self._own_splits, self._workspace.datasets / key
+        is_drawn = not has_eval or data.max_samples or data.max_eval_samples
+        is_stored = Manifest.peek(folder / MANIFEST) and not (folder / DAMAGED).exists()  # so it keeps its split
+        return key_of(key, "by content") if has_test or (is_drawn and not is_stored) else key
 
     def earlier_keys(self) -> Iterator[str]:
-        path = self._source.path
+        path = self._origin.source.path
         yield from map(self._key, ("", self._workspace.portable(path)))
         yield self._key(files_digest(path, [], self._workspace, purpose="none"))
         with contextlib.suppress(InputError):
-            yield self._key(self._beyond())
+            key = self._key(self._origin.beyond(with_test=False))
+            yield from (key, key_of(key, "revised"))
 
     def _is_outdated(self, folder: Path) -> bool:
         """Check a dataset of version 0.1 for what that let through."""
-        manifest, found, data = Manifest.peek(folder / MANIFEST), self._found, self._settings.data
+        manifest, found, data = Manifest.peek(folder / MANIFEST), self._origin.found, self._settings.data
         if manifest is None or "pixel_range" in manifest.details or manifest.format == SYNTHETIC:
             return False
         if found.format == formats.FOLDERS or found.listed:
@@ -82,35 +87,26 @@ class ImageWriter:
         except TrainlaneError:  # it is damaged, which the store deals with
             return False
 
-    def _write(self, found: formats.Found, into: Path) -> Written:
-        data, scratch = self._settings.data, into / "scratch"
-        if found.format == formats.WEBDATASET:
-            return in_place.write(found.place, self._naming, data, self._workspace, into)
-        written = sharding.write(formats.read(found, data, scratch), self._naming, data, found.place, into)
-        scratch.unlink(missing_ok=True)
-        return written
-
-    def _write_unpacked(self, unpacked: Path, into: Path) -> tuple[formats.Found, Written]:
-        nested.unpack(self._source.path, self._archives, unpacked)
-        try:
-            found = formats.detect(replace(self._source, path=unpacked), self._settings.data)
-            if found.format == formats.WEBDATASET:
-                raise InputError(f"{unpacked} has tars inside archives inside an archive. Unpack the outer ones first.")
-            return found, self._write(found, into)
-        except InputError as error:
-            raise InputError(*(line.replace(str(unpacked), str(self._source.folder)) for line in error.args)) from None
-        finally:
-            shutil.rmtree(unpacked)
-
     def write(self, into: Path) -> Manifest:
-        top = into / "unpacked" if self._archives else self._source.folder
-        found, written = (
-            self._write_unpacked(top, into) if self._archives else (self._found, self._write(self._found, into))
-        )
+        data, naming = self._settings.data, self._naming
+        with contextlib.ExitStack() as stack:
+            found, images, top = stack.enter_context(self._origin.opened(into / "source"))
+            fixed = stack.enter_context(self._fixed.opened(into / "eval_source")) if self._fixed else None
+            if self._origin.scoring:
+                chosen = selection.for_scoring(images, naming, data)
+            else:
+                chosen = selection.for_training(images, fixed.images if fixed else None, naming, data, found.place)
+            written = sharding.write(chosen, data, self._workspace, into)
+        for split, origins in written.origins.items():
+            identity.save_names(into, split, origins, fixed.top if fixed and split == "eval" else top)
+        places = ({fixed.top: "data.eval_source"} if fixed else {}) | {top: "SOURCE"}
 
         def relative(text: str) -> str:
             """Messages name files relative to the source, so that the manifest is the same wherever that lies."""
-            return printable(text).replace(f"{printable(str(top))}/", "SOURCE/")
+            text = printable(text)
+            for place in sorted(places, reverse=True):  # one may lie inside the other
+                text = text.replace(f"{printable(str(place))}/", f"{places[place]}/")
+            return text
 
         details = written.details
         details.skipped_files = list(map(relative, details.skipped_files))

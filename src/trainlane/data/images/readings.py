@@ -26,9 +26,9 @@ def _two_readings(finding: str, classes: list[str], other: str) -> InputError:
     )
 
 
-def as_folders(place: Path) -> ImageSource | None:
+def as_folders(place: Path, *, scoring: bool) -> ImageSource | None:
     try:
-        return folders.read(place) if place.is_dir() else None
+        return folders.read(place, scoring=scoring) if place.is_dir() else None
     except InputError:
         return None
 
@@ -40,9 +40,9 @@ def or_folders(error: InputError, by_folder: ImageSource) -> InputError:
     )
 
 
-def repeats_folders(listed: ImageSource, place: Path, tables: list[LabelFile]) -> bool:
+def repeats_folders(listed: ImageSource, place: Path, tables: list[LabelFile], *, scoring: bool) -> bool:
     """Whether label files only say what the class folders do. Where they differ, it must be plain which is meant."""
-    by_folder = as_folders(place)
+    by_folder = as_folders(place, scoring=scoring)
     if by_folder is None:
         return False
     train, held_out = listed.names(listed.train), listed.names(listed.eval)
@@ -92,10 +92,12 @@ def _check_tables(images: ImageSource, tables: Tables) -> None:
             )
 
 
-def check_folders(images: ImageSource, tables: Tables) -> None:
+def check_folders(images: ImageSource, tables: Tables, *, scoring: bool) -> None:
     """Refuse class folders that may as well be something else."""
-    classes, top = images.classes or [], folders.training_folder(tables.place)
+    classes, top = images.classes or [], folders.training_folder(tables.place, scoring=scoring)
     if all(splits.role(name) in splits.HELD_OUT for name in classes):
+        if scoring:
+            raise _two_readings(f"{top} has no class folders in a split", classes, "they are splits: label the images")
         raise _two_readings(f"{top} has no folder named train", classes, "they are splits: add one for training")
     inner: dict[str, set[str]] = {name: set() for name in classes}
     stems: dict[str, set[str]] = {name: set() for name in classes}

@@ -1,26 +1,31 @@
-"""Copies a source's images into shuffled shards."""
+"""Copies the chosen images into shards, or indexes them where they lie in tars."""
 
+import sys
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from trainlane import console, host
-from trainlane.data.images import codec, depth, splits, survey
-from trainlane.data.images.classes import Naming, review
+from trainlane.data.images import codec, depth, survey
 from trainlane.data.images.depth import PixelRange
-from trainlane.data.images.source import File, ImageSource, Labelled, Pixels, Unreadable, read_file
+from trainlane.data.images.in_place import Tars
+from trainlane.data.images.selection import Chosen, Selection
+from trainlane.data.images.source import File, Labelled, Pixels, Unreadable, read_file
 from trainlane.data.images.survey import Survey, Written
 from trainlane.data.order import Ids
 from trainlane.data.parallel import borrowed_map, ordered_map
-from trainlane.data.shards.format import index_path
-from trainlane.data.shards.writer import Members, Packed, pack, pack_rows, write_split
+from trainlane.data.shards import identity
+from trainlane.data.shards.format import Split
+from trainlane.data.shards.writer import Members, Packed, pack, pack_rows, remove_split, write_split
+from trainlane.data.splits import SampleIds
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
+from trainlane.workspace import Workspace
 
 _CHUNK_BYTES = 4 << 20
 _FEW_CHUNKS = 16
@@ -36,8 +41,10 @@ class _Chunk:
 
 def _pack_pixels(first: int, images: Pixels, labels: Ids) -> tuple[Packed, Survey]:
     extension, header = codec.raw_header(images.shape[1:])
-    pixels = np.ascontiguousarray(images).reshape(len(images), -1)
-    digests = array("Q", map(xxh3_64_intdigest, pixels.view(f"V{pixels.shape[1]}").ravel().tolist()))
+    pixels, digests = (
+        np.ascontiguousarray(images).reshape(len(images), -1),
+        array("Q", codec.pixel_ids(images).tobytes()),
+    )
     return pack_rows(first, extension, header, pixels, labels), Survey({images.shape[1:]}, digests=digests)
 
 
@@ -67,6 +74,8 @@ def _packed(
 ) -> Iterator[tuple[Packed | None, Survey]]:
     """In pieces of a few megabytes, on all cores."""
     images = split.images
+    if not len(rows):
+        return iter(())
     if isinstance(images, np.ndarray):
         size, passes_through = images[0].nbytes, True
     else:
@@ -86,37 +95,91 @@ def _packed(
     return borrowed_map(_pack, map(chunk, firsts), workers, 2 * _CHUNK_BYTES)
 
 
-def write(images: ImageSource, naming: Naming, data: Data, origin: Path, into: Path) -> Written:
-    highest = max(int(split.labels.max()) for split in (images.train, images.eval) if split)
-    classes, renumbered = naming.settle(images.classes, highest, origin)
-    train, held_out = (Labelled(s.images, renumbered[s.labels]) for s in (images.train, images.eval or images.train))
-    train_rows, eval_rows, notes = splits.choose(train.labels, held_out.labels if images.eval else None, data)
-    warnings = review(classes, train.labels[train_rows], held_out.labels[eval_rows])
-    total, seen = len(train_rows) + len(eval_rows), Survey(pixel_range=data.pixel_range)
-    progress = console.Progress("sharding", total)
+class _Stored(NamedTuple):
+    split: Split
+    chosen: Chosen  # without the unreadable
+    ids: SampleIds
 
-    def records(split: Labelled, rows: Ids) -> Iterator[Packed]:
-        for packed, part in _packed(split, rows, seen.pixel_range):
-            seen.extend(part)
-            progress.update(len(seen.digests), "images")
-            # Beyond the tolerance the rest is only checked, so that one run finds all that needs fixing.
-            if packed and len(seen.unreadable) <= survey.allowed(data.max_unreadable, total):
-                yield packed
 
-    chosen = {"train": (train, train_rows), "eval": (held_out, eval_rows)}
-    stored = {name: write_split(into, name, records(*split), data.shard_size) for name, split in chosen.items()}
-    survey.check_unreadable(seen.unreadable, data.max_unreadable, total)
-    if not data.pixel_range and (used := depth.range_of(seen.levels)):  # which is known only now that all were seen
-        for shard in (shard for split in stored.values() for shard in split.shards):
-            shard.file(into).unlink()
-            index_path(into, shard.name).unlink()
-        seen = Survey(pixel_range=used)
-        stored = {name: write_split(into, name, records(*split), data.shard_size) for name, split in chosen.items()}
-    for name, split in stored.items():
-        if not split.samples:
-            raise InputError(f"No image of the {name} split can be read. For one, {seen.unreadable[-1]}")
-    pairs = survey.twins(*np.split(np.array(seen.digests), [len(train_rows)]))
-    details, remarks, found = survey.conclude(
-        seen, ((held_out.name(eval_rows[one]), train.name(train_rows[other])) for one, other in pairs)
-    )
-    return Written(classes, stored, details, images.notes + notes + remarks, images.warnings + warnings + found)
+class _Writer:
+    def __init__(self, selection: Selection, data: Data, workspace: Workspace, into: Path) -> None:
+        self._chosen, self._data, self._workspace, self._into = selection.splits, data, workspace, into
+        self._progress = console.Progress("sharding", sum(len(part.rows) for part in self._chosen.values()))
+        self._done = 0
+
+    def _store(self, name: str, seen: Survey, allowed: float) -> _Stored:
+        (split, rows), before = self._chosen[name], len(seen.digests)
+        if isinstance(tars := split.images, Tars):
+            indexed = tars.write(name, rows, split.labels, self._workspace, self._into)
+            return _Stored(indexed, Chosen(split, rows), tars.ids[rows])
+
+        def records() -> Iterator[Packed]:
+            for packed, part in _packed(split, rows, seen.pixel_range):
+                seen.extend(part)
+                self._done += len(part.digests)
+                self._progress.update(self._done, "images")
+                # Beyond the tolerance the rest is only checked, so that one run finds all that needs fixing.
+                if packed and len(seen.unreadable) <= allowed:
+                    yield packed
+
+        copied = write_split(self._into, name, records(), self._data.shard_size)
+        ids = np.array(seen.digests[before:], np.uint64)
+        return _Stored(copied, Chosen(split, rows[ids != 0]), ids[ids != 0])
+
+    def splits(
+        self, names: list[str], pixel_range: PixelRange | None, tolerance: float
+    ) -> tuple[dict[str, _Stored], Survey]:
+        seen, parts = Survey(pixel_range=pixel_range), [self._chosen[name] for name in names]
+        total = sum(len(rows) for split, rows in parts if not isinstance(split.images, Tars))
+        stored = {name: self._store(name, seen, survey.allowed(tolerance, total)) for name in names}
+        survey.check_unreadable(seen.unreadable, tolerance, total)
+        for tars in dict.fromkeys(split.images for split, _ in parts if isinstance(split.images, Tars)):
+            seen.extend(tars.seen)
+        return stored, seen
+
+    def fitted(self, names: list[str]) -> tuple[dict[str, _Stored], Survey]:
+        """With the range of pixel values that these images call for, which is known only once all were seen."""
+        data = self._data
+        stored, seen = self.splits(names, data.pixel_range, data.max_unreadable)
+        if not data.pixel_range and (used := depth.range_of(seen.levels)):
+            for name in names:
+                remove_split(self._into, name)
+            self._done = 0
+            stored, seen = self.splits(names, used, data.max_unreadable)
+        for name, part in stored.items():
+            if not part.split.samples:
+                raise InputError(f"No image of the {name} split can be read. For one, {seen.unreadable[-1]}")
+        return stored, seen
+
+
+def _twins(held_out: _Stored, train: _Stored | None) -> list[tuple[str, str]]:
+    if not train:
+        return []
+    pairs = survey.twins(train.ids, held_out.ids)
+    return [(held_out.chosen.name(one), train.chosen.name(other)) for one, other in pairs]
+
+
+def write(selection: Selection, data: Data, workspace: Workspace, into: Path) -> Written:
+    writer = _Writer(selection, data, workspace, into)
+    stored, seen = writer.fitted([name for name in selection.splits if name != "test"])
+    train = stored.get("train")
+    details, notes, warnings = survey.conclude(seen, _twins(stored["eval"], train))
+    if train and train.split.stride != 1:
+        warnings.insert(
+            0,
+            "the tars are sorted by class, so samples are read one by one in a mixed order. That is slow on a "
+            "parallel file system: shuffle the tars, or give the images themselves",
+        )
+    if "test" in selection.splits:
+        test, tested = writer.splits(["test"], seen.pixel_range, tolerance=sys.maxsize)
+        if test["test"].split.samples:
+            stored |= test
+            details.raw &= tested.raw and tested.shapes <= seen.shapes
+        warnings += survey.of_test(tested, _twins(test["test"], train))
+    for name, (split, _, ids) in stored.items():
+        identity.save_ids(into, name, ids[np.arange(len(ids)) * split.stride % len(ids)])
+    origins = {
+        name: list(map(part.chosen.name, range(len(part.ids)))) for name, part in stored.items() if name != "train"
+    }
+    splits = {name: part.split for name, part in stored.items()}
+    return Written(selection.classes, splits, details, selection.notes + notes, selection.warnings + warnings, origins)

@@ -9,8 +9,7 @@ import numpy as np
 
 from trainlane import console
 from trainlane.data.images import in_place, splits
-from trainlane.data.images.classes import MAX_CLASSES
-from trainlane.data.images.source import ImageSource, Labelled, in_order, is_image, is_number, labelled, read_file
+from trainlane.data.images.source import ImageSource, Labelled, Named, in_order, is_image, labelled, read_file
 from trainlane.data.sources import tars
 from trainlane.data.sources.local import walk
 from trainlane.errors import InputError
@@ -39,28 +38,31 @@ def detect(place: Path, data: Data) -> bool:
     return False
 
 
-def read(place: Path, data: Data) -> ImageSource:
+def read(place: Path, data: Data, *, scoring: bool) -> ImageSource:
     wanted = f".{data.image_field}" if data.image_field else ""
     images = [file for file in walk(str(place), dead_links=True) if is_image(file) and file.endswith(wanted)]
     labels = {file: label for file in images if (label := _label(file, data))}
     if not labels:
         raise InputError(f"{place} has no image with a label. Check data.image_field and data.label_field.")
     homes = sorted({file.rpartition("/")[0] for file in labels})
-    train, evaluation, unused = (
-        splits.by_role(map(Path, homes), place) if len(homes) > 1 else ([Path(homes[0])], [], [])
-    )
-    names = in_order(labels.values())
-    is_numbered = all(map(is_number, names)) and int(names[-1]) < MAX_CLASSES  # they stay, as in tars
+    used, unused = splits.by_role(map(Path, homes), place, scoring=scoring)
 
-    def split(chosen: list[Path]) -> Labelled:
-        inside = set(map(str, chosen))
-        files = [file for file in labels if file.rpartition("/")[0] in inside]
-        if is_numbered:
+    def inside(chosen: list[Path]) -> list[str]:
+        folders = set(map(str, chosen))
+        return [file for file in labels if file.rpartition("/")[0] in folders]
+
+    def split(files: list[str], classes: list[str] | None) -> Labelled:
+        if classes is None:
             return Labelled(files, np.array([int(labels[file]) for file in files], np.int64))
-        return labelled(files, (labels[file] for file in files), names)
+        return labelled(files, map(labels.__getitem__, files), classes)
 
+    train, held_out, tested = map(inside, (used.train, used.eval, used.test))
+    classes, test = in_place.classes_of(in_order(labels[file] for file in train + held_out)), None
+    if tested:
+        own = in_place.classes_of(in_order(map(labels.__getitem__, tested)))
+        test = Named(split(tested, own), own)
     missing = [file for file in images if file not in labels]
     warnings = [f"left out {console.count(len(missing), 'image')} without a label, such as {f}" for f in missing[:1]]
     notes = ["labels from the file beside each image"] + [f"not used: {path}" for path in unused[:1]]
-    held_out = split(evaluation) if evaluation else None
-    return ImageSource(split(train), held_out, None if is_numbered else names, warnings, notes)
+    training, evaluation = split(train, classes), split(held_out, classes) if held_out else None
+    return ImageSource(training, evaluation, classes, warnings, notes, test=test, eval_is_test=used.eval_is_test)

@@ -1,9 +1,10 @@
 """What every image format is read into."""
 
+import contextlib
 import io
 import os
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -54,8 +55,17 @@ class Labelled:
         return f"number {row}" if isinstance(self.images, np.ndarray) else str(self.images[row])
 
 
+class Named(NamedTuple):
+    """Images with classes of their own, which are matched to a dataset's by name."""
+
+    split: Labelled
+    classes: list[str] | None
+
+
 @dataclass(frozen=True)
 class ImageSource:
+    """Of a source that is read only for scoring, `train` is what is scored."""
+
     train: Labelled
     eval: Labelled | None
     classes: list[str] | None  # None where the format has only numbers
@@ -63,6 +73,8 @@ class ImageSource:
     notes: list[str] = field(default_factory=list)
     is_plain: bool = False  # version 0.1 read these label files alike, so its dataset serves
     has_tags: bool = False  # the labels' column is named as one of tags is
+    test: Named | None = None
+    eval_is_test: bool = False
 
     def names(self, split: Labelled | None) -> dict[str, str]:
         """Each file's class."""
@@ -105,3 +117,17 @@ def in_order(names: Iterable[str]) -> list[str]:
 def labelled(images: Sequence[File], names: Iterable[str], classes: list[str]) -> Labelled:
     numbers = {name: number for number, name in enumerate(classes)}
     return Labelled(images, np.fromiter(map(numbers.__getitem__, names), np.int64))
+
+
+def named(images: Sequence[File], names: Sequence[str]) -> Named | None:
+    classes = in_order(names)
+    return Named(labelled(images, names, classes), classes) if images else None
+
+
+@contextlib.contextmanager
+def optional_test(warnings: list[str]) -> Iterator[None]:
+    """Training needs no test split, so one that cannot be read is only warned of."""
+    try:
+        yield
+    except InputError as error:
+        warnings.append(f"the test split is left out: {error.args[0]}")

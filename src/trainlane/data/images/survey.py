@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
-from xxhash import xxh3_64_intdigest
 
 from trainlane import console
 from trainlane.data.images import codec, depth
@@ -22,10 +21,10 @@ _SHOWN = 20
 
 
 class ImageDetails(BaseModel):
-    """What holds for all images of a dataset. It is kept in the manifest."""
+    """What holds for a dataset's training and evaluation images. It is kept in the manifest."""
 
     shape: codec.Shape | None  # where all have the same
-    raw: bool
+    raw: bool  # false too if the test split has other shapes or forms, so that every image is decoded
     longest_side: int
     channels: int
     pixel_range: PixelRange | None = None  # of images that have more than 8 bits; None is all of 16
@@ -42,6 +41,7 @@ class Written:
     details: ImageDetails
     notes: list[str]
     warnings: list[str]
+    origins: dict[str, list[str]]  # of each held-out split's samples
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Survey:
 
     shapes: set[codec.Shape] = field(default_factory=set)
     raw: bool = True
-    digests: "array[int]" = field(default_factory=lambda: array("Q"))  # one for each; 0 for an unreadable one
+    digests: "array[int]" = field(default_factory=lambda: array("Q"))  # each one's id; 0 for an unreadable one
     unreadable: list[str] = field(default_factory=list)
     pixel_range: PixelRange | None = None
     levels: list[depth.Levels] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Survey:
         self.raw &= image.is_raw
         if image.levels:
             self.levels.append(image.levels)
-        self.digests.append(xxh3_64_intdigest(image.content))
+        self.digests.append(image.id)
         return image
 
     def extend(self, other: "Survey") -> None:
@@ -127,3 +127,16 @@ def conclude(survey: Survey, shared: Iterable[tuple[str, str]]) -> tuple[ImageDe
             f"accuracy: for one, {pairs[0][0]} is the same as {pairs[0][1]}"
         )
     return details, notes, warnings
+
+
+def of_test(survey: Survey, shared: list[tuple[str, str]]) -> list[str]:
+    """Warnings about the test split."""
+    warnings = []
+    if skipped := survey.unreadable:
+        warnings.append(f"skipped {console.count(len(skipped), 'unreadable test image')}: for one, {min(skipped)}")
+    if shared:
+        warnings.append(
+            f"the training split also holds {console.count(len(shared), 'test image')}, which flatters the test "
+            f"score: for one, {' is the same as '.join(min(shared))}"
+        )
+    return warnings

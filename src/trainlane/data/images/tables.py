@@ -10,7 +10,7 @@ from pathlib import Path
 from trainlane import console
 from trainlane.data.images import columns, folders, label_files, other_tasks, parquet, splits
 from trainlane.data.images.label_files import Entry, LabelFile
-from trainlane.data.images.source import ImageSource, class_name, in_order, is_image, labelled
+from trainlane.data.images.source import ImageSource, class_name, in_order, is_image, labelled, named, optional_test
 from trainlane.data.sources.local import walk
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
@@ -207,14 +207,15 @@ class Tables:
         self._read_table(table, "test", groups)
         return groups.get("test", {})
 
-    def _chosen(self) -> dict[str, list[LabelFile]]:
+    def _chosen(self, *, scoring: bool) -> dict[str, list[LabelFile]]:
         """The tables for training, under "" where they are not named for it, and those for evaluation."""
         roles: dict[str, list[LabelFile]] = {}
         for table in self.labelling:
             roles.setdefault(self._role(table), []).append(table)
         wanted = (next(filter(roles.get, names), None) for names in ((splits.TRAIN, ""), splits.HELD_OUT))
         chosen = {role: roles[role] for role in wanted if role is not None}
-        if len(self.labelling) > 1 and roles.keys() <= set(splits.HELD_OUT) and not self._by_folders([splits.TRAIN]):
+        is_held_out = len(self.labelling) > 1 and roles.keys() <= set(splits.HELD_OUT)
+        if is_held_out and not scoring and not self._by_folders([splits.TRAIN]):
             first = self.labelling[0].path.name
             raise InputError(f"{self._root} has only evaluation files, such as {first}. Add those for training.")
         return {
@@ -225,7 +226,7 @@ class Tables:
     def _by_folders(self, roles: Sequence[str]) -> Labels:
         return folders.of_split(self._root, roles) if self.place.is_dir() else {}
 
-    def _by_place(self, images: Labels) -> dict[str, Labels]:
+    def _by_place(self, images: Labels, *, scoring: bool) -> dict[str, Labels]:
         """A table without splits may list images that lie in the folders of splits."""
         groups: dict[str, Labels] = {}
         role_of, inside = functools.cache(splits.role), len(str(self._root)) + 1
@@ -235,50 +236,78 @@ class Tables:
                 file
             ] = label
         is_split = "" not in groups and len(groups) > 1 and splits.TRAIN in groups
-        is_held_out = groups.keys() <= set(splits.HELD_OUT) and self._by_folders([splits.TRAIN])
+        is_held_out = groups.keys() <= set(splits.HELD_OUT) and (scoring or self._by_folders([splits.TRAIN]))
         return groups if is_split or is_held_out else {}
 
-    def read(self) -> ImageSource:
+    def _test(self, groups: dict[str, Labels], used: list[LabelFile]) -> Labels:
+        """Beside a validation split. Its tables are added to `used`."""
+        if groups.get("test"):
+            return groups["test"]
+        tables = [table for table in self.labelling if self._role(table) == "test"]
+        labels = {file: label for table in tables for file, label in self._labels(table).items()}
+        used += tables
+        return labels or self._by_folders(["test"])
+
+    def read(self, *, scoring: bool = False) -> ImageSource:
         if not self.labelling:
             raise self.no_labels()
-        chosen, groups = self._chosen(), dict[str, Labels]()
+        chosen, groups = self._chosen(scoring=scoring), dict[str, Labels]()
         used = [table for tables in chosen.values() for table in tables]
         for role, tables in chosen.items():
             is_alone = len(chosen) == 1 and role in splits.HELD_OUT and not self._by_folders([splits.TRAIN])
             for table in tables:
-                self._read_table(table, splits.TRAIN if is_alone else role, groups)
+                self._read_table(table, splits.TRAIN if is_alone and not scoring else role, groups)
         is_plain = (
             all(table.is_plain for table in used) and len({table.path.parent == self._root for table in used}) == 1
         )
-        if groups.keys() == {""} and (placed := self._by_place(groups[""])):
+        if groups.keys() == {""} and (placed := self._by_place(groups[""], scoring=scoring)):
             groups, is_plain = placed, False
         train, held_out = groups.get(splits.TRAIN) or groups.get("", {}), groups.get("val") or groups.get("test", {})
         notes = [f"labels from {', '.join(str(table.path.relative_to(self._root)) for table in used[:10])}"]
-        warnings = []
+        warnings, has_val, has_class_folders = list[str](), bool(groups.get("val")), not train
         if not train:
-            if not (train := self._by_folders([splits.TRAIN])):
-                raise InputError(
-                    f"{used[0].path} has no row of the split 'train'. Add some, or rename the column of splits."
-                )
+            train = self._by_folders([splits.TRAIN])
+        if not train and not (scoring and held_out):
+            raise InputError(
+                f"{used[0].path} has no row of the split 'train'. Add some, or rename the column of splits."
+            )
+        if train and has_class_folders:
             held_out, is_plain = _renamed(held_out, train, used[0].path), False
             notes = [f"the training classes are folders, with evaluation {notes[0]}"]
         elif not held_out:
             found = self._by_folders(splits.HELD_OUT)
             if found.keys().isdisjoint(train) and not set(found.values()).isdisjoint(train.values()):
-                held_out, is_plain = found, False
+                held_out, is_plain, has_val = found, False, bool(self._by_folders(["val"]))
                 notes = [f"the evaluation classes are folders, with training {notes[0]}"]
-        named = {*train.values(), *held_out.values()}
-        classes = used[0].classes if named <= set(used[0].classes) else in_order(named)
+        test: Labels = {}
+        with optional_test(warnings):
+            found = self._test(groups, used) if has_val else {}
+            found = _renamed(found, train, used[-1].path) if train and has_class_folders else found
+            test = {file: label for file, label in found.items() if file not in train and file not in held_out}
+        listed = (train, held_out, test, *groups.values())
+        if scoring:
+            train, held_out = held_out or train, {}
+        names = {*train.values(), *held_out.values()}
+        classes = used[0].classes if names <= set(used[0].classes) else in_order(names)
         if unused := [table.path.name for table in self.offered if table not in used]:
             notes.append(f"not used: {', '.join(unused[:10])}")
-        listed = (train, held_out, *groups.values())
         files = self.find.files if self.place.is_dir() else []
         if unlisted := [file for file in files if all(file not in group for group in listed)]:
             warnings.append(f"left out {console.count(len(unlisted), 'image')} without a label, such as {unlisted[0]}")
-        warnings += _remarks(used[0], train, named)
+        warnings += _remarks(used[0], train, names)
         training, evaluation = (labelled(list(part), part.values(), classes) for part in (train, held_out))
         has_tags = bool(used[0].layout and columns.find([used[0].layout.label or ""], columns.TAGS))
-        return ImageSource(training, evaluation if held_out else None, classes, warnings, notes, is_plain, has_tags)
+        return ImageSource(
+            training,
+            evaluation if held_out else None,
+            classes,
+            warnings,
+            notes,
+            is_plain,
+            has_tags,
+            test=named(list(test), list(test.values())),
+            eval_is_test=bool(held_out) and not has_val,
+        )
 
     def no_labels(self) -> InputError:
         for table in self.offered:

@@ -1,35 +1,85 @@
-"""Which samples a dataset holds, by their content, so that two datasets' samples can be matched."""
+"""Which samples a dataset holds, by their content, so that two datasets' samples can be matched.
 
+A dataset keeps the ids in `SPLIT.ids`. Where that is missing or damaged, they are computed from the shards.
+"""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_digest
 
-from trainlane.data.shards.reader import SplitReader
+from trainlane import host
+from trainlane.data.images import codec
+from trainlane.data.images.survey import ImageDetails
+from trainlane.data.parallel import ordered_map
+from trainlane.data.shards.format import MANIFEST, Manifest
+from trainlane.data.shards.reader import Samples, SplitReader
+from trainlane.data.splits import SampleIds as SampleIds
+from trainlane.data.text import sample
+from trainlane.escaping import printable
+from trainlane.settings.fields import TEXT
+from trainlane.workspace.files import flush, write_text
 
-SampleIds = NDArray[np.uint64]
+_CHUNK_BYTES = 8 << 20
+_CHECKSUM_BYTES = 8
 
-_AT_ONCE = 256
+
+def save_ids(dataset: Path, split: str, ids: SampleIds) -> None:
+    path, content = dataset / f"{split}.ids", ids.astype("<u8").tobytes()
+    path.write_bytes(content + xxh3_64_digest(content))
+    flush(path)
+
+
+def save_names(dataset: Path, split: str, origins: Iterable[str], top: Path) -> None:
+    """They are kept relative to the source's folder `top`, so that a dataset is the same wherever that lies."""
+    inside = (origin.replace(f"{top}/", "", 1) for origin in origins)
+    names = [printable(os.path.relpath(name, top) if name.startswith("/") else name) for name in inside]
+    write_text(dataset / f"{split}.names", json.dumps(names))
+
+
+def _computed(samples: Samples, manifest: Manifest) -> SampleIds:
+    contents = map(samples.content, range(len(samples)))
+    if manifest.task == TEXT:
+        return np.array([sample.identify(one) for content in contents for one in sample.documents(content)], np.uint64)
+    details = ImageDetails.model_validate(manifest.details)
+    if details.raw and details.shape:
+        return codec.pixel_ids(samples.tails(math.prod(details.shape)).reshape(-1, *details.shape))
+    return np.array([codec.identify(bytes(content), details.pixel_range) for content in contents], np.uint64)
 
 
 def sample_ids(dataset: Path, split: str) -> SampleIds:
-    """A digest of each sample's content, in the order in which `SplitReader` numbers them."""
-    reader, found = SplitReader(dataset, split), []
-    for first in range(0, reader.split.samples, _AT_ONCE):
-        samples = reader.read(np.arange(first, min(first + _AT_ONCE, reader.split.samples)))
-        found += [xxh3_64_intdigest(samples.content(row)) for row in range(len(samples))]
-    return np.array(found, np.uint64)
+    """Each image's or document's id, in the order of `SplitReader`. Only a packed training sample has several."""
+    with contextlib.suppress(FileNotFoundError):
+        content = (dataset / f"{split}.ids").read_bytes()
+        if xxh3_64_digest(content[:-_CHECKSUM_BYTES]) == content[-_CHECKSUM_BYTES:]:
+            return np.frombuffer(content[:-_CHECKSUM_BYTES], "<u8").astype(np.uint64)
+    manifest, reader = Manifest.load(dataset / MANIFEST), SplitReader(dataset, split)
+    count, step = reader.split.samples, _CHUNK_BYTES // reader.sample_bytes + 1
+
+    def from_shards(first: int) -> SampleIds:
+        return _computed(reader.read(np.arange(first, min(first + step, count))), manifest)
+
+    return np.concatenate(list(ordered_map(from_shards, range(0, count, step), host.cpu_count())))
 
 
 def trained_ids(dataset: Path) -> SampleIds:
     """The ids that the training samples would have in an evaluation split, sorted and each once."""
-    return np.unique(sample_ids(dataset, "train"))
+    has_train = "train" in Manifest.load(dataset / MANIFEST).splits
+    return np.unique(sample_ids(dataset, "train")) if has_train else np.empty(0, np.uint64)
 
 
 def sample_names(dataset: Path, split: str) -> list[str]:
     """Where in the source each sample of a held-out split came from. Empty if the dataset does not say."""
-    return []
+    try:
+        names: list[str] = json.loads((dataset / f"{split}.names").read_bytes())
+    except (FileNotFoundError, ValueError):
+        return []
+    return names
 
 
 def as_text(sample_id: int) -> str:

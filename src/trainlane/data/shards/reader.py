@@ -105,6 +105,12 @@ class SplitReader:
         columns[:, stored_order] = offsets, lengths, rows["label"]
         return Samples(buffer, ids, *columns)
 
+    def labels(self) -> Ids:
+        """Those of all samples. The checksums that cover them take in the samples too, so these are read."""
+        count = self.split.samples
+        parts = np.array_split(np.arange(count), count // 256 + 1)
+        return np.concatenate([self.read(part).labels for part in parts])
+
     def _locate(self, member: str, buffer: NDArray[np.uint8], starts: Ids, sizes: Ids) -> tuple[Ids, Ids]:
         """The index has only the main member, so another is found by its record's tar headers."""
         places = []

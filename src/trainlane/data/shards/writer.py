@@ -170,6 +170,11 @@ def write_split(folder: Path, split: str, chunks: Iterable[Packed], shard_size: 
     return Split(samples=sum(shard.samples for shard in shards), shards=shards)
 
 
+def remove_split(folder: Path, split: str) -> None:
+    for path in list(folder.glob(f"{split}[-.]*")):
+        path.unlink()
+
+
 def _write(chunks: Iterable[Packed], start_shard: Callable[[int], _OpenShard], shard_size: int) -> list[Shard]:
     shards: list[Shard] = []
     current: _OpenShard | None = None

@@ -75,7 +75,11 @@ def _split(settings: Settings) -> tuple[Settings, list[str], dict[str, str]]:
     data, model, env = settings.data, settings.model, settings.cluster.env
     hidden = {name: value for name, value in env.items() if redaction.is_secret_variable(name, value)}
     safe = settings.replace(
-        data={"source": unsigned(data.source), "mirrors": list(map(unsigned, data.mirrors))},
+        data={
+            "source": unsigned(data.source),
+            "eval_source": unsigned(data.eval_source),
+            "mirrors": list(map(unsigned, data.mirrors)),
+        },
         model={"name": unsigned(model.name), "weights": unsigned(model.weights)},
         train={"script": list(map(in_argument, settings.train.script))},
         cluster={"env": {name: value for name, value in env.items() if name not in hidden}},

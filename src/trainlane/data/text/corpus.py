@@ -1,23 +1,31 @@
-"""A source's examples, checked and divided into the two splits, without holding any in memory."""
+"""A source's examples, checked and divided into splits. Of each row, only two hashes are held in memory."""
 
-import random
+import array
+import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from trainlane import console
+from trainlane.data import splits
 from trainlane.data.io.streams import Row
 from trainlane.data.sources import SYNTHETIC
+from trainlane.data.splits import SampleIds
 from trainlane.data.text import files, rows, shapes
 from trainlane.data.text.example import Example
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 
-SPLIT_NAMES = {"train": "training", "eval": "evaluation"}
-
 _FORMATS = ("auto", *rows.FORMATS)
 _MANY_FILES = 10  # of which one can be held out
 _BYTES_PER_TOKEN = 4
 _LISTED_FIELDS = 50
+_ANSWERS_TO_A_PROMPT = 10  # beyond that, prompts are standing orders such as "Tell a joke", which both splits need
+_OF_MESSAGES = {"chat", "prompt-response"}
 
 
 def check_options(data: Data) -> None:
@@ -31,98 +39,180 @@ def check_options(data: Data) -> None:
         raise InputError("data.prompt_field and data.response_field are the same. For one field, set data.text_field.")
 
 
-def _draw(sizes: Sequence[int], seed: int) -> Iterator[int]:
-    """Deal rows into groups of exactly these sizes, as if from an urn. Python keeps `random()` stable."""
-    left, chance = list(sizes), random.Random(seed)
-    for total in range(sum(sizes), 0, -1):
-        place, group = int(chance.random() * total), 0
-        while place >= left[group]:
-            place -= left[group]
-            group += 1
-        left[group] -= 1
-        yield group
+class _Reader:
+    """The rows of one source."""
 
+    def __init__(self, source: Path, data: Data, *, scoring: bool) -> None:
+        self._data, self._fields = data, dict[str, None]()
+        self.layout = files.find(source, data.format, data.encoding, scoring=scoring)
+        first = self.layout.train[0]
+        self.format = self.layout.formats[first]
+        if not scoring:  # else these settings may be meant for the training data
+            self._check_options(first)
+        texts = [path for path, kind in self.layout.formats.items() if kind == "text"]
+        self._has_many_files = sum(not files.is_named_as_split(path) for path in texts) >= _MANY_FILES
+        self.whole_files = list(filter(self._is_one_row, texts))
+        self.shape = shapes.detect(self._first(self.layout.train), data)
 
-class Corpus:
-    """Making one reads every row, so that a bad one is found before the slow work begins."""
-
-    def __init__(self, source: Path, data: Data) -> None:
-        self._data = data
-        self.layout = files.find(source, data.format, data.encoding)
-        self.format = self.layout.formats[self.layout.train[0]]
+    def _check_options(self, first: Path) -> None:
+        data = self._data
         if self.format == "text" and (data.text_field or data.prompt_field or data.response_field):
             raise InputError(
-                f"{self.layout.train[0]} is plain text, so data.text_field, data.prompt_field and "
+                f"{first} is plain text, so data.text_field, data.prompt_field and "
                 "data.response_field do not apply. Remove them, or set data.format."
             )
         if data.sample_by != "auto" and self.format != "text":
-            raise InputError(f"data.sample_by applies to plain text, and {self.layout.train[0]} is not. Remove it.")
-        self.whole_files = self._whole_files() if data.sample_by == "auto" else set()
-        self.shape = shapes.detect(self._first(self.layout.train), data)
-        self._fields: dict[str, None] = {}
-        if data.chat_template and self.shape.name in ("text", "tokens"):
-            raise InputError(f"data.chat_template does not apply, as {source} holds {self.shape.name}. Remove it.")
-        if self.layout.eval and data.eval_fraction != Data().eval_fraction:
-            raise InputError(
-                f"data.eval_fraction does not apply, as {self.layout.eval[0]} is the evaluation split. "
-                "Remove it, or point data.source at the training file alone."
-            )
-        total = self._count(self.layout.train)
-        if self.layout.eval:
-            training, held = total, self._count(self.layout.eval)
-        elif total == 1:
-            raise InputError(f"{source} has a single row, so none can be held out. Add rows, or a test file.")
-        else:
-            held = min(max(round(total * data.eval_fraction), 1), total - 1)
-            training = total - held
-        self.available = {"train": training, "eval": held}
-        self.sizes = {
-            "train": min(training, data.max_samples or training),
-            "eval": min(held, data.max_eval_samples or held),
-        }
+            raise InputError(f"data.sample_by applies to plain text, and {first} is not. Remove it.")
 
     @property
     def unused_fields(self) -> list[str]:
         return self.shape.unused(self._fields)
 
-    def _whole_files(self) -> set[Path]:
+    def _is_one_row(self, path: Path) -> bool:
         """Among many text files, each that fits a sample is one row."""
-        texts = [path for path, kind in self.layout.formats.items() if kind == "text"]
-        texts = [path for path in texts if not files.is_named_as_split(path)]
-        longest = _BYTES_PER_TOKEN * self._data.max_seq_length
-        return {path for path in texts if path.stat().st_size <= longest} if len(texts) >= _MANY_FILES else set()
+        may_be = self._has_many_files and self._data.sample_by == "auto" and not files.is_named_as_split(path)
+        return may_be and path.stat().st_size <= _BYTES_PER_TOKEN * self._data.max_seq_length
 
-    def _rows(self, paths: Sequence[Path]) -> Iterator[Row]:
-        data, formats = self._data, self.layout.formats
+    def rows(self, paths: Sequence[Path]) -> Iterator[Row]:
+        data = self._data
         for path in paths:
-            unit = "document" if path in self.whole_files else data.sample_by
-            yield from rows.read(
-                path, formats[path], lambda cells: bool(shapes.match(cells, data)), data.encoding, unit
-            )
+            kind = self.layout.formats.get(path) or files.format_of(path, data.format, data.encoding)
+            unit = "document" if self._is_one_row(path) else data.sample_by
+            yield from rows.read(path, kind, lambda cells: bool(shapes.match(cells, data)), data.encoding, unit)
 
     def _first(self, paths: Sequence[Path]) -> Row:
-        for row in self._rows(paths):
+        for row in self.rows(paths):
             return row
         raise InputError(f"{paths[0]} has no rows. Fill or remove it.")
 
-    def _count(self, paths: Sequence[Path]) -> int:
+    def check(self, paths: Sequence[Path], *, hashed: bool) -> SampleIds:
+        """Each row's `Example.ids`, or zeros."""
         self._first(paths)
-        count, progress = 0, console.Progress("checking", len(paths))
+        ids, count, progress = array.array("Q"), 0, console.Progress("checking", len(paths))
         for done, path in enumerate(paths):
-            for row in self._rows([path]):
-                self.shape.example(row)
+            for row in self.rows([path]):
+                example = self.shape.example(row)
+                if hashed:
+                    ids.extend(example.ids())
                 if len(self._fields) < _LISTED_FIELDS:
                     self._fields.update(dict.fromkeys(row.fields))
                 count += 1
                 if count % 10_000 == 0:
                     progress.update(done, f"files, {count:,} rows")
-        return count
+        return np.frombuffer(ids, np.uint64).reshape(-1, 2) if hashed else np.zeros((count, 2), np.uint64)
+
+
+def _for_scoring(source: Path, data: Data) -> _Reader:
+    """The format and the fields that are named may be those of the training data alone."""
+    unnamed = dict.fromkeys(("text_field", "prompt_field", "response_field"), "")
+    try:
+        return _Reader(source, data, scoring=True)
+    except InputError:
+        for update in ({"format": "auto"}, {"format": "auto", **unnamed}):
+            with contextlib.suppress(InputError):
+                return _Reader(source, data.model_copy(update=update), scoring=True)
+        raise
+
+
+class _Split(NamedTuple):
+    reader: _Reader
+    paths: list[Path]
+    chosen: NDArray[np.bool_]  # for each of their rows
+
+
+class Corpus:
+    """Making one reads every row, so that a bad one is found before the slow work begins."""
+
+    def __init__(
+        self, source: Path, data: Data, eval_source: Path | None = None, *, evaluation_only: bool = False
+    ) -> None:
+        self._data, self._splits = data, dict[str, _Split]()
+        reader = _for_scoring(source, data) if evaluation_only else _Reader(source, data, scoring=False)
+        self._readers = [reader]
+        self.layout, self.format, self.shape = reader.layout, reader.format, reader.shape
+        self.available, self.sizes = dict[str, int](), dict[str, int]()
+        self.notes, self.warnings = list[str](), list[str]()
+        layout, test = self.layout, self.layout.test
+        if data.chat_template and self.shape.name in ("text", "tokens") and not evaluation_only:
+            raise InputError(f"data.chat_template does not apply, as {source} holds {self.shape.name}. Remove it.")
+        if layout.eval and data.eval_fraction != Data().eval_fraction:
+            raise InputError(
+                f"data.eval_fraction does not apply, as {layout.eval[0]} is the evaluation split. "
+                "Remove it, or point data.source at the training file alone."
+            )
+        if evaluation_only:
+            self._take("eval", reader, layout.train)
+        elif eval_source:
+            fixed = self._fixed(eval_source)
+            self._take("train", reader, layout.train)
+            self._take("eval", fixed, fixed.layout.train)
+            if layout.eval_is_test:
+                test = layout.eval
+            elif layout.eval:
+                self.notes.append("data.eval_source replaces the source's own evaluation split")
+        elif layout.eval:
+            self._take("train", reader, layout.train)
+            self._take("eval", reader, layout.eval)
+        else:
+            self._hold_out(reader, source)
+        try:
+            if test:
+                self._take("test", reader, test)
+        except InputError as error:
+            self.leave_out_test(error)
+
+    @property
+    def unused_fields(self) -> list[str]:
+        return list(dict.fromkeys(name for reader in self._readers for name in reader.unused_fields))
+
+    @property
+    def whole_files(self) -> list[Path]:
+        return [path for reader in self._readers for path in reader.whole_files]
+
+    def leave_out_test(self, error: InputError) -> None:
+        """Training needs no test split, so one that cannot be read is only warned of."""
+        self.sizes.pop("test", None)
+        self.warnings.append(f"the test split is left out: {error.args[0]}")
+
+    def _fixed(self, source: Path) -> _Reader:
+        reader = _for_scoring(source, self._data)
+        if len(kinds := {reader.shape.name, self.shape.name}) > 1 and kinds != _OF_MESSAGES:
+            raise InputError(
+                f"data.eval_source holds {reader.shape.name} ({', '.join(reader.shape.fields)}), but data.source holds "
+                f"{self.shape.name} ({', '.join(self.shape.fields)}). Give {source} rows of the same kind."
+            )
+        if unused := [*reader.layout.unused, *(path.name for path in reader.layout.test)]:
+            self.notes.append(f"not used of data.eval_source: {', '.join(unused[:5])}")
+        self._readers.append(reader)
+        return reader
+
+    def _limit(self, split: str) -> int | None:
+        return self._data.max_samples if split == "train" else self._data.max_eval_samples
+
+    def _add(self, name: str, split: _Split, ids: SampleIds) -> None:
+        self.available[name] = int(split.chosen.sum())
+        if limit := self._limit(name):
+            places = np.flatnonzero(split.chosen)
+            split.chosen[:] = False
+            split.chosen[places[splits.subset(ids[places], np.zeros_like(places), limit, self._data.seed)]] = True
+        self._splits[name], self.sizes[name] = split, int(split.chosen.sum())
+
+    def _take(self, name: str, reader: _Reader, paths: list[Path]) -> None:
+        ids = reader.check(paths, hashed=bool(self._limit(name)))[:, 0]
+        self._add(name, _Split(reader, paths, np.ones(len(ids), bool)), ids)
+
+    def _hold_out(self, reader: _Reader, source: Path) -> None:
+        data, paths = self._data, reader.layout.train
+        ids, prompts = reader.check(paths, hashed=True).T
+        different, asked = (np.count_nonzero(np.unique(column)) for column in (ids, prompts))
+        by_prompt = asked > 1 and different <= _ANSWERS_TO_A_PROMPT * asked
+        held = splits.held_out(prompts if by_prompt else ids, np.zeros(len(ids), int), data.eval_fraction, data.seed)
+        if different and not held.any():  # rows that are all empty have their own message
+            raise InputError(f"{source} has a single row, so none can be held out. Add rows, or a test file.")
+        self.notes.append(f"the source has no evaluation split, so {console.count(int(held.sum()), 'row')} held out")
+        self._add("train", _Split(reader, paths, ~held), ids)
+        self._add("eval", _Split(reader, paths, held), ids)
 
     def examples(self, split: str) -> Iterator[Example]:
-        paths = self.layout.eval if split == "eval" and self.layout.eval else self.layout.train
-        chosen, seed = self._rows(paths), self._data.seed
-        if not self.layout.eval:
-            groups = _draw([self.available["train"], self.available["eval"]], 2 * seed)
-            chosen = (row for row, group in zip(chosen, groups, strict=True) if group == (split == "eval"))
-        spare = _draw([self.sizes[split], self.available[split] - self.sizes[split]], 2 * seed + 1)
-        return (self.shape.example(row) for row, unused in zip(chosen, spare, strict=True) if not unused)
+        reader, paths, chosen = self._splits[split]
+        return map(reader.shape.example, itertools.compress(reader.rows(paths), chosen))

@@ -8,8 +8,9 @@ from xxhash import xxh3_64_intdigest
 
 from trainlane import console, host
 from trainlane.data.parallel import ordered_map
+from trainlane.data.splits import SPLIT_NAMES
 from trainlane.data.text import sample
-from trainlane.data.text.corpus import SPLIT_NAMES, Corpus
+from trainlane.data.text.corpus import Corpus
 from trainlane.data.text.encode import Encoder
 from trainlane.data.text.example import Example
 from trainlane.data.text.sample import IGNORED, Counts, Document
@@ -44,7 +45,8 @@ class Documents:
         self.stop_ids: set[int] = set()
         self.is_target = np.zeros(vocabulary, bool)  # in training
         self.divided = 0  # training conversations that became several sequences
-        self.first: Document | None = None  # for training
+        self.first: Document | None = None
+        self.origins = {split: list[str]() for split in corpus.sizes if split != "train"}  # of each document
 
     def of(self, split: str) -> Iterator[Document]:
         # Batched again, since a template may add much to each row.
@@ -62,9 +64,9 @@ class Documents:
                 f"({self._length} tokens). Check the fields ({', '.join(self.corpus.shape.fields)}), or raise it."
             )
 
-    def seen_in_training(self) -> int:
-        """How many evaluation rows have the very tokens of a training row."""
-        return int(np.isin(self._hashes["eval"], self._hashes["train"]).sum())
+    def seen_in_training(self, split: str) -> int:
+        """How many held-out rows have the very tokens of a training row."""
+        return int(np.isin(self._hashes[split], self._hashes.get("train", [])).sum())
 
     def _parts(self, document: Document) -> Iterator[Document]:
         """Running text in parts that each begin as the whole does. They overlap by a token, which is no target."""
@@ -85,9 +87,11 @@ class Documents:
                 if targets := sample.targets(part):
                     counts.tokens += part.shape[1]
                     counts.targets += targets
+                    self.first = part if self.first is None else self.first
                     if split == "train":
-                        self.first = part if self.first is None else self.first
                         self.is_target[part[1, part[1] != IGNORED]] = True
+                    else:
+                        self.origins[split].append(example.where)
                     yield part
         if counts.targets == targets_before:
             counts.dropped += 1
@@ -98,7 +102,7 @@ class Documents:
         counts.cut += example.is_cut or (whole and any(document.shape[1] > self._length for document in documents))
         self.divided += split == "train" and len(documents) > 1
         self._hashes[split].append(xxh3_64_intdigest(np.ascontiguousarray(documents[-1]).data))
-        if example.tokens is None:
+        if example.tokens is None and split != "test":
             for labels in (document[1] for document in documents):
                 is_last = labels != IGNORED  # an answer ends where its labels do
                 is_last[:-1] &= labels[1:] == IGNORED

@@ -1,7 +1,10 @@
 """A row's content, on its way to tokens."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from xxhash import xxh3_64_intdigest
 
 from trainlane.data.text.messages import Message
 from trainlane.data.text.sample import Document
@@ -10,6 +13,15 @@ from trainlane.errors import InputError
 Span = tuple[int, int]
 
 MAX_DEPTH = 128  # within a message or a tool; pickling and templates recurse
+
+
+def _hash(value: Any) -> int:
+    return xxh3_64_intdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+def _calls(message: Message) -> list[Any]:
+    """Without their ids, which an export may give anew each time."""
+    return [call["function"] for call in message.get("tool_calls", ())]
 
 
 class Marked(NamedTuple):
@@ -31,6 +43,17 @@ class Example:
     labelled: bool = False  # whether the tokens came with labels
     sequences: list[Marked] = field(default_factory=list)  # the messages, once they are rendered
     is_cut: bool = False  # whether turns that lie far beyond a sample's length were left unrendered
+
+    def ids(self) -> tuple[int, int]:
+        """Hashes of what it says, and of its prompt: all before the last answer. Splits follow from them."""
+        if self.tokens is not None and self.tokens.size:
+            return (xxh3_64_intdigest(self.tokens[0].astype("<i8").tobytes()),) * 2
+        if not self.messages:
+            return (_hash(text) if (text := self.text.strip()) else 0,) * 2
+        self.size()  # refuses what is too deep for JSON
+        turns = [(turn["role"], turn["content"].strip(), _calls(turn)) for turn in self.messages]
+        last = max((number for number, turn in enumerate(turns) if turn[0] == "assistant"), default=0)
+        return _hash(turns), _hash(turns[:last] or turns)
 
     def size(self) -> int:
         """Roughly in characters, with those of tools and tool calls."""

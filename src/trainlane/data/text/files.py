@@ -6,6 +6,7 @@ from pathlib import Path
 
 from trainlane.data.io.streams import encoding_of, first_bytes
 from trainlane.data.sources.local import unwrap, walk
+from trainlane.data.splits import Parts, parts
 from trainlane.data.text.rows import FORMATS
 from trainlane.errors import InputError
 
@@ -22,10 +23,8 @@ _SPLIT = re.compile(
 
 
 @dataclass(frozen=True)
-class Layout:
-    formats: dict[Path, str]
-    train: list[Path]
-    eval: list[Path]
+class Layout(Parts):
+    formats: dict[Path, str]  # but for the test files, which need not be readable
     unused: list[str]  # relative to the source
 
 
@@ -33,7 +32,7 @@ def extension(path: Path) -> str:
     return Path(_COMPRESSED.sub("", path.name.lower())).suffix
 
 
-def _format_of(path: Path, wanted: str, encoding: str) -> str:
+def format_of(path: Path, wanted: str, encoding: str) -> str:
     if wanted != "auto":
         return wanted
     start = first_bytes(path)
@@ -99,9 +98,11 @@ def _refuse_copies(folder: Path, train: list[Path]) -> None:
         )
 
 
-def find(source: Path, wanted: str, encoding: str = "") -> Layout:
+def find(source: Path, wanted: str, encoding: str = "", *, scoring: bool = False) -> Layout:
     if not source.is_dir():
-        return Layout({source: _format_of(source, wanted, encoding)}, [source], [], [])
+        return Layout(
+            [source], [], [], eval_is_test=False, formats={source: format_of(source, wanted, encoding)}, unused=[]
+        )
     folder = unwrap(source)
     files = [path for path in map(Path, walk(str(folder))) if not _NOT_DATA.fullmatch(path.name.lower())]
     data = _data_files(folder, files, wanted)
@@ -110,11 +111,11 @@ def find(source: Path, wanted: str, encoding: str = "") -> Layout:
     splits: dict[str, list[Path]] = {"train": [], "val": [], "test": [], "": []}
     for path in data:
         splits[_split_of(path.relative_to(folder), anywhere=named)].append(path)
-    train, evaluation = splits["train"] or splits[""], splits["val"] or splits["test"]
-    if len(data) == 1:
-        train, evaluation = data, []
-    if not train:
+    used = parts(splits if len(data) > 1 else {"train": data}, scoring=scoring)
+    if not used.train:
         raise InputError(f"{folder} has only evaluation files. Add a train file, or point data.source at one file.")
-    _refuse_copies(folder, train)
-    formats = {path: _format_of(path, wanted, encoding) for path in train + evaluation}
-    return Layout(formats, train, evaluation, [str(path.relative_to(source)) for path in files if path not in formats])
+    _refuse_copies(folder, used.train)
+    formats = {path: format_of(path, wanted, encoding) for path in used.train + used.eval}
+    taken = {*formats, *used.test}
+    unused = [str(path.relative_to(source)) for path in files if path not in taken]
+    return Layout(used.train, used.eval, used.test, used.eval_is_test, formats, unused)

@@ -1,11 +1,15 @@
 """From text in any format and shape to shuffled, packed shards of token ids."""
 
+import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
+
 from trainlane.data.parallel import chunks
-from trainlane.data.shards.format import Manifest
-from trainlane.data.shards.writer import Members, Packed, pack, write_split
+from trainlane.data.shards import identity
+from trainlane.data.shards.format import Manifest, Split
+from trainlane.data.shards.writer import Members, Packed, pack, remove_split, write_split
 from trainlane.data.sources import Source
 from trainlane.data.text import files, sample, summary
 from trainlane.data.text.corpus import Corpus
@@ -15,48 +19,86 @@ from trainlane.data.text.packing import packed
 from trainlane.data.text.sample import Document, TextDetails
 from trainlane.data.text.shuffle import shuffled
 from trainlane.data.text.tokenizer import load_tokenizer, stop_ids, stop_tokens, tokenizer_digest
+from trainlane.errors import InputError
 from trainlane.settings import Settings
+from trainlane.settings.sections.data import Data
 from trainlane.workspace.files import key_of
 
 _CHUNK_TOKENS = 1 << 18
-REVISION = 2  # raise it when the same input starts to give other shards
+REVISION = 3  # raise it when the same input starts to give other shards
+
+
+def content_of(source: Source) -> tuple[str, str]:
+    """A single file's digest leaves out its name, which decides how it is read."""
+    return source.digest, files.extension(source.path) if source.path.is_file() else ""
 
 
 def dataset_key(source: Source, settings: Settings, model: Path, revision: int = REVISION) -> str:
-    # A single file's digest leaves out its name, which decides how it is read.
-    extension = files.extension(source.path) if source.path.is_file() else ""
     options = settings.dataset_options() | ({"stop_ids": stop_ids(model)} if revision > 1 else {})
-    return key_of(settings.kind, revision, source.digest, extension, tokenizer_digest(model), options)
+    return key_of(settings.kind, revision, *content_of(source), tokenizer_digest(model), options)
 
 
-def _records(samples: Iterable[list[Document]], length: int) -> Iterator[Packed]:
-    first = 0
-    for chunk in chunks(samples, min(_CHUNK_TOKENS // length + 1, 1024)):
-        members = Members(["npy"] * len(chunk), [sample.encode(documents) for documents in chunk])
-        yield pack(first, [members], [sum(map(sample.targets, documents)) for documents in chunk])
-        first += len(chunk)
+def _write_split(name: str, samples: Iterable[list[Document]], data: Data, into: Path) -> Split:
+    ids = array.array("Q")
+
+    def records() -> Iterator[Packed]:
+        first = 0
+        for chunk in chunks(samples, min(_CHUNK_TOKENS // data.max_seq_length + 1, 1024)):
+            ids.extend(sample.identify(document) for documents in chunk for document in documents)
+            members = Members(["npy"] * len(chunk), [sample.encode(documents) for documents in chunk])
+            yield pack(first, [members], [sum(map(sample.targets, documents)) for documents in chunk])
+            first += len(chunk)
+
+    split = write_split(into, name, records(), data.shard_size)
+    identity.save_ids(into, name, np.array(ids, np.uint64))
+    return split
 
 
-def write(source: Source, settings: Settings, model: Path, into: Path) -> Manifest:
+def _samples(documents: Documents, split: str, data: Data, into: Path) -> Iterator[list[Document]]:
+    made = shuffled(documents.of(split), data.seed, into) if split == "train" else documents.of(split)
+    try:
+        if split == "train" and data.packing:
+            yield from packed(made, data.max_seq_length, data.seed)
+        else:
+            yield from ([document] for document in made)
+    except InputError as error:
+        if split != "test":
+            raise
+        documents.corpus.leave_out_test(error)
+
+
+def write(
+    source: Source,
+    settings: Settings,
+    model: Path,
+    into: Path,
+    eval_source: Source | None = None,
+    *,
+    evaluation_only: bool = False,
+) -> Manifest:
     data, length = settings.data, settings.data.max_seq_length
-    corpus = Corpus(source.path, data)
+    corpus = Corpus(source.path, data, eval_source.path if eval_source else None, evaluation_only=evaluation_only)
     tokenizer = load_tokenizer(
         model, data.chat_template, trusted=settings.model.trust_remote_code, new_tokens=settings.model.new_tokens
     )
     encoder = Encoder(tokenizer, corpus.shape.name, data, stop_tokens(model, tokenizer))
     documents = Documents(corpus, encoder, length, max(tokenizer.get_vocab().values()) + 1)
-    train = shuffled(documents.of("train"), data.seed, into)
-    samples = {
-        "train": packed(train, length, data.seed) if data.packing else ([document] for document in train),
-        "eval": ([document] for document in documents.of("eval")),
-    }
-    splits = {name: write_split(into, name, _records(made, length), data.shard_size) for name, made in samples.items()}
+    splits = {}
+    for name in list(corpus.sizes):
+        split = _write_split(name, _samples(documents, name, data, into), data, into)
+        if name not in corpus.sizes:  # it was left out on the way
+            remove_split(into, name)
+            continue
+        splits[name] = split
+        if name != "train":
+            origin = eval_source if eval_source and name == "eval" else source
+            identity.save_names(into, name, documents.origins[name], origin.folder)
     details = TextDetails(
         shape=corpus.shape.name,
-        splits=documents.counts,
+        splits={name: documents.counts[name] for name in splits},
         max_seq_length=length,
-        packed=data.packing,
-        fill=documents.counts["train"].tokens / (splits["train"].samples * length),
+        packed=data.packing and not evaluation_only,
+        fill=0 if evaluation_only else documents.counts["train"].tokens / (splits["train"].samples * length),
         chat=encoder.chat is not None,
         stop_ids=sorted(documents.stop_ids),
         target_ids=[token for token in sorted(tokenizer.added_tokens_decoder) if documents.is_target[token]],
@@ -70,5 +112,5 @@ def write(source: Source, settings: Settings, model: Path, into: Path) -> Manife
         splits=splits,
         details=details.model_dump(mode="json"),
         notes=summary.notes(documents, details, summary.preview(tokenizer, documents.first)),
-        warnings=summary.warnings(documents, details),
+        warnings=[line.replace(f"{source.folder}/", "SOURCE/") for line in summary.warnings(documents, details)],
     )

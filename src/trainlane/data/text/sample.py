@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, JsonValue
+from xxhash import xxh3_64_intdigest
 
 IGNORED = -100  # the label that transformers leaves out of the loss
 
@@ -46,6 +47,12 @@ def targets(document: Document) -> int:
     return int(np.count_nonzero(document[1] != IGNORED))
 
 
+def identify(document: Document) -> int:
+    """A hash of its tokens through the last target. What follows that is never learnt."""
+    end = np.flatnonzero(document[1] != IGNORED).max(initial=0) + 1
+    return xxh3_64_intdigest(document[0, :end].astype("<i4").tobytes())
+
+
 def encode(documents: Sequence[Document]) -> bytes:
     positions = np.concatenate([np.arange(document.shape[1]) for document in documents])
     file = io.BytesIO()
@@ -57,3 +64,8 @@ def decode(content: memoryview) -> NDArray[np.int32]:
     """A view of the sample's bytes. `np.load` would spend most of its time parsing a header that we know."""
     header = 10 + int.from_bytes(content[8:10], "little")
     return np.frombuffer(content, "<i4", offset=header).reshape(3, -1)
+
+
+def documents(content: memoryview) -> list[Document]:
+    values = decode(content)
+    return np.split(values[:2], np.flatnonzero(values[2] == 0)[1:], axis=1)

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 
 from trainlane.console import count
-from trainlane.data.text.corpus import SPLIT_NAMES
+from trainlane.data.splits import SPLIT_NAMES
 from trainlane.data.text.documents import Documents
 from trainlane.data.text.sample import IGNORED, Document, TextDetails
 from trainlane.data.text.tokenizer import Tokenizer
@@ -25,11 +25,11 @@ def preview(tokenizer: Tokenizer, document: Document) -> str:
 
 
 def notes(documents: Documents, details: TextDetails, shown: str) -> list[str]:
-    corpus, train = documents.corpus, details.splits["train"]
+    corpus, (name, first) = documents.corpus, next(iter(details.splits.items()))
     how = " through the chat template" if details.chat else ""
     lines = [
-        f"{count(train.rows, 'training row')} ({', '.join(corpus.shape.fields)}){how}: {count(train.tokens, 'token')}, "
-        f"{train.targets:,} trained on"
+        f"{count(first.rows, SPLIT_NAMES[name] + ' row')} ({', '.join(corpus.shape.fields)}){how}: "
+        f"{count(first.tokens, 'token')}, {first.targets:,} {'trained on' if name == 'train' else 'scored'}"
         + (f", packed to {details.fill:.1%} of {details.max_seq_length}" if details.packed else "")
     ]
     if documents.divided:
@@ -41,8 +41,7 @@ def notes(documents: Documents, details: TextDetails, shown: str) -> list[str]:
         lines.append(f"the end token that closes {count(ends, 'text')} is their end; data.special_tokens changes that")
     if corpus.whole_files:
         lines.append(f"each of {count(len(corpus.whole_files), 'short file')} is one row; data.sample_by changes that")
-    if not corpus.layout.eval:
-        lines.append(f"the source has no evaluation split, so {count(corpus.available['eval'], 'row')} held out")
+    lines += corpus.notes
     for split, size in corpus.sizes.items():
         if size < corpus.available[split]:
             lines.append(f"{size:,} of {corpus.available[split]:,} {SPLIT_NAMES[split]} rows were chosen at random")
@@ -58,17 +57,18 @@ def _tokens(rows: Counter[str]) -> str:
 
 def warnings(documents: Documents, details: TextDetails) -> list[str]:
     corpus, special, chat = documents.corpus, documents.encoder.special, documents.encoder.chat
-    lines = sorted(chat.warnings) if chat else []
+    lines = corpus.warnings + (sorted(chat.warnings) if chat else [])
     if special.as_text:
         lines.append(f"{_tokens(special.as_text)}, which stay text; data.special_tokens=tokens makes them tokens")
     if special.as_tokens:
         fix = "data.special_tokens=text keeps them text" if special.can_spell else "this tokenizer cannot spell them"
         lines.append(f"{_tokens(special.as_tokens)}, which become those tokens; {fix}")
-    if seen := documents.seen_in_training():
-        lines.append(
-            f"the training rows include {seen:,} of {count(details.splits['eval'].rows, 'evaluation row')}, "
-            "so the evaluation flatters the model; remove the duplicates"
-        )
+    for split, counts in details.splits.items():
+        if split != "train" and (seen := documents.seen_in_training(split)):
+            lines.append(
+                f"the training rows include {seen:,} of {count(counts.rows, SPLIT_NAMES[split] + ' row')}, "
+                f"so the {SPLIT_NAMES[split]} flatters the model; remove the duplicates"
+            )
     if unused := corpus.layout.unused:
         lines.append(
             f"{count(len(unused), 'file')} not used: {', '.join(unused[:5])}" + (", ..." if len(unused) > 5 else "")

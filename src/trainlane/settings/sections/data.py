@@ -16,6 +16,11 @@ class Data(Section):
         free=True,
         old="--data_path DATA_PATH TRAINING_DATA_PATH",
     )
+    eval_source: str = setting(
+        "",
+        "A fixed evaluation set, in any form that `source` takes. It replaces the source's own, or the held-out share.",
+        free=True,
+    )
     sha256: Digests = setting(
         "", "The source's checksum, or a mapping from file name to checksum for a folder.", free=True
     )
@@ -78,9 +83,9 @@ class Data(Section):
         0.1, "The share held out when the source has no evaluation split.", gt=0, lt=1, keyed=True
     )
     max_samples: int | None = setting(
-        None, "Train on at most this many samples, chosen at random.", old="--max_samples", ge=1, keyed=True
+        None, "Train on at most this many samples, chosen by their hash.", old="--max_samples", ge=1, keyed=True
     )
-    max_eval_samples: int | None = setting(None, "Evaluate on at most this many samples.", ge=1, keyed=True)
+    max_eval_samples: int | None = setting(None, "Evaluate, and test, on at most this many samples.", ge=1, keyed=True)
     seed: int = setting(0, "Seeds the shuffle in the shards, the held-out split and subsets.", ge=0, keyed=True)
     image_size: int | None = setting(
         None, "The side of the model's input. Unset: a small image's own size, else 224.", only=IMAGE, ge=4

@@ -18,7 +18,9 @@ from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.settings.text import MAX_BYTES
 from trainlane.tasks.ask import ask
+from trainlane.tasks.causal_lm import exchanges
 from trainlane.workspace import Workspace
+from trainlane.workspace.files import key_of
 
 # With these, every method works on the default targets.
 _PLAIN_TYPES = ("gemma2", "gemma3_text", "gpt2", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3")
@@ -29,19 +31,38 @@ class _TextWriter:
     source: Source
     settings: Settings
     model: Path
+    eval_source: Source | None
+    evaluation_only: bool
 
     def key(self) -> str:
-        return prepare.dataset_key(self.source, self.settings, self.model)
+        key = prepare.dataset_key(self.source, self.settings, self.model)
+        if self.eval_source:
+            return key_of(key, "eval_source", *prepare.content_of(self.eval_source))
+        return key_of(key, "evaluation only") if self.evaluation_only else key
 
     def earlier_keys(self) -> list[str]:
         return [prepare.dataset_key(self.source, self.settings, self.model, old) for old in range(1, prepare.REVISION)]
 
     def write(self, into: Path) -> Manifest:
-        return prepare.write(self.source, self.settings, self.model, into)
+        return prepare.write(
+            self.source, self.settings, self.model, into, self.eval_source, evaluation_only=self.evaluation_only
+        )
+
+    def review(self, folder: Path, manifest: Manifest) -> None:
+        if self.settings.eval.metrics:
+            exchanges.check(folder, manifest, self.settings, self.model)
 
 
-def dataset(source: Source, model: Path, settings: Settings, workspace: Workspace) -> _TextWriter:
-    return _TextWriter(source, settings, model)
+def dataset(
+    source: Source,
+    model: Path,
+    settings: Settings,
+    workspace: Workspace,
+    eval_source: Source | None = None,
+    *,
+    evaluation_only: bool = False,
+) -> _TextWriter:
+    return _TextWriter(source, settings, model, eval_source, evaluation_only)
 
 
 def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) -> Settings:

@@ -77,8 +77,16 @@ class _ReviewedWriter(ImageWriter):
             console.warn(warning)
 
 
-def dataset(source: Source, model: Path, settings: Settings, workspace: Workspace) -> ImageWriter:
-    return _ReviewedWriter(source, settings, workspace)
+def dataset(
+    source: Source,
+    model: Path,
+    settings: Settings,
+    workspace: Workspace,
+    eval_source: Source | None = None,
+    *,
+    evaluation_only: bool = False,
+) -> ImageWriter:
+    return _ReviewedWriter(source, settings, workspace, eval_source, evaluation_only=evaluation_only)
 
 
 def _from_hub(name: str, revision: str, workspace: Workspace) -> Source:

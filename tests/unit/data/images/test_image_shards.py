@@ -6,7 +6,6 @@ import resource
 import shutil
 import tarfile
 import threading
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -113,12 +112,13 @@ def test_a_pickle_cannot_run_code(space, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_missing_split_is_made_stratified_and_seeded(space, tmp_path):
+def test_a_missing_split_is_seeded_and_has_every_class_that_can_spare_an_image(space, tmp_path):
     folder = samples.class_folders(tmp_path / "in", {"cat": 40, "train": 10, "été": 2, "one": 1})
     dataset = prepare(folder, space, "data.eval_fraction=0.2")
     train, held = samples.stored(dataset), samples.stored(dataset, "eval")
     assert manifest(dataset)["classes"] == ["cat", "one", "train", "été"]
-    assert Counter(label for _, label in held) == {0: 8, 2: 2, 3: 1}
+    assert {label for _, label in held} == {0, 2, 3} and {label for _, label in train} == {0, 1, 2, 3}
+    assert 5 <= len(held) <= 16
     assert len({*train, *held}) == len(train) + len(held) == 53
     assert set(samples.stored(prepare(folder, space, "data.eval_fraction=0.2", "data.seed=1"), "eval")) != set(held)
 

@@ -235,7 +235,7 @@ def test_parquet_as_the_hub_stores_it(space, tmp_path):
     hub_file(folder / "data/validation-00000-of-00001.parquet", EVAL)
     dataset = prepared(folder, space)
     assert both(dataset) == (TRAIN, EVAL) and manifest(dataset).classes == ["dog", "cat"]
-    assert {path.suffix for path in dataset.iterdir()} == {".json", ".tar", ".idx"}
+    assert {path.suffix for path in dataset.iterdir()} == {".json", ".tar", ".idx", ".ids", ".names"}
 
 
 def test_parquet_with_plain_bytes_and_names_for_labels(space, tmp_path):

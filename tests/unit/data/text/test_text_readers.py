@@ -276,7 +276,7 @@ def test_held_out_rows_are_never_trained_on(tmp_path):
         return [set(contents(corpus.examples(split))) for split in ("train", "eval")]
 
     train, held = splits()
-    assert (len(train), len(held), len(train | held)) == (80, 20, 100)
+    assert len(train) + len(held) == len(train | held) == 100 and 12 <= len(held) <= 28
     few, same = splits(max_samples=10)
     assert len(few) == 10 and few < train and same == held
     assert splits(seed=1)[1] != held
