@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Mapping
 from typing import Annotated
 
 import typer
@@ -12,11 +13,24 @@ from trainlane.client.here import find_run
 from trainlane.escaping import printable
 from trainlane.settings import shipped_recipes
 from trainlane.tasks.ask import MAX_TOKENS
+from trainlane.workspace.layout import EVALUATIONS
 from trainlane.workspace.models import superseded
 
 app = typer.Typer()
 
 _CUT = "warning: this answer was cut, at --max-tokens={} or at the end of the model's context"
+_MODEL = "A run or a published model: NAME, runs/NAME, models/NAME or NAME/VERSION."
+
+
+def _headline(result: client.Result) -> str:
+    samples = result.evaluation.get("samples")
+    return console.headline(result.evaluation) + (f" on {console.count(samples, 'sample')}" if samples else "")
+
+
+def _print_rows(rows: Mapping[str, object]) -> None:
+    for label, value in rows.items():
+        if value:
+            print(f"  {label:<11} {printable(value)}")
 
 
 @app.command()
@@ -37,11 +51,10 @@ def run(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = WORK
     took = f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
     typer.secho(f"\n{result.name} {result.status} in {took}", bold=True)
     resumed = f", continued from step {result.resumed_from_step:,}" if result.resumed_from_step else ""
-    samples = result.evaluation.get("samples")
     steps = f"{console.count(result.steps, 'step')} on " if result.steps else ""
     published = result.gate.published if result.gate else None
     rows = {
-        "evaluation": console.headline(result.evaluation) + (f" on {samples:,} samples" if samples else ""),
+        "evaluation": _headline(result),
         "training": f"{steps}{console.count(result.world_size, 'rank')}{resumed}",
         "model": folder.model,
         "published": published and f"{folder.workspace.root / published}{superseded(folder.workspace, published)}",
@@ -49,9 +62,34 @@ def run(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = WORK
         "result": folder.result,
         "logs": folder.logs,
     }
-    for label, value in rows.items():
-        if value:
-            print(f"  {label:<11} {printable(value)}")
+    _print_rows(rows)
+
+
+@app.command()
+def evaluate(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as data.source=new-photos.")
+    ] = None,
+    workspace: Workspace = WORKSPACE,
+    as_json: Json = False,
+) -> None:
+    """Score a run's model, or a published one, on any data.
+
+    It trains and publishes nothing. By default the model is scored here, on its run's evaluation split.
+
+    \b
+      trainlane evaluate photos data.source=new-photos cluster.nodes=2
+    """
+    result = client.evaluate(model, overrides or (), workspace=workspace)
+    folder = find_run(f"{EVALUATIONS}/{result.name}", workspace)
+    if as_json:
+        print(json.dumps(result.evaluation, indent=2))
+        typer.echo(f"  kept in {printable(folder.path)}", err=True)
+        return
+    typer.secho(f"\n{printable(model)}: {_headline(result)}", bold=True)
+    rows = {"predictions": folder.predictions, "report": folder.report, "result": folder.result, "logs": folder.logs}
+    _print_rows({"model": result.model} | {label: path for label, path in rows.items() if path.exists()})
 
 
 @app.command()
@@ -62,10 +100,7 @@ def prepare(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = 
 
 @app.command()
 def predict(
-    run: Annotated[
-        str,
-        typer.Argument(metavar="RUN", help="A run or a published model: NAME, runs/NAME, models/NAME or NAME/VERSION."),
-    ],
+    run: Annotated[str, typer.Argument(metavar="RUN", help=_MODEL)],
     inputs: Annotated[list[str], typer.Argument(help="Image files, or prompts.")],
     workspace: Workspace = WORKSPACE,
     max_tokens: Annotated[int, typer.Option(help="The longest answer to a prompt.")] = MAX_TOKENS,

@@ -1,6 +1,7 @@
 """The Python API. Each function does what the command of the same name does, and raises `TrainlaneError`."""
 
 from trainlane.client.cluster import compile, render, setup
+from trainlane.client.evaluating import evaluate
 from trainlane.client.here import prepare, run
 from trainlane.client.inspect import Diagnosis, Page, compare, doctor, report
 from trainlane.client.predicting import predict
@@ -25,6 +26,7 @@ __all__ = [
     "compare",
     "compile",
     "doctor",
+    "evaluate",
     "logs",
     "models",
     "predict",

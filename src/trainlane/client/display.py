@@ -1,10 +1,12 @@
 """Shows a run as steps, notes and progress bars, or as plain lines where there is no terminal."""
 
 import contextlib
+import io
 import sys
 import time
 from collections.abc import Iterator
-from typing import TextIO
+from pathlib import Path
+from typing import TextIO, cast
 
 from rich.console import Console
 from rich.padding import Padding
@@ -12,6 +14,7 @@ from rich.progress import (
     BarColumn,
     MofNCompleteColumn,
     Progress,
+    ProgressColumn,
     SpinnerColumn,
     TextColumn,
     TimeRemainingColumn,
@@ -46,11 +49,13 @@ class Display:
         elif event.kind == "note":
             self._line(event.text, "", 2)
         if self._terminal and self._bar is None:
-            self._bar = Progress(
-                TextColumn(" "), SpinnerColumn(), console=self._terminal, transient=True, refresh_per_second=4
-            )
+            self._bar = self._new_bar(TextColumn(" "), SpinnerColumn())
             self._bar.add_task("", total=None)
             self._bar.start()
+
+    def _new_bar(self, *columns: ProgressColumn) -> Progress:
+        # Standard output may be JSON or a stage's log, so a bar leaves it alone.
+        return Progress(*columns, console=self._terminal, transient=True, refresh_per_second=4, redirect_stdout=False)
 
     def _line(self, text: str, style: str, indent: int) -> None:
         text = "".join(character if character.isprintable() else " " for character in text)
@@ -70,15 +75,12 @@ class Display:
         elif self._terminal:
             if self._bar is None or self._bar.tasks[0].description != event.text:
                 self.close()
-                self._bar = Progress(
+                self._bar = self._new_bar(
                     TextColumn("  {task.description}"),
                     BarColumn(16),
                     *([] if is_bytes else [MofNCompleteColumn()]),
                     TimeRemainingColumn(compact=True),
                     TextColumn("{task.fields[detail]}", markup=False),
-                    console=self._terminal,
-                    transient=True,
-                    refresh_per_second=4,
                 )
                 self._bar.add_task(event.text, total=event.total or None, completed=event.done, detail="")
                 self._bar.start()
@@ -94,4 +96,27 @@ class Display:
 def shown_on_stderr() -> Iterator[None]:
     """Display what a stage reports while it runs in this process."""
     with contextlib.closing(Display(sys.stderr)) as display, console.sent_to(display.show):
+        yield
+
+
+class _Output(io.TextIOBase):
+    def __init__(self, display: Display, log: Path) -> None:
+        self._display, self._log, self._rest = display, log, ""
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError), self._log.open("a", encoding="utf-8") as file:
+            file.write(text)
+        *lines, self._rest = (self._rest + text).split("\n")
+        for event in filter(None, map(console.parse, lines)):
+            self._display.show(event)
+        return len(text)
+
+
+@contextlib.contextmanager
+def output_shown_on_stderr(log: Path) -> Iterator[None]:
+    """For a stage that also passes on its nodes' output. All of that goes to the log, and none to standard output."""
+    with (
+        contextlib.closing(Display(sys.stderr)) as display,
+        contextlib.redirect_stdout(cast(TextIO, _Output(display, log))),
+    ):
         yield

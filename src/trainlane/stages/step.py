@@ -71,7 +71,7 @@ def claim(run: RunFolder, wait: float) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _stoppable(run: RunFolder, *, at_any_time: bool) -> Iterator[None]:
+def stoppable(run: RunFolder, *, at_any_time: bool) -> Iterator[None]:
     """Obey `trainlane stop`. Where a step has a job, its follower sees to that."""
     stopped, done = Interrupted("Stopped by `trainlane stop`."), threading.Event()
 
@@ -106,7 +106,7 @@ def step(name: str, ticket_text: str) -> Iterator[Step]:
             if plan.owner != ticket.owner:
                 raise RunConflict(f"A later pipeline run has taken over the name {run.name}, so this one ends.")
             try:
-                with _stoppable(run, at_any_time=name in ("download", "shard")):
+                with stoppable(run, at_any_time=name in ("download", "shard")):
                     yield Step(workspace, run, Settings.model_validate(plan.settings))
             except Exception as error:
                 if not run.plan.exists():

@@ -25,7 +25,7 @@ class Classic(ImageClassification):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._settings, self._device = context.settings, context.device
-        self._samples = context.manifest.splits["train"].samples
+        self._splits = context.manifest.splits
         self._began: float | None = None
         self._is_first = True
         self._logits = self._right = torch.zeros((), device=context.device)
@@ -51,9 +51,10 @@ class Classic(ImageClassification):
     def on_log(self, model: nn.Module, row: dict[str, Any]) -> None:
         train, per_epoch = self._settings.train, round(row["step"] / row["epoch"])
         epoch, step = divmod(row["step"] - 1, per_epoch)
-        samples = min((step + 1) * train.global_batch(self._settings.cluster.world_size), self._samples)
+        total = self._splits["train"].samples
+        samples = min((step + 1) * train.global_batch(self._settings.cluster.world_size), total)
         cells = (
-            *(epoch, (step + 1) * train.accumulation_steps, samples, f"{100 * samples / self._samples:.1f}"),
+            *(epoch, (step + 1) * train.accumulation_steps, samples, f"{100 * samples / total:.1f}"),
             *(f"{row['loss']:.4f}", f"{time.monotonic() - (self._began or 0):.1f}", f"{row['learning_rate']:.6g}"),
             *(f"{self._right.item() / max(self._seen, 1):.4f}", *self._gpu()),
             *(f"{psutil.cpu_percent():.0f}", row["memory_bytes"] // 10**6),

@@ -13,7 +13,9 @@ from trainlane.tasks.image_classification.transforms import Preprocessing
 
 class Images:
     def __init__(self, context: Context) -> None:
-        data, details = context.settings.data, ImageDetails.model_validate(context.manifest.details)
+        # A trained model gets any data in the size and with the channels that it knows.
+        data = context.settings.data
+        details = ImageDetails.model_validate(context.trained_details or context.manifest.details)
         is_large = details.longest_side > SMALL or data.source == SYNTHETIC
         # This model takes any size and any number of channels, as the user's has to be assumed to.
         settings = context.settings.replace(
@@ -23,6 +25,7 @@ class Images:
         )
         self._task = ImageClassification(dataclasses.replace(context, settings=settings, base_model=None))
         chosen = Preprocessing.choose(settings, details)
+        self._task.set_layout(chosen.model_dump(mode="json"))
         self.shape: tuple[int, ...] = (chosen.channels, *chosen.size)
 
     def collate(self, samples: Samples, seeds: Seeds | None) -> Batch:
