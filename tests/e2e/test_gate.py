@@ -11,6 +11,7 @@ from trainlane import client
 from trainlane.errors import InputError
 from trainlane.settings import load
 from trainlane.settings.sections.gate import Gate
+from trainlane.settings.text import split_overrides
 from trainlane.stages import gate
 from trainlane.workspace import Workspace
 
@@ -132,12 +133,38 @@ def test_bounds(bounds, value, passed):
 
 
 @pytest.mark.parametrize(
+    ("recipe", "overrides"),
+    [
+        ("quickstart", "gate.require=macro_f1>=0.8,loss<1e0,accuracy>0.5"),
+        ("quickstart", "gate.require=macro_f1 >= 0.8, loss<1e0 accuracy> 0.5 train.epochs=2"),
+        ("quickstart", "gate.require=[macro_f1>=0.8, 'loss < 1e0', accuracy>0.5]"),
+        ("model: {name: resnet8}\ngate:\n  require:\n  - macro_f1 >= 0.8\n  - loss<1e0\n  - accuracy>0.5", ""),
+    ],
+)
+def test_conditions_turn_the_gate_on_and_each_that_fails_is_named(recipe, overrides):
+    settled = gate.settled(load(recipe, split_overrides(overrides)), None).gate
+    verdict = gate.by_bounds(settled, {"accuracy": 0.5, "macro_f1": 0.8, "loss": 1.0})
+    assert (verdict.metric, verdict.passed) == ("accuracy", False)
+    assert [condition.passed for condition in verdict.conditions] == [True, False, False]
+    assert verdict.reason == "loss 1 fails the condition loss<1e0; accuracy 0.5 fails the condition accuracy>0.5"
+
+
+def test_for_a_users_task_the_first_condition_gives_the_metric_and_its_direction():
+    settled = gate.settled(load("quickstart", split_overrides("task=a:B gate.require=gap<=2 size>=1")), None).gate
+    assert (settled.metric, settled.higher_is_better, len(settled.require)) == ("gap", False, 2)
+
+
+@pytest.mark.parametrize(
     ("overrides", "message"),
     [
         (["gate.min=0.9"], "gate.metric"),
         (["gate.metric=perplexity"], "The evaluation has accuracy"),
         (["gate.metric=mine", "task=mine:Task"], "gate.better"),
         (["gate.metric=loss", "gate.min=2", "gate.max=1"], "no model could pass"),
+        (["gate.metric=loss", "gate.confidence=95"], "such as 0.95"),
+        (["gate.require=macro_f1"], "put quotes around it"),
+        (["gate.require=macro_f1=>0.8"], "such as macro_f1>=0.8"),
+        (["gate.require=[loss<1, macro_fl>=0.8]"], "has 'macro_fl>=0.8'.*Did you mean 'macro_f1'"),
         (["gate.metric=loss", "gate.name=../x"], "only letters"),
         (["gate.metric=loss", "gate.copy_to=/mnt/models"], "s3://"),
     ],

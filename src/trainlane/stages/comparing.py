@@ -84,6 +84,8 @@ class _Judge:
     def decide(self) -> None:
         metric, ours = self._gate.metric, predictions.read(self._run.predictions)
         with_rows = metric in metrics.of(ours)
+        if not with_rows:
+            self._need_same_classes()
         figures, theirs = self._current.score(metric, with_rows=with_rows)
         if metric not in figures:
             raise Incomparable(f"that has no {metric}")
@@ -108,10 +110,13 @@ class _Judge:
     def _sentence(self, value: float, relation: str, theirs: float) -> str:
         return f"{self._gate.metric} {value:.6g} {relation} {self._current.version}'s {theirs:.6g}"
 
+    def _need_same_classes(self) -> None:
+        if self._added:
+            raise Incomparable(f"their classes differ, and {self._gate.metric} has no value for each sample")
+
     def _by_totals(self, figures: dict[str, float]) -> list[str]:
         metric = self._gate.metric
-        if self._added:
-            raise Incomparable(f"their classes differ, and {metric} has no value for each sample")
+        self._need_same_classes()
         return [
             self._by_values(self._new.evaluation[metric], figures[metric]),
             f"these are totals, as {metric} has no value for each sample: there is no interval, "
@@ -141,6 +146,7 @@ class _Judge:
         )
         found.trained_on, found.of_new_classes = trained_on, of_new_classes
         predictions.write(self._run.current_predictions, (theirs for _, theirs in pairs))
+        self._mention_relabelled([ours for ours, _ in pairs])
         sentence = self._by_values(found.value, found.current_value)
         if not math.isfinite(found.current_value):
             return [sentence]
@@ -165,6 +171,15 @@ class _Judge:
         was_trained = np.isin(np.array([int(ours["id"], 16) for ours, _ in known], np.uint64), self._trained.ids)
         fair = [pair for pair, is_out in zip(known, was_trained, strict=True) if not is_out]
         return fair, len(of_added), len(known) - len(fair)
+
+    def _mention_relabelled(self, rows: list[Row]) -> None:
+        """Labels that are wrong throughout favour the model that has learnt them, and no comparison can tell."""
+        earlier = {(row["id"], row["label"]) for row in self._current.stored_rows if "label" in row}
+        ids = {sample for sample, _ in earlier}
+        if changed := sum(row["id"] in ids and (row["id"], row["label"]) not in earlier for row in rows):
+            self._current.caveats.append(
+                f"the label of {console.count(changed, 'compared sample')} has changed since {self._current.version}"
+            )
 
     def _shortfalls(self, found: Comparison) -> list[float]:
         return [self._shortfall(end) for end in found.interval or ()]

@@ -1,5 +1,6 @@
 """Scores the current model on a run's evaluation split, as the model that it was published as."""
 
+import functools
 from pathlib import Path
 
 from trainlane import console
@@ -79,13 +80,17 @@ class CurrentModel:
         ours, theirs = self._settings, self._theirs
         if ours.train.script or theirs.train.script:
             return self.made.evaluation, []
-        has_functions = any(":" in name for name in ours.eval.metrics)  # whose code may have changed
-        if self._is_same_data and ours.eval == theirs.eval and self._scores_alike and not has_functions:
-            path = self._models.kept(self.version, kept.PREDICTIONS) if with_rows else None
-            rows = predictions.read(path) if path else []
-            if metric in (metrics.of(rows) if with_rows else self.made.evaluation):
-                return self.made.evaluation, rows
+        is_alike = ours.eval == theirs.eval and self._scores_alike and not ours.eval.functions  # which may have changed
+        stored = metrics.of(self.stored_rows) if with_rows else self.made.evaluation
+        if self._is_same_data and is_alike and metric in stored:
+            return self.made.evaluation, self.stored_rows
         return self._by_job()
+
+    @functools.cached_property
+    def stored_rows(self) -> list[Row]:
+        """Its predictions on its own evaluation split."""
+        path = self._models.kept(self.version, kept.PREDICTIONS)
+        return predictions.read(path) if path else []
 
     def _by_job(self) -> tuple[dict[str, float], list[Row]]:
         console.note(f"evaluating the current model, {self.version}, on this run's data")

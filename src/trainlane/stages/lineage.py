@@ -42,7 +42,7 @@ class Lineage:
         name, made = self._workspace.portable(models.path / version), models.readable(version)
         return self.of_model(made, name) if made else Trained(unknown=frozenset([name]))
 
-    def _of_run(self, run: RunFolder) -> Trained:
+    def of_run(self, run: RunFolder) -> Trained:
         name, state = self._workspace.portable(run.path), RunState.peek(run.history) or RunState()
         trainings = [attempt.name for attempt in state.attempts if attempt.stage == "train"]
         spec = JobSpec.peek(run.attempt(trainings[-1]).spec) if trainings else None
@@ -65,7 +65,7 @@ class Lineage:
         self._seen.add(origin)
         if origin.parent.parent == self._workspace.models:
             return self.of_version(ModelFolder(self._workspace, origin.parent.name), origin.name)
-        return self._of_run(RunFolder(origin))
+        return self.of_run(RunFolder(origin))
 
     def _origin(self, weights: Path) -> Path | None:
         """The version or the run in which these weights lie, or of whose they are a copy."""
