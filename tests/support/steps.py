@@ -82,7 +82,7 @@ class Stepwise(Ran):
     def step(self):
         with (
             mock.patch.dict("os.environ", {VARIABLE: str(self.run.workspace.root)}),
-            mock.patch.dict(registry.LAUNCHERS, local=lambda _: ForkedLauncher(self._hook)),
+            forked(self._hook),
             console.sent_to(self.events.append),
         ):
             try:
@@ -103,6 +103,10 @@ class Stepwise(Ran):
             self.step()
         assert self.code == code, self.said("error")
         return self
+
+
+def forked(hook=None):
+    return mock.patch.dict(registry.LAUNCHERS, local=lambda _: ForkedLauncher(hook))
 
 
 def run(space, name, *overrides, code=0, **options):

@@ -25,7 +25,7 @@ def attempts(facts: Facts) -> Table:
         share = useful_share([attempt]) if has_steps else None
         rows.append(
             [
-                attempt.name + (" (the published model)" if spec and spec.model else ""),
+                attempt.name + (" (the published model)" if spec and spec.model and facts.trainings else ""),
                 words.moment(attempt.started),
                 words.duration(attempt.ended - attempt.started) if attempt.ended else "",
                 str(attempt.world_size),

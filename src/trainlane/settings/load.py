@@ -171,6 +171,11 @@ def _validate(values: dict[str, Any], asked: Collection[str]) -> Settings:
     return settings
 
 
+def flat_overrides(overrides: Iterable[str]) -> list[tuple[str, Any]]:
+    """Each dotted key with its value."""
+    return [pair for item in overrides for pair in _flatten(*parse_override(item))]
+
+
 def load(
     recipe: str,
     overrides: Iterable[str] = (),
@@ -178,7 +183,7 @@ def load(
     folders: Sequence[Path] = (Path(),),
 ) -> Settings:
     """Merge defaults, a recipe (a shipped name, a file in `folders`, or YAML), a run form and overrides."""
-    pairs = [pair for item in overrides for pair in _flatten(*parse_override(item))]
+    pairs = flat_overrides(overrides)
     for (key, value), (next_key, next_value) in itertools.pairwise(pairs):
         if key == next_key == "data.source" and str(value).endswith(".tar") and str(next_value).endswith(".tar"):
             raise InputError(

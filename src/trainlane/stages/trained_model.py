@@ -60,13 +60,14 @@ def of_run(run: RunFolder) -> TrainedModel:
         raise InputError(f"The run {run.name} has no model yet. Run it to its end first.")
     state = run.state()
     stored.check_exported(run, stored.recorded_files(run) or {})
-    trainings = [attempt.name for attempt in state.attempts if attempt.stage == "train"]
-    spec = JobSpec.peek(run.attempt(trainings[-1]).spec) if trainings else None
+    # The plan may be of a later try that was refused, and the very last job may have scored the gate's current model.
+    jobs = (JobSpec.peek(run.attempt(attempt.name).spec) for attempt in reversed(state.attempts))
+    spec = next((job for job in jobs if job and not job.model), None)
     return TrainedModel(
         name=run.name,
         folder=run.model,
         workspace=run.workspace,
-        settings=Plan.load(run.plan).settings,
+        settings=(spec or Plan.load(run.plan)).settings,
         base_model=spec.base_model if spec else "",
         base_model_digest=state.basis.base_model_digest if state.basis else "",
         dataset=spec.dataset if spec else "",

@@ -102,6 +102,7 @@ class JobSpec(Record):
     model: str = ""  # to evaluate, where it is not the run's own
     code: str = ""  # that model's own task, where it has one
     classes: list[str] = Field(default_factory=list)  # that model's, where they are not the dataset's
+    trained_details: dict[str, Any] = Field(default_factory=dict)  # of the dataset that that model was trained on
     global_batch: int = 0
     hangs: int = 0
     then_evaluate: bool = False  # in the same job, where nobody could start a second
