@@ -35,7 +35,7 @@ def save_stall(scratch: Path) -> dict[str, Any]:
         World(0, 1, torch.device("cpu"), torch.float32, 0),
     )
     parallel = Replicated(model, world, load("quickstart"), training=True)
-    checkpoints = Checkpoints(attempt, world, parallel, optimizer, parallel.scaler(), keep=2)
+    checkpoints = Checkpoints(attempt, world, parallel, optimizer, parallel.scaler(), keep=2, layout={})
     numbers = itertools.count(1)
 
     def train() -> float:

@@ -63,7 +63,9 @@ def small_run(arguments, variables, log):
     smaller = ["model.name=tiny", "data.max_seq_length=64", "train.max_steps=1"] if is_text else []
     if str(recipe.get("model", {}).get("weights")).startswith("hf://"):
         smaller += ["model.weights=", "data.image_size=32"]  # test_hub fetches such weights
-    smaller += ["data.max_samples=20", "data.max_eval_samples=20", "train.eval_epochs=0", "train.save_epochs=0"]
+    smaller += ["data.max_samples=20", "data.max_eval_samples=20", "train.save_epochs=0"]
+    if not {"export", "early_stopping_patience"} & recipe.get("train", {}).keys():
+        smaller += ["train.eval_epochs=0"]
     steps.run(Workspace.at(variables[VARIABLE]), arguments["name"], *smaller, recipe=arguments["recipe"])
 
 

@@ -138,6 +138,17 @@ def test_its_unfinished_runs_continue_to_the_weights_that_it_reaches(release, na
     assert largest_difference(weights(ran.run.model), weights(release.folder / "continued" / name)) < 1e-4
 
 
+def test_its_finished_run_exports_the_best_checkpoint_that_it_kept(release):
+    run = release.space.run("lora")
+    rows = [row | {"eval_loss": 1.0} if row["step"] == 10 and "eval_loss" in row else row for row in run.metric_rows()]
+    run.metrics.write_text("".join(json.dumps(row) + "\n" for row in rows))  # as if it had overfit after step 10
+    (then,) = (row["eval_perplexity"] for row in rows if row.get("eval_loss") == 1)
+    result = release.run("lora", "train.export=best", "gate.no_worse=false").result
+    assert (result.resumed_from_step, result.steps, result.exported_step) == (15, 15, 10)
+    assert result.evaluation["perplexity"] == pytest.approx(then, 1e-5)
+    assert result.gate.published == "models/counting/v0002"
+
+
 @pytest.mark.parametrize("name", ["lora", "script"])
 def test_its_finished_runs_are_not_trained_or_published_again(release, name):
     before = json.loads(release.space.run(name).result.read_text())
@@ -207,3 +218,13 @@ def test_its_queued_sharding_job_writes_the_dataset_that_the_run_then_finds(rele
     recipe, *overrides = release.facts["runs"]["queued-sharding"]
     assert client.prepare(recipe, overrides, workspace=release.space.root).name == folder.name
     assert not (release.folder / "submitted").exists()
+
+
+def test_its_models_are_evaluated_to_its_figures(release):
+    root = release.space.root
+    for model, run in (("digits", "second"), ("runs/lora", "lora")):
+        with steps.forked():
+            scores = client.evaluate(model, workspace=root).evaluation
+        assert_holds(scores, json.loads(release.space.run(run).result.read_text())["evaluation"], model)
+    with pytest.raises(client.InputError, match="was trained by a script"):
+        client.evaluate("script", workspace=root)

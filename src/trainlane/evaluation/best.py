@@ -14,8 +14,14 @@ from trainlane.settings import Settings
 from trainlane.settings.load import suggest
 from trainlane.settings.sections.gate import Gate
 
-_MARGIN = 0.1  # the share of a metric by which a step must be worse for a warning
-_NOISE_FACTOR = 6  # times the mean zigzag, which for independent noise is 3.4 standard deviations
+# Shares of a metric. A step that is worse by less than the first never gets a warning; by more than the second, always.
+_MARGINS = 0.1, 0.7
+_NOISE_FACTOR = 12  # times the mean zigzag, which for independent noise makes about six standard deviations
+
+
+def eval_columns(evaluation: Mapping[str, Any]) -> dict[str, float]:
+    """An evaluation's metrics as a row of metrics.jsonl names them."""
+    return {f"eval_{name}": value for name, value in evaluation.items() if isinstance(value, float)}
 
 
 def is_evaluation(row: Mapping[str, Any]) -> bool:
@@ -39,19 +45,18 @@ def _higher_is_better(metric: str, settings: Settings) -> bool:
     return higher
 
 
-def require_metric(metric: str, known: Collection[str]) -> None:
-    if metric not in known:
-        raise InputError(
-            f"train.best_metric is '{metric}'. Evaluations during training have {', '.join(known)}."
-            f"{suggest(metric, known)}"
-        )
+def unknown_metric(metric: str, known: Collection[str]) -> InputError:
+    return InputError(
+        f"train.best_metric is '{metric}'. Evaluations during training have {', '.join(known)}.{suggest(metric, known)}"
+    )
 
 
 def check(settings: Settings) -> None:
     """Refuse a metric that can be known to be missing, or whose direction is unknown."""
-    if settings.spec.metrics:
-        require_metric(settings.train.best_metric, settings.metrics)
-    _higher_is_better(settings.train.best_metric, settings)
+    metric, known = settings.train.best_metric, [*settings.eval.names, *settings.spec.metrics]  # not lm-eval's
+    if settings.spec.metrics and metric not in known:
+        raise unknown_metric(metric, known)
+    _higher_is_better(metric, settings)
 
 
 class History:
@@ -64,8 +69,20 @@ class History:
         self.costs = {step: sign * value for step, value in self.values.items() if not math.isnan(value)}
         self.ranking = sorted(self.costs, key=self.costs.__getitem__)  # the best first, and of equals the earliest
 
-    def best_of(self, steps: Collection[int]) -> int | None:
-        return next((step for step in self.ranking if step in steps), None)
+    def step_to_export(self, kept: Collection[int]) -> int:
+        """The best of the steps whose weights are kept."""
+        step = next((step for step in self.ranking if step in kept), None)
+        if step is None:
+            why = (
+                "no evaluated step has a checkpoint" if self.ranking else f"{self._metric} was nan in every evaluation"
+            )
+            raise InputError(f"There is no best step to export, as {why}. Run again with train.export=last.")
+        if step != self.ranking[0]:
+            console.warn(
+                f"the best is {self.describe(self.ranking[0])}, but its checkpoint was removed, or was not the best by "
+                f"the train.best_metric of that time; the best that is kept is {self.describe(step)}"
+            )
+        return step
 
     def describe(self, step: int) -> str:
         return f"step {step:,} ({self._metric} {self.values[step]:.4g})"
@@ -94,8 +111,8 @@ def _zigzag(costs: Mapping[int, float], best: int) -> float:
 
 
 def _is_clearly_worse(costs: Mapping[int, float], step: int, best: int, scale: float) -> bool:
-    gap = costs.get(step, math.inf) - costs[best]
-    return gap > max(_MARGIN * scale, _NOISE_FACTOR * _zigzag(costs, best))
+    least, most = (margin * scale for margin in _MARGINS)
+    return costs.get(step, math.inf) - costs[best] > min(max(_NOISE_FACTOR * _zigzag(costs, best), least), most)
 
 
 def overfitting_warning(rows: list[dict[str, Any]], settings: Settings, exported_step: int) -> str:
@@ -121,6 +138,6 @@ def overfitting_warning(rows: list[dict[str, Any]], settings: Settings, exported
     fix = f"Run the same name again with train.export=best to export step {best:,} without training."
     return (
         f"The exported step {exported_step:,} is clearly worse than step {best:,}: its {shown} is "
-        f"{values[exported_step]:,.4g} against {values[best]:,.4g}, so the model has probably overfit. "
+        f"{values[exported_step]:,.5g} against {values[best]:,.5g}, so the model has probably overfit. "
         + (fix if settings.train.export == "last" else f"The checkpoint of step {best:,} is gone.")
     )

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainlane import console
 from trainlane.errors import Interrupted, explain
+from trainlane.evaluation.best import eval_columns
 from trainlane.stages.pointers import Artifact
 from trainlane.workspace import RunFolder
 from trainlane.workspace.files import write_text
@@ -44,9 +45,8 @@ def amend(run: RunFolder, **changes: Any) -> None:
 
 
 def log_evaluation(run: RunFolder, step: int, evaluation: dict[str, Any]) -> None:
-    """Add the final evaluation to metrics.jsonl. If training goes on, that is how its checkpoint can stay the best."""
-    scores = {f"eval_{name}": value for name, value in evaluation.items() if isinstance(value, float)}
-    rows = run.metric_rows()
+    """Add the exported step's evaluation to metrics.jsonl, if it has none. So the last step can later be the best."""
+    scores, rows = eval_columns(evaluation), run.metric_rows()
     last = [row for row in rows if row["step"] == step]
     if scores and not any(row.keys() & scores.keys() for row in last):
         epoch = {"epoch": last[0]["epoch"]} if last and "epoch" in last[0] else {}

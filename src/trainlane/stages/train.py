@@ -2,10 +2,12 @@
 
 from trainlane import console
 from trainlane.errors import InputError, RunConflict
+from trainlane.evaluation.best import History
 from trainlane.launch.registry import launcher_for
 from trainlane.launch.restarts import run_job
 from trainlane.settings import Settings, dump
-from trainlane.stages import continuation, own_code, results, script_output, stored
+from trainlane.settings.sections.train import Train
+from trainlane.stages import continuation, eval_settings, own_code, results, script_output, stored
 from trainlane.stages.pointers import DatasetPointer, Downloads, ModelPointer
 from trainlane.stages.step import Step, step
 from trainlane.workspace import RunFolder, activity, digests
@@ -35,8 +37,7 @@ def train_model(current: Step, fetched: Downloads, data: DatasetPointer) -> Mode
     if settings.train.script:
         steps = _by_script(run, settings, spec, basis)
     else:
-        steps = settings.train.total_steps(-(-data.train_samples // basis.global_batch))
-        _by_loop(run, settings, spec, basis, steps)
+        steps = _by_loop(run, settings, spec, basis, -(-data.train_samples // basis.global_batch))
     return ModelPointer(path=current.workspace.portable(run.model), base_model=fetched.base_model, steps=steps)
 
 
@@ -56,12 +57,16 @@ def _keep_to_one_trainer(run: RunFolder, settings: Settings) -> None:
 def _refresh(run: RunFolder, settings: Settings) -> None:
     """Fixing one's code and continuing is the usual thing, so a change is allowed, but never unmentioned."""
     write_text(run.settings, dump(settings))
+    if eval_settings.have_changed(settings, run):
+        _note(run, evaluated_by=None)
     if not own_code.is_outdated(settings, run):
         return
     if run.code.exists() and activity.open_launcher(run):
         console.warn("your code has changed, but the run's open job keeps the earlier code; `trainlane stop` ends it")
         return
-    if run.has_progress():
+    if not settings.has_own_code:  # it holds only metrics
+        _note(run, evaluated_by=None)
+    elif run.has_progress():
         console.warn("your code has changed; the run continues from what the earlier code left")
         _note(run, trained_steps=None)
     own_code.copy(settings, run)
@@ -77,39 +82,83 @@ def reopen(run: RunFolder, basis: ResumeFingerprint) -> None:
     """Record that training is about to begin, which outdates any result."""
     for path in (run.result, run.predictions, run.test_predictions, run.current_predictions):
         path.unlink(missing_ok=True)
-    _note(run, basis=basis, trained_steps=None, evaluated_by=None)
+    _note(run, basis=basis, trained_steps=None, exported_step=None, evaluated_by=None)
 
 
 def _damage(run: RunFolder) -> str:
     return digests.damage(run.model, run.state().model_files or {})
 
 
-def _by_loop(run: RunFolder, settings: Settings, spec: JobSpec, basis: ResumeFingerprint, total: int) -> None:
+def _by_loop(run: RunFolder, settings: Settings, spec: JobSpec, basis: ResumeFingerprint, per_epoch: int) -> int:
+    """Gives the step that is exported."""
+    total = settings.train.total_steps(per_epoch)
     if (reached := max([*run.checkpoint_steps(), run.state().trained_steps or 0])) > total:
         raise RunConflict(
             f"The run {run.name} has already reached step {reached:,}, and these settings end at {total:,}. "
             "Raise train.epochs or train.max_steps, or choose another name."
         )
     _refresh(run, settings)
-    if run.state().trained_steps == total and run.model.exists():
-        if not (problem := _damage(run)):
-            console.note(f"already trained for {console.count(total, 'step')}")
-            if settings.gate.metric and run.state().model_files is None:  # nothing shows that it is what was scored
-                _note(run, evaluated_by=None)
-            return
-        if total not in run.checkpoint_steps():
+    if (earlier := Result.peek(run.result)) and earlier.steps == reached:  # version 0.1 kept it only there
+        results.log_evaluation(run, earlier.exported_step or reached, earlier.evaluation)
+    if exported := _still_exported(run, settings, total):
+        if settings.gate.metric and run.state().model_files is None:  # nothing shows that it is what was scored
+            _note(run, evaluated_by=None)
+        return exported
+    _warn_if_short(settings.train, total, per_epoch)
+    reopen(run, basis)
+    _, outcome = run_job(launcher_for(settings), run, spec)
+    _note(run, trained_steps=outcome.step, exported_step=outcome.exported_step, model_files=outcome.model_files)
+    return outcome.exported_step or outcome.step
+
+
+def _warn_if_short(train: Train, total: int, per_epoch: int) -> None:
+    if total < _FEW_STEPS and not train.max_steps:
+        console.warn(f"this makes only {console.count(total, 'step')}, which is seldom enough; raise train.epochs")
+    if train.needs_best_step and min(filter(None, (train.eval_steps, train.eval_epochs * per_epoch))) >= total:
+        console.warn(
+            f"no step before the last, {total:,}, is due for evaluation, so none can be found better; "
+            "set train.eval_steps to less"
+        )
+
+
+def _still_exported(run: RunFolder, settings: Settings, total: int) -> int | None:
+    """The step of the run's model, if training is finished and that model is what these settings ask for."""
+    state, train = run.state(), settings.train
+    if not (last := state.trained_steps) or not run.model.exists():
+        return None
+    reason = History(run.metric_rows(), settings).reason_to_stop(last) if last < total else ""
+    if last < total and not reason:
+        return None
+    exported, kept = state.exported_step or last, run.checkpoint_steps()
+    if not _is_chosen(run, train, is_last=exported == last):
+        if not kept or (train.export == "last" and last not in kept):
             raise InputError(
-                f"The model of the run {run.name} is damaged: {problem}. Its last checkpoint is gone too, so "
+                f"The run {run.name} cannot export its {train.export} step, as the checkpoint is gone. Its model is of "
+                f"step {exported:,}: restore train.export and train.best_metric to keep that, or choose another name."
+            )
+        return None
+    if problem := _damage(run):
+        if exported not in kept:
+            raise InputError(
+                f"The model of the run {run.name} is damaged: {problem}. Its {train.export} checkpoint is gone too, so "
                 f"restore the file, or remove {run.model} to train again."
             )
         console.warn(f"exporting the model again from its checkpoint, because {problem}")
-    if (earlier := Result.peek(run.result)) and earlier.steps == reached:  # version 0.1 kept it only there
-        results.log_evaluation(run, reached, earlier.evaluation)
-    if total < _FEW_STEPS and not settings.train.max_steps:
-        console.warn(f"this makes only {console.count(total, 'step')}, which is seldom enough; raise train.epochs")
-    reopen(run, basis)
-    _, outcome = run_job(launcher_for(settings), run, spec)
-    _note(run, trained_steps=total, model_files=outcome.model_files)
+        return None
+    which = f"; step {exported:,} is exported" if train.needs_best_step else ""
+    console.note(f"already trained for {console.count(last, 'step')}{which}")
+    if reason:
+        console.note(f"it stopped early, as {reason}; raise train.early_stopping_patience to train on")
+    return exported
+
+
+def _is_chosen(run: RunFolder, train: Train, *, is_last: bool) -> bool:
+    """Whether the run's model was chosen as these settings would choose it."""
+    if train.export == "last":
+        return is_last
+    if earlier := _last_training(run):
+        return (earlier.train.export, earlier.train.best_metric) == (train.export, train.best_metric)
+    return not is_last
 
 
 def _by_script(run: RunFolder, settings: Settings, spec: JobSpec, basis: ResumeFingerprint) -> int:

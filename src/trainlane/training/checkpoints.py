@@ -7,6 +7,7 @@ rank 0 gives it its final name once every file is on the disk and listed with it
 import shutil
 import time
 import warnings
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from trainlane import console
+from trainlane.errors import InputError
 from trainlane.training import metadata
 from trainlane.training.parallel import Parallel, local
 from trainlane.training.world import World
@@ -35,6 +37,7 @@ class Complete(Record):
     files: dict[str, tuple[int, str]]  # size and XXH3-128
     scaler: dict[str, Any]
     layout: dict[str, Any] = Field(default_factory=dict)  # see `SupportsLayout`
+    evaluations: list[dict[str, Any]] = Field(default_factory=list)  # of earlier steps, in case metrics.jsonl loses one
 
 
 def stored_layout(run: RunFolder, world: World) -> dict[str, Any] | None:
@@ -49,6 +52,11 @@ def stored_layout(run: RunFolder, world: World) -> dict[str, Any] | None:
 
 def _fingerprint(path: Path) -> tuple[int, str]:
     return path.stat().st_size, xxh128_of(path)
+
+
+def _reader(folder: Path) -> dcp.FileSystemReader:
+    metadata.check(folder / ".metadata")
+    return dcp.FileSystemReader(folder)
 
 
 class Checkpoints:
@@ -72,7 +80,7 @@ class Checkpoints:
         self._pending: Future[None] | None = None
         self._copies: dict[str, Tensor] = {}
         self.step = 0  # of the last one saved or restored
-        self.eval_losses: dict[int, float] = {}  # by step, on rank 0
+        self.evaluations: list[dict[str, Any]] = []  # saved and restored with the weights
 
     def _gather(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self._world.size
@@ -82,7 +90,8 @@ class Checkpoints:
     def _model_state(self) -> dict[str, Tensor]:
         return {f"model/{name}": tensor for name, tensor in self._parallel.state().items()}
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, ranking: Sequence[int] = ()) -> None:
+        """`ranking` has earlier steps, the best first. The best of them that has a checkpoint keeps it."""
         if step == self.step:
             return
         self.wait()
@@ -96,7 +105,9 @@ class Checkpoints:
             else:
                 self._copies[key] = value.detach().to("cpu", copy=True)
         self.step = step
-        self._pending = self._writer.submit(self._write, step, self._scaler.state_dict())
+        scaler = self._scaler.state_dict()
+        complete = Complete(step=step, files={}, scaler=scaler, layout=self._layout, evaluations=[*self.evaluations])
+        self._pending = self._writer.submit(self._write, complete, ranking)
 
     def wait(self) -> None:
         pending, self._pending = self._pending, None
@@ -108,8 +119,8 @@ class Checkpoints:
         if self._pending and self._pending.done():
             self.wait()
 
-    def _write(self, step: int, scaler: dict[str, Any]) -> None:
-        target = self._run.checkpoint(step)
+    def _write(self, complete: Complete, ranking: Sequence[int]) -> None:
+        target = self._run.checkpoint(complete.step)
         staging = target.with_name(f".{target.name}.{self._attempt.name}.partial")
         try:
             dcp.save(self._copies, storage_writer=dcp.FileSystemWriter(staging), process_group=self._group)
@@ -118,24 +129,23 @@ class Checkpoints:
                 mine.append(staging / ".metadata")
             parts = self._gather({path.name: _fingerprint(path) for path in mine})
             if self._world.rank == 0:
-                files = {name: value for part in parts for name, value in part.items()}
-                Complete(step=step, files=files, scaler=scaler, layout=self._layout).save(staging / _COMPLETE)
+                complete.files = {name: value for part in parts for name, value in part.items()}
+                complete.save(staging / _COMPLETE)
                 flush(staging)
                 self._attempt.check_lease()
                 carry_over(target, staging, is_of_checkpoint)
                 remove(target)
                 staging.rename(target)
                 flush(target.parent)
-                self._prune()
+                self._prune(ranking)
         finally:
             if self._world.rank == 0:
                 shutil.rmtree(staging, ignore_errors=True)
 
-    def _prune(self) -> None:
+    def _prune(self, ranking: Sequence[int]) -> None:
         """Called only just after a good one was written, and that one always stays."""
         steps = self._run.checkpoint_steps()
-        losses = self.eval_losses
-        best = min((step for step in steps if step in losses), key=losses.__getitem__, default=None)
+        best = next((step for step in ranking if step in steps), None)
         for step in steps[: -self._keep]:
             if step != best and all(map(is_of_checkpoint, files_in(self._run.checkpoint(step)))):
                 remove(self._run.checkpoint(step))
@@ -149,7 +159,7 @@ class Checkpoints:
                 shutil.rmtree(stale, ignore_errors=True)
         for step in reversed(self._gather(self._run.checkpoint_steps())[0]):
             folder = self._run.checkpoint(step)
-            problem = next(filter(None, self._gather(self._find_damage(folder))), None)
+            problem = self._damage(folder)
             if problem is None:
                 self._load(folder)
                 self.step = step
@@ -159,6 +169,19 @@ class Checkpoints:
                 carry_over(aside, folder, is_of_checkpoint)
                 console.warn(f"skipping the damaged checkpoint {folder.name}: {problem}. It is kept as {aside}")
         return self.step
+
+    def load_best(self, step: int) -> None:
+        """Give the model this step's weights, to be exported. It cannot be trained any further."""
+        folder = self._run.checkpoint(step)
+        if problem := self._damage(folder):
+            raise InputError(
+                f"The checkpoint of the best step, {folder}, is damaged: {problem}. Restore it, or run again with "
+                "train.export=last, or remove that folder to export the best of the others."
+            )
+        dcp.load(self._model_state(), storage_reader=_reader(folder), process_group=self._group)
+
+    def _damage(self, folder: Path) -> str | None:
+        return next(filter(None, self._gather(self._find_damage(folder))), None)
 
     def _find_damage(self, folder: Path) -> str | None:
         """Check this rank's share of the files."""
@@ -173,8 +196,7 @@ class Checkpoints:
         return None
 
     def _load(self, folder: Path) -> None:
-        metadata.check(folder / ".metadata")
-        reader = dcp.FileSystemReader(folder)
+        reader = _reader(folder)
         parameters = dict(self._parallel.model.named_parameters())
         state = self._model_state()
         # The optimizer's state is laid out from the checkpoint, not by a trial step, so none can be missed.
@@ -188,5 +210,7 @@ class Checkpoints:
                     state[key] = torch.zeros_like(parameter, dtype=dtype)
                 self._optimizer.state[parameter][item] = state[key]
         dcp.load(state, storage_reader=reader, process_group=self._group)
-        if scaler := Complete.load(folder / _COMPLETE).scaler:
-            self._scaler.load_state_dict(scaler)
+        complete = Complete.load(folder / _COMPLETE)
+        self.evaluations = complete.evaluations
+        if complete.scaler:
+            self._scaler.load_state_dict(complete.scaler)

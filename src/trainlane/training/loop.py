@@ -38,6 +38,8 @@ class Loop:
         state.monitor.heartbeat.step = state.monitor.heartbeat.first_step = state.step
         for callback in self._callbacks:
             callback.on_train_start(state)
+        if state.is_finished:
+            return
         state.parallel.warm_up(state.task.loss, state.loader.to_device(state.loader.padding_batch()))
         if state.train.compile:
             state.parallel.model.compile()
@@ -45,7 +47,7 @@ class Loop:
     def _train(self) -> None:
         state, monitor = self._state, self._state.monitor
         batches = state.loader.steps(range(state.step, state.total))
-        while state.step < state.total and not state.is_last_step:
+        while not state.is_finished and not state.is_last_step:
             began = time.monotonic()
             monitor.enter(Phase.LOADING)
             loss, count, stop, state.save_is_due = self._step(state.step, next(batches))

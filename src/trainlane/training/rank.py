@@ -26,7 +26,7 @@ def run(attempt: AttemptFolder, monitor: RankMonitor) -> None:
     outcome = Outcome(finished=True) if spec.stage == "doctor" else _work(Stages(attempt, monitor, world), spec)
     if world.rank == 0:
         if outcome.evaluation and not spec.model:
-            tensorboard.add_evaluation(attempt.run, outcome.evaluation)
+            tensorboard.add_evaluation(attempt.run, outcome.evaluation, outcome.exported_step)
         monitor.publish()
         outcome.save(attempt.outcome)
     dist.barrier()  # a rank that ends before the outcome exists counts as lost

@@ -1,5 +1,6 @@
 """What a rank needs in either stage, and its part in training: the pieces are put together here."""
 
+import dataclasses
 import os
 
 import torch.distributed as dist
@@ -34,7 +35,9 @@ class Stages:
         self.manifest = Manifest.load(self.dataset / MANIFEST)
         if self.settings.spec.has_base_model:
             os.environ["HF_HUB_OFFLINE"] = "1"  # for a model's own code too
-        context = Context(self.settings, self.manifest, base_model, world.device, world.dtype)
+        classes = tuple(self.spec.classes)
+        context = Context(self.settings, self.manifest, base_model, world.device, world.dtype, classes, attempt.run)
+        context = dataclasses.replace(context, trained_details=self.spec.trained_details)
         code = root / self.spec.code if self.spec.code else attempt.run.code
         self.task = trainer_class(self.settings.spec.trainer, code)(context)
 
@@ -79,22 +82,21 @@ class Stages:
             )
         parallel = self.parallelize(model, training=True)
         loaders = self.loader("train"), self.loader("eval")
-        state = TrainState(train, self.task, parallel, *loaders, world, self.attempt, self.monitor)
+        state = TrainState(self.settings, self.task, parallel, *loaders, world, self.attempt, self.monitor)
         Loop(state, default_callbacks()).run()
-        if state.step != state.total:
+        if not state.is_finished:
             return Outcome(finished=False, step=state.step)
-        return Outcome(finished=True, step=state.step, model_files=self.export(parallel))
+        step = state.loaded_step or state.step
+        return Outcome(finished=True, step=state.step, exported_step=step, model_files=self.export(parallel, step))
 
-    def export(self, parallel: Parallel) -> dict[str, str] | None:
+    def export(self, parallel: Parallel, step: int) -> dict[str, str] | None:
         """On rank 0, gives each file's digest."""
         self.monitor.enter(Phase.EXPORTING, slow=True)
         weights = parallel.whole_state()
         if self.world.rank != 0:
             return None
         if broken := [name for name, tensor in weights.items() if not tensor.isfinite().all()]:
-            raise TrainlaneError(
-                f"{broken[0]} is not finite after step {self.monitor.heartbeat.step}. Lower train.learning_rate."
-            )
+            raise TrainlaneError(f"{broken[0]} is not finite after step {step}. Lower train.learning_rate.")
         earlier = self.attempt.run.state().model_files
         with staged(self.attempt.run.model, lambda name: ownership.is_exported(name, earlier)) as folder:
             self.task.export(parallel.model, weights, folder)

@@ -122,6 +122,22 @@ class Train(Section):
             raise ValueError("cpu_offload does not work with fp16; use bf16 or fp32")
         return self
 
+    @model_validator(mode="after")
+    def _the_best_step_can_be_found(self) -> Self:
+        asked = {"export=best": self.export == "best", "early_stopping_patience": self.early_stopping_patience}
+        if self.script:
+            asked["best_metric"] = self.best_metric != "loss"
+        for wish in (name for name, is_asked in asked.items() if is_asked):
+            if self.script:
+                raise ValueError(f"{wish} applies to our loop, which train.script replaces; remove it")
+            if not (self.eval_epochs or self.eval_steps):
+                raise ValueError(f"{wish} needs evaluations during training; set train.eval_epochs or train.eval_steps")
+        return self
+
+    @property
+    def needs_best_step(self) -> bool:
+        return self.export == "best" or self.early_stopping_patience is not None
+
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.max_steps or self.epochs * steps_per_epoch
 

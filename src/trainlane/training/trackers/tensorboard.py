@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from trainlane.evaluation.best import eval_columns, is_evaluation
 from trainlane.workspace import RunFolder
 
 Row = Mapping[str, Any]
@@ -36,7 +37,9 @@ class TensorBoard:
             self._writer = None  # its thread has ended
 
 
-def add_evaluation(run: RunFolder, evaluation: Row) -> None:
-    scores = {f"eval_{name}": value for name, value in evaluation.items() if isinstance(value, float)}
-    step = run.state().trained_steps or max(run.checkpoint_steps(), default=0)
-    TensorBoard(run, [{"step": step, **scores}], replace=False)
+def add_evaluation(run: RunFolder, evaluation: Row, exported_step: int | None) -> None:
+    """Add the final evaluation at the exported step, unless training has evaluated that one already."""
+    state = run.state()
+    step = exported_step or state.exported_step or state.trained_steps or max(run.checkpoint_steps(), default=0)
+    if not any(row["step"] == step and is_evaluation(row) for row in run.metric_rows()):
+        TensorBoard(run, [{"step": step, **eval_columns(evaluation)}], replace=False)
