@@ -56,6 +56,7 @@ def run(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = WORK
     rows = {
         "evaluation": _headline(result),
         "training": f"{steps}{console.count(result.world_size, 'rank')}{resumed}",
+        "exported": result.exported_step not in (None, result.steps) and f"step {result.exported_step:,}, the best",
         "model": folder.model,
         "published": published and f"{folder.workspace.root / published}{superseded(folder.workspace, published)}",
         "report": folder.report.exists() and folder.report,
