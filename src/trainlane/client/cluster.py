@@ -67,12 +67,11 @@ def for_pipeline(recipe: Recipe, overrides: Overrides, image: str, volume: str) 
         raise InputError("cluster.volume_path does not apply to a pipeline, whose workspace is the whole PVC.")
     if not source and not settings.train.script:
         raise InputError("data.source is not set. Give a URL, or a path in the PVC.")
-    if source != SYNTHETIC and source.startswith(("/", "~")) and not Path(source).is_relative_to(MOUNT):
-        with contextlib.suppress(OSError):
-            if Path(source).expanduser().exists():  # else it may well be a folder of the image
-                raise InputError(
-                    f"data.source is {source}, which the steps cannot see. Give a URL, or a path in the PVC."
-                )
+    for key, path in (("data.source", source), ("data.eval_source", settings.data.eval_source)):
+        if path != SYNTHETIC and path.startswith(("/", "~")) and not Path(path).is_relative_to(MOUNT):
+            with contextlib.suppress(OSError):
+                if Path(path).expanduser().exists():  # else it may well be a folder of the image
+                    raise InputError(f"{key} is {path}, which the steps cannot see. Give a URL, or a path in the PVC.")
     settings = settings.replace(cluster={"volume": cluster.volume or DEFAULT_VOLUME})
     _manifest(settings, Workspace(Path(MOUNT)), "check")
     return settings

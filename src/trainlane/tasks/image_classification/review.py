@@ -67,6 +67,8 @@ def _mirrored_classes(classes: list[str]) -> Iterator[str]:
 
 
 def of_dataset(settings: Settings, folder: Path, manifest: Manifest) -> list[str]:
+    if "train" not in manifest.splits:
+        return []
     if manifest.format == SYNTHETIC or settings.train.script:  # a script may prepare its images in any way
         return []
     details = ImageDetails.model_validate(manifest.details)
