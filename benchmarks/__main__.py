@@ -21,6 +21,7 @@ ROWS = {
     "train-limit": "cnn.train_limit",
     "lora-default": "lora.lora_default",
     "lora-tuned": "lora.lora_tuned",
+    "generate": "generating.generate",
     "overhead": "overhead.overhead",
     "save-stall": "saving.save_stall",
     "scale-shard": "scale.scale_shard",

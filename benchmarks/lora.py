@@ -18,15 +18,15 @@ from trainlane.workspace import Workspace
 ROWS = 16  # two of TRL's default batches
 
 
-def _exercise(scratch: Path) -> Exercise:
+def gsm8k(scratch: Path, held_out: int = 1) -> Exercise:
     source = Path(os.environ.get("TRAINLANE_GSM8K", "gsm8k")) / "train.jsonl"
     if not source.exists():
         sys.exit("Name a folder with GSM8K's train.jsonl in TRAINLANE_GSM8K.")
     with source.open() as file:
-        problems = map(json.loads, itertools.islice(file, ROWS))
+        problems = map(json.loads, itertools.islice(file, ROWS + held_out))
         rows = [{"prompt": problem["question"], "completion": problem["answer"]} for problem in problems]
-    write_rows(scratch / "data/train.jsonl", rows)
-    write_rows(scratch / "data/test.jsonl", rows[:1])
+    write_rows(scratch / "data/train.jsonl", rows[:ROWS])
+    write_rows(scratch / "data/test.jsonl", rows[ROWS:])
     recipe = load("lora")
     model = (
         os.environ.get("TRAINLANE_SMOLLM") or recipe.spec.preparation.download_model(recipe, Workspace.at(scratch)).path
@@ -36,13 +36,13 @@ def _exercise(scratch: Path) -> Exercise:
 
 def lora_default(scratch: Path) -> dict[str, Any]:
     """The `lora` recipe as it is shipped, in fp32, against TRL's defaults, which are bf16."""
-    exercise = _exercise(scratch)
+    exercise = gsm8k(scratch)
     return contest("lora-default", exercise, [], {"TRL, defaults": functools.partial(trl, exercise)}, tuned=False)
 
 
 def lora_tuned(scratch: Path) -> dict[str, Any]:
     """All use bf16 where the CPU has instructions for it."""
-    exercise, has = _exercise(scratch), torch.cpu.get_capabilities()
+    exercise, has = gsm8k(scratch), torch.cpu.get_capabilities()
     is_narrow = any(has.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     model = {"dtype": "bfloat16", "attn_implementation": "eager"} if is_narrow else {"dtype": "float32"}
     single = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "model_init_kwargs": model}

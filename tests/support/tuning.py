@@ -19,10 +19,10 @@ _QUICK = ["data.max_seq_length=96", "train.learning_rate=1e-2", "train.eval_epoc
 
 def _noting_logits(attempt, rank):
     """Of the model that was trained, before anything is saved."""
-    from trainlane.tasks.causal_lm import task
+    from trainlane.tasks.causal_lm import answering
     from trainlane.training.parallel import Parallel
 
-    whole_state, task._SHOWN_TOKENS = Parallel.whole_state, 12
+    whole_state, answering.EXAMPLE_TOKENS = Parallel.whole_state, 12
 
     @torch.no_grad()
     def noting(self):

@@ -12,7 +12,7 @@ from trainlane.errors import InputError
 from trainlane.settings.fields import TEXT, Section, setting
 from trainlane.settings.sections.cluster import Cluster
 from trainlane.settings.sections.data import Data
-from trainlane.settings.sections.evaluation import Eval
+from trainlane.settings.sections.evaluation import Eval, lm_eval_direction
 from trainlane.settings.sections.gate import Gate
 from trainlane.settings.sections.model import Lora, Model
 from trainlane.settings.sections.monitor import Monitor
@@ -80,8 +80,14 @@ class Settings(Section):
         train = self.train
         if train.script and ":" in self.task:
             raise InputError(f"train.script replaces the loop that would run the task {self.task}. Remove one of them.")
-        if not self.has_own_code and (train.code or train.files or self.spec is not registry.builtin(self.task)):
-            key = "train.code" if train.code else "train.files" if train.files else "data.kind"
+        if self.has_own_code and self.eval != Eval():
+            raise InputError(
+                "The eval settings apply to task=causal-lm without train.script. Your own code computes its own "
+                "metrics, so remove them."
+            )
+        has_stray_code = (train.code or train.files) and not self.eval.functions
+        if not self.has_own_code and (has_stray_code or self.spec is not registry.builtin(self.task)):
+            key = ("train.code" if train.code else "train.files") if has_stray_code else "data.kind"
             raise InputError(f"{key} applies to your own task or train.script, and this run has neither. Remove it.")
         if self.kind == FILES and not train.script:
             raise InputError("data.kind=files applies only to train.script. A task gets images or text.")
@@ -105,8 +111,14 @@ class Settings(Section):
     @property
     def metrics(self) -> dict[str, Literal["higher", "lower"]]:
         """What the evaluation reports, the main one first, and which way is better. Empty if only the code knows."""
-        generated: dict[str, Literal["higher", "lower"]] = {name.split(":")[-1]: "higher" for name in self.eval.metrics}
-        return {**generated, **self.spec.metrics}
+        generated: dict[str, Literal["higher", "lower"]] = dict.fromkeys(self.eval.names, "higher")
+        return {**generated, **self.spec.metrics, **{name: lm_eval_direction(name) for name in self.lm_eval_metrics}}
+
+    @property
+    def lm_eval_metrics(self) -> list[str]:
+        """Those that the gate names and that can only be lm-eval's. Planning asks it whether it has them."""
+        named = [self.gate.metric, *(wanted.metric for wanted in self.gate.requirements)] if self.eval.lm_eval else []
+        return [name for name in named if name not in ("", *self.spec.metrics, *self.eval.names)]
 
     @property
     def kind(self) -> str:

@@ -1,4 +1,4 @@
-"""A user's script or task: found and checked in planning, and copied into the run's folder for the nodes."""
+"""A user's script, task or metrics: found and checked in planning, and copied into the run's folder for the nodes."""
 
 import contextlib
 import importlib.util
@@ -32,7 +32,7 @@ class _Copied(Record):
 def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) -> Settings:
     """Settle `train.code`, and name the script relative to it. Installed code leaves it empty."""
     train = settings.train
-    if not settings.has_own_code:
+    if not settings.has_own_code and not settings.eval.functions:
         return settings
     script_variables.check(train.script)
     try:
@@ -49,7 +49,8 @@ def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) ->
                 raise InputError(f"train.script: {file} lies outside train.code, which is {root}.")
             script[0] = str(file.relative_to(root))
     else:
-        root = _find_module(settings, [root] if root else folders) or root
+        for key, name in _modules(settings):  # the nodes get one folder, so the first that is found settles it
+            root = _find_module(settings, key, name, [root] if root else folders) or root
     if root is None:
         if train.files:
             raise InputError("train.files are looked for in train.code, which is not set. Name that folder.")
@@ -75,10 +76,16 @@ def _find_script(settings: Settings, folders: Sequence[Path]) -> Path | None:
     return file
 
 
-def _find_module(settings: Settings, folders: Sequence[Path]) -> Path | None:
+def _modules(settings: Settings) -> list[tuple[str, str]]:
+    """What the nodes will import, each with the setting that names it."""
+    if script := settings.train.script:
+        return [("train.script", "".join(script[1:2]))]
+    return [("eval.metrics", name) for name in settings.eval.functions] or [("task", settings.task)]
+
+
+def _find_module(settings: Settings, key: str, name: str, folders: Sequence[Path]) -> Path | None:
     """The folder from which the module can be imported."""
     script = settings.train.script
-    key, name = ("train.script", "".join(script[1:2])) if script else ("task", settings.task)
     module, _, attribute = name.partition(":")
     if not re.fullmatch(r"\w+(\.\w+)*", module):
         raise InputError("train.script: -m should be followed by a module's name, such as my_package.train.")
@@ -89,7 +96,8 @@ def _find_module(settings: Settings, folders: Sequence[Path]) -> Path | None:
                 _check_syntax(file)
                 # Importing it would take seconds, and the nodes' packages.
                 if attribute and not re.search(rf"\b{attribute}\b|import \*", file.read_text(errors="replace")):
-                    raise InputError(f"task: {file} has no class {attribute}. Check the name.")
+                    kind = "class" if key == "task" else "function"
+                    raise InputError(f"{key}: {file} has no {kind} {attribute}. Check the name.")
                 return folder.resolve()
     if module.endswith(".py") or not (settings.cluster.has_own_files or importlib.util.find_spec(package)):
         places = " or ".join(map(str, dict.fromkeys(folders)))

@@ -1,6 +1,7 @@
 """The protocol between the one training loop and a kind of model."""
 
 import pkgutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -11,12 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trainlane.data.shards.format import Manifest
-from trainlane.data.shards.reader import Samples
+from trainlane.data.shards.reader import Samples, SplitReader
 from trainlane.evaluation.predictions import Row
 from trainlane.settings import Settings
+from trainlane.workspace import RunFolder
 
 Batch = dict[str, Tensor]  # it is moved to the device, except for names that start with `cpu_`
 Seeds = NDArray[np.uint64]
+Heartbeat = Callable[[int, int], None]  # called as long work goes on, with the parts that are done and their total
 
 _CPU = torch.device("cpu")
 
@@ -29,6 +32,8 @@ class Context:
     device: torch.device = _CPU
     dtype: torch.dtype = torch.float32  # of the arithmetic
     classes: tuple[str, ...] = ()  # of a model that is to be loaded, where they are not the data's
+    run: RunFolder | None = None
+    trained_details: dict[str, Any] | None = None  # of the dataset that a model to be loaded was trained on
 
 
 class Trainer(Protocol):
@@ -74,8 +79,20 @@ class SupportsBaseline(Protocol):
 
     def baseline(self) -> nn.Module: ...
 
-    def generate(self, model: nn.Module, batch: Batch) -> list[dict[str, Any]]:
-        """An `output` for each of a few held-out samples, with whatever else should be shown beside it."""
+    def unmerged(self, folder: Path) -> nn.Module | None:
+        """The adapter on its base, where `load` gives the merged model that is published beside it."""
+
+
+@runtime_checkable
+class SupportsGeneration(Protocol):
+    """What a task may add if its model writes text. Every rank calls both methods."""
+
+    def answer(self, model: nn.Module, reader: SplitReader, heartbeat: Heartbeat) -> list[Row]:
+        """This rank's share of the answers, each with its sample's `index`. The first few have an `example` to show.
+        Without `eval.metrics`, only those are answered."""
+
+    def lm_eval(self, model: nn.Module, heartbeat: Heartbeat) -> dict[str, float]:
+        """The metrics of `eval.lm_eval`, on rank 0."""
 
 
 @runtime_checkable

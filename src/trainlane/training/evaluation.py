@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from trainlane import console
 from trainlane.evaluation.predictions import Row
-from trainlane.tasks.base import Trainer
+from trainlane.tasks.base import Heartbeat, SupportsGeneration, Trainer
 from trainlane.training.loader import BatchLoader
 from trainlane.training.monitor import RankMonitor
 from trainlane.training.parallel import Function, Parallel
@@ -49,9 +49,44 @@ def predict(
     return gathered(rows)
 
 
-def evaluate(task: Trainer, parallel: Parallel, loader: BatchLoader, monitor: RankMonitor) -> dict[str, Any]:
-    """The metrics that are plain numbers, the same on every rank."""
+def heartbeat(monitor: RankMonitor, phase: Phase, label: str = "") -> Heartbeat:
+    """Progress is shown if it has a label."""
+    progress = console.Progress(label, 0)
+    monitor.enter(phase, slow=True)
+
+    def beat(done: int, total: int) -> None:
+        monitor.enter(phase, slow=True)
+        if label and dist.get_rank() == 0:
+            progress.total = total
+            progress.update(done)
+
+    return beat
+
+
+@torch.no_grad()
+def answer(task: SupportsGeneration, parallel: Parallel, loader: BatchLoader, beat: Heartbeat) -> list[Row]:
+    """Generate the answers of a split, and give them to rank 0."""
+    was_training = parallel.model.training
+    parallel.model.eval()
+    rows = parallel(lambda model, _: task.answer(model, loader.reader, beat), {})
+    parallel.model.train(was_training)
+    return gathered(rows)
+
+
+def joined(rows: list[Row], answers: list[Row]) -> list[Row]:
+    return [
+        row | {name: value for name, value in made.items() if name != "example"}
+        for row, made in zip(rows, answers, strict=True)
+    ]
+
+
+def evaluate(
+    task: Trainer, parallel: Parallel, loader: BatchLoader, monitor: RankMonitor, *, with_answers: bool = False
+) -> dict[str, Any]:
+    """The metrics that are plain numbers, the same on every rank. Those of `eval.metrics` only `with_answers`."""
     rows = predict(task.measure, parallel, loader, monitor)
+    if with_answers and isinstance(task, SupportsGeneration):
+        rows = joined(rows, answer(task, parallel, loader, heartbeat(monitor, Phase.EVALUATING)))
     metrics = task.summarize(rows) if rows else {}
     shared = [{name: value for name, value in metrics.items() if isinstance(value, int | float)}]
     dist.broadcast_object_list(shared)

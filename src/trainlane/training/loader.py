@@ -37,8 +37,8 @@ class BatchLoader:
         repeat: bool = False,
     ) -> None:
         """With `repeat`, one batch of each size is decoded and then served again and again."""
-        self.order = order
-        self._reader, self._task, self._world = reader, task, world
+        self.reader, self.order = reader, order
+        self._task, self._world = task, world
         self._repeated: dict[int, MicroBatch] | None = {} if repeat else None
         self._padding_batch: MicroBatch | None = None
         self._copies = torch.cuda.Stream(world.device) if world.device.type == "cuda" else None
@@ -50,7 +50,7 @@ class BatchLoader:
 
     def first(self, count: int) -> MicroBatch:
         """The split's first samples, the same on every rank."""
-        samples = self._reader.read(np.arange(min(count, self.order.samples)))
+        samples = self.reader.read(np.arange(min(count, self.order.samples)))
         return replace(self._make(samples, None), is_real=False)
 
     def padding_batch(self) -> MicroBatch:
@@ -65,7 +65,7 @@ class BatchLoader:
             yield step
 
     def _read(self, window: Window) -> tuple[Window, Samples]:
-        return window, self._reader.read(window.ids)
+        return window, self.reader.read(window.ids)
 
     def _pieces(self, steps: range) -> Iterator[_Piece]:
         windows = self.order.windows(steps, self._world.rank, self._world.size)

@@ -2,6 +2,7 @@
 
 import gc
 import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,22 @@ from trainlane.data.shards import identity
 from trainlane.errors import TrainlaneError
 from trainlane.evaluation import metrics, predictions
 from trainlane.evaluation.predictions import Row
-from trainlane.tasks.base import SupportsBaseline
-from trainlane.training.evaluation import predict
+from trainlane.tasks.base import SupportsBaseline, SupportsGeneration
+from trainlane.training.evaluation import answer, heartbeat, joined, predict
 from trainlane.training.parallel import Parallel
 from trainlane.training.stages import Stages
 from trainlane.workspace.records import Outcome, Phase
 
-_GENERATIONS = 3
+_GPU_SHARE = 0.7  # that a model's weights may take, which leaves room for a batch
+
+
+@dataclass
+class _Scored:
+    """One model on one split."""
+
+    metrics: dict[str, Any]
+    rows: list[Row]
+    examples: list[dict[str, str]]
 
 
 class Scoring:
@@ -28,30 +38,28 @@ class Scoring:
 
     def __init__(self, stages: Stages) -> None:
         self._stages, self._task, self._monitor = stages, stages.task, stages.monitor
-        self._is_first = stages.world.rank == 0
-        # Of another run's model, only the metrics of the evaluation split are wanted.
+        self._is_first, self._wanted = stages.world.rank == 0, stages.settings.eval
+        # Of another run's model only the evaluation split is scored, and the gate needs no baseline or examples.
         self._is_own = not stages.spec.model
-        self._with_baseline = self._task if isinstance(self._task, SupportsBaseline) and self._is_own else None
+        self._is_full = self._is_own or stages.attempt.run.is_evaluation
+        self._with_baseline = self._task if isinstance(self._task, SupportsBaseline) and self._is_full else None
 
     def run(self) -> Outcome:
         stages, attempt = self._stages, self._stages.attempt
         folder = attempt.run.model if self._is_own else attempt.run.workspace.root / stages.spec.model
-        parallel = stages.parallelize(self._load(folder), training=False)
-        which = "the trained model" if self._with_baseline else "the model"
-        evaluation, rows = self._score(parallel, "eval", f"evaluating {which}")
-        test, test_rows = None, list[Row]()
-        if self._is_own and "test" in stages.manifest.splits:
-            test, test_rows = self._score(parallel, "test", "scoring the test split")
+        has_test = self._is_own and "test" in stages.manifest.splits
+        splits = ["eval", "test"] if has_test else ["eval"]
+        scored = self._of_model(self._load(folder), splits, "the trained model" if self._with_baseline else "the model")
         if self._with_baseline:
-            outputs = self._generate(self._with_baseline, parallel, which)
-            del parallel
-            evaluation |= self._of_baseline(self._with_baseline, outputs)
+            self._add_baseline(self._with_baseline, scored)
+            self._add_adapter(self._with_baseline, folder, scored["eval"])
         if self._is_first:
             attempt.check_lease()
-            self._keep(rows, "eval", attempt.run.predictions if self._is_own else attempt.predictions)
+            self._keep(scored["eval"].rows, "eval", attempt.run.predictions if self._is_own else attempt.predictions)
             if self._is_own:
-                self._keep(test_rows, "test", attempt.run.test_predictions)
-        return Outcome(finished=True, evaluation=evaluation, test=test)
+                self._keep(scored["test"].rows if has_test else [], "test", attempt.run.test_predictions)
+        test = scored["test"].metrics if has_test else None
+        return Outcome(finished=True, evaluation=scored["eval"].metrics, test=test)
 
     def _load(self, folder: Path) -> nn.Module:
         try:
@@ -62,14 +70,55 @@ class Scoring:
                 "Remove a run's model folder and run again, to export it from the last checkpoint."
             ) from None
 
-    def _score(self, parallel: Parallel, split: str, label: str) -> tuple[dict[str, Any], list[Row]]:
-        stages, measure = self._stages, self._task.measure
-        rows = predict(measure, parallel, stages.loader(split), self._monitor, label=label)
-        summary = self._task.summarize(rows) if rows else {}
-        if getattr(self._task, "measures_whole_batches", False):
-            singly = predict(measure, parallel, stages.loader(split, batch_size=1), self._monitor)
+    def _parallelize(self, model: nn.Module) -> Parallel:
+        settings, world = self._stages.settings, self._stages.world
+        # The merged model of a QLoRA run, and its base, may be too large for a GPU that held them in 4 bits.
+        if settings.model.method == "qlora" and world.device.type == "cuda":
+            size = sum(weight.numel() for weight in model.parameters() if weight.is_cpu) * world.dtype.itemsize
+            if size > _GPU_SHARE * torch.cuda.get_device_properties(world.device).total_memory:
+                from trainlane.training.sharded import Sharded  # FSDP is slow to import
+
+                return Sharded(model, world, settings.replace(train={"cpu_offload": True}), training=False)
+        return self._stages.parallelize(model, training=False)
+
+    def _of_model(self, model: nn.Module, splits: list[str], which: str) -> dict[str, _Scored]:
+        parallel, task = self._parallelize(model), self._task
+        scored = {split: self._score(parallel, split, which) for split in splits}
+        if self._wanted.lm_eval and isinstance(task, SupportsGeneration):
+            beat = heartbeat(self._monitor, Phase.EVALUATING, f"running lm-eval on {which}")
+            with torch.no_grad():
+                scored["eval"].metrics |= parallel(lambda model, _: task.lm_eval(model, beat), {})
+        return scored
+
+    def _score(self, parallel: Parallel, split: str, which: str) -> _Scored:
+        stages, task, loader = self._stages, self._task, self._stages.loader(split)
+        label = f"evaluating {which}" if split == "eval" else f"scoring the test split with {which}"
+        rows, answers = predict(task.measure, parallel, loader, self._monitor, label=label), list[Row]()
+        if isinstance(task, SupportsGeneration) and (self._wanted.metrics or (self._is_full and split == "eval")):
+            label = f"answering {'held-out' if split == 'eval' else 'test'} prompts with {which}"
+            answers = answer(task, parallel, loader, heartbeat(self._monitor, Phase.GENERATING, label))
+        if answers and self._wanted.metrics:
+            rows = joined(rows, answers)
+            self._tell_of(answers, which)
+        summary = task.summarize(rows) if rows else {}
+        if getattr(task, "measures_whole_batches", False):
+            singly = predict(task.measure, parallel, stages.loader(split, batch_size=1), self._monitor)
             rows = singly if self._agree(metrics.values(rows), metrics.values(singly)) else []
-        return summary, rows
+        return _Scored(summary, rows, [made["example"] for made in answers if "example" in made])
+
+    def _tell_of(self, answers: list[Row], which: str) -> None:
+        of = f"of {console.count(len(answers), 'answer')} of {which}"
+        if cut := sum(made["cut"] for made in answers):
+            console.note(
+                f"{cut:,} {of} had not ended at eval.max_new_tokens={self._wanted.max_new_tokens} "
+                "or the context's end, and are scored as they stand"
+            )
+        for name in self._wanted.names:
+            if unscored := sum(name not in made["scores"] for made in answers):
+                console.note(
+                    f"{name} leaves out {unscored:,} {of}: the reference does not suit it, "
+                    "or is cut at data.max_seq_length"
+                )
 
     def _agree(self, by_batches: dict[str, float], singly: dict[str, float]) -> bool:
         for name, value in by_batches.items():
@@ -90,28 +139,33 @@ class Scoring:
             ({"id": identity.as_text(i), **source, **row} for i, source, row in zip(ids, sources, rows, strict=True)),
         )
 
-    def _of_baseline(self, task: SupportsBaseline, outputs: list[dict[str, Any]]) -> dict[str, Any]:
+    def _make_room(self) -> None:
         gc.collect()  # there may be room for only one model
         self._monitor.enter(Phase.LOADING_BASE_MODEL, slow=True)
-        parallel = self._stages.parallelize(task.baseline(), training=False)
-        before, _ = self._score(parallel, "eval", "evaluating the base model")
-        earlier = self._generate(task, parallel, "the base model")
-        generations = [new | {"base_output": old["output"]} for new, old in zip(outputs, earlier, strict=True)]
-        for shown in generations if self._is_first else []:
-            console.note(*(f"{name:>11}: {_shortened(text)}" for name, text in shown.items()))
-        found = {f"base_{name}": value for name, value in before.items() if isinstance(value, float)}
-        return found | {"generations": generations}
 
-    def _generate(self, task: SupportsBaseline, parallel: Parallel, which: str) -> list[dict[str, Any]]:
-        self._monitor.enter(Phase.GENERATING, slow=True)
-        if not self._is_first and not parallel.needs_all_ranks:
-            return []
-        if self._is_first:
-            console.note(f"answering held-out prompts with {which}")
-        loader = self._stages.loader("eval")
-        with torch.no_grad():
-            outputs: list[dict[str, Any]] = parallel(task.generate, loader.to_device(loader.first(_GENERATIONS)))
-        return outputs
+    def _add_baseline(self, task: SupportsBaseline, scored: dict[str, _Scored]) -> None:
+        self._make_room()
+        before = self._of_model(task.baseline(), list(scored), "the base model")
+        for new, old in zip(scored.values(), before.values(), strict=True):
+            new.metrics |= _named("base", old.metrics)
+            for row, earlier in zip(new.rows, old.rows, strict=True):
+                row |= {f"base_{name}": earlier[name] for name in ("output", "scores") if name in earlier}
+        pairs = zip(scored["eval"].examples, before["eval"].examples, strict=True)
+        generations = [new | {"base_output": old["output"]} for new, old in pairs]
+        scored["eval"].metrics["generations"] = generations
+        for shown in generations:
+            console.note(*(f"{name:>11}: {_shortened(text)}" for name, text in shown.items()))
+
+    def _add_adapter(self, task: SupportsBaseline, folder: Path, scored: _Scored) -> None:
+        self._make_room()
+        if (model := task.unmerged(folder)) is not None:
+            parallel, loader = self._stages.parallelize(model, training=False), self._stages.loader("eval")
+            rows = predict(self._task.measure, parallel, loader, self._monitor, label="evaluating the unmerged adapter")
+            scored.metrics |= _named("adapter", metrics.values(rows))
+
+
+def _named(prefix: str, found: dict[str, Any]) -> dict[str, float]:
+    return {f"{prefix}_{name}": value for name, value in found.items() if isinstance(value, float)}
 
 
 def _shortened(value: object) -> str:

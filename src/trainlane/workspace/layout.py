@@ -42,6 +42,11 @@ class Workspace:
         return self.root / "downloads"
 
     @property
+    def lm_eval_data(self) -> Path:
+        """The cache of the library `datasets`, for lm-eval's tasks."""
+        return self.downloads / ".lm-eval"
+
+    @property
     def datasets(self) -> Path:
         return self.root / "datasets"
 

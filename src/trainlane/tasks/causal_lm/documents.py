@@ -1,6 +1,5 @@
 """A batch of text is one run of tokens without padding, cut into documents."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Self
 
@@ -53,15 +52,3 @@ class Documents:
     def padded(self) -> Tensor:
         """A row for each document. The padding follows it, so a causal model needs no mask."""
         return pad_sequence(list(self.ids.split(self.lengths)), batch_first=True)
-
-    def exchanges(self) -> list[tuple[list[int], list[int]]]:
-        """Each document's tokens before its first target, and the run of targets that follows them."""
-        ids, trained = self.ids.tolist(), set((self.target_indices + 1).tolist())
-        found = []
-        for start, end in itertools.pairwise(self.cu_seqlens.tolist()):
-            first = next(index for index in range(start, end) if index in trained)
-            last = next((index for index in range(first, end) if index not in trained), end)
-            if first == start + 1:  # running text, whose opening words serve as a prompt
-                first = max(first, min(start + 32, (start + last) // 2))
-            found.append((ids[start:first], ids[first:last]))
-        return found

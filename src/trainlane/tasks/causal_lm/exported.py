@@ -19,6 +19,7 @@ from trainlane.tasks.causal_lm.targets import LINEAR_EXPERTS
 from trainlane.workspace.records import Record
 
 CARD = "trainlane.json"
+MERGED = "merged"
 
 
 class Card(Record):
@@ -133,7 +134,7 @@ def write_merged(base: Path, tokenizer: Tokenizer, card: Card, folder: Path) -> 
     if not getattr(model, "is_quantized", False):
         model.float()  # much of what adapters learn is less than a step of bf16, and rounding would undo it
     merged = models.with_saved_adapters(model, folder).merge_and_unload()
-    _write_whole(merged, None, tokenizer, card, base, folder / "merged")
+    _write_whole(merged, None, tokenizer, card, base, folder / MERGED)
 
 
 def read(folder: Path, device: torch.device, dtype: torch.dtype) -> Model:

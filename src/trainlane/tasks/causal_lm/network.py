@@ -4,13 +4,14 @@ There are two short cuts: documents pass through the model as one row, and logit
 Architectures differ, so each is first tried on the model in hand, as it is placed and in its precision.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 from transformers import PreTrainedModel
 
@@ -18,6 +19,7 @@ from trainlane import console
 from trainlane.data.text.sample import IGNORED
 from trainlane.tasks.causal_lm import attention, experts, linear
 from trainlane.tasks.causal_lm.documents import Documents, collate
+from trainlane.tasks.causal_lm.generation import Generator
 from trainlane.tasks.causal_lm.loss import head_loss, plain_layer, target_losses
 from trainlane.tasks.causal_lm.models import Model, blocks, unwrapped
 
@@ -170,25 +172,16 @@ class Network(nn.Module):
             return "this model gives other logits for a document in a pack than for the same one alone"
         return ""
 
-    def generate(
-        self, prompts: list[list[int]], stop_ids: list[int], limit: int, *, with_stop: bool = False
-    ) -> list[list[int]]:
-        """The likeliest tokens after each prompt, up to one that stops it."""
-        longest, packs = max(map(len, prompts)), self.packs
-        rows = [[(0, 0)] * (longest - len(prompt)) + [(token, 1) for token in prompt] for prompt in prompts]
-        ids, mask = torch.tensor(rows, device=self.core.get_input_embeddings().weight.device).unbind(2)
+    @contextlib.contextmanager
+    def unpacked(self) -> Iterator[Model]:
+        """The transformers model with its own attention, as generation and other libraries need it."""
+        packs = self.packs
         self._set_packs(False)
-        made = self.core.generate(
-            input_ids=ids,
-            attention_mask=mask,
-            do_sample=False,
-            max_new_tokens=limit,
-            eos_token_id=stop_ids or None,
-            pad_token_id=stop_ids[0] if stop_ids else 0,
-            use_cache=True,
-            synced_gpus=any(isinstance(module, FSDPModule) for module in self.modules()),
-        )
+        yield self.core
         self._set_packs(packs)
-        answers = made[:, longest:].tolist()
-        ends = (next((at for at, token in enumerate(row) if token in stop_ids), len(row)) for row in answers)
-        return [row[: end + with_stop] for row, end in zip(answers, ends, strict=True)]
+
+    def generate(self, prompts: list[list[int]], stop_ids: list[int], limit: int) -> list[list[int]]:
+        """The likeliest tokens after each prompt, up to one that stops it. The model must not be sharded."""
+        with self.unpacked() as core:
+            answers = Generator(core, stop_ids)(prompts, limit)
+        return [[token for token in answer if token not in stop_ids] for answer in answers]

@@ -1,5 +1,6 @@
 """Causal language modelling as a `Trainer`."""
 
+import functools
 import math
 import os
 from pathlib import Path
@@ -11,30 +12,27 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from trainlane import console
-from trainlane.data.shards.reader import Samples
+from trainlane.data.shards.reader import Samples, SplitReader
 from trainlane.data.text import sample
 from trainlane.data.text.encode import encode_prompt
-from trainlane.data.text.model_folder import context_length, read_config
+from trainlane.data.text.model_folder import read_config
 from trainlane.data.text.sample import TextDetails
 from trainlane.data.text.tokenizer import Tokenizer, load_tokenizer
 from trainlane.errors import InputError
-from trainlane.evaluation import metrics
+from trainlane.evaluation import answers, metrics
 from trainlane.evaluation.predictions import Row
 from trainlane.tasks.ask import MAX_TOKENS
-from trainlane.tasks.base import Batch, Context, Seeds
-from trainlane.tasks.causal_lm import documents, embeddings, experts, exported, models
+from trainlane.tasks.base import Batch, Context, Heartbeat, Seeds
+from trainlane.tasks.causal_lm import answering, documents, embeddings, experts, exported, harness, lockstep, models
 from trainlane.tasks.causal_lm.documents import Documents
-from trainlane.tasks.causal_lm.exported import CARD, Card
+from trainlane.tasks.causal_lm.exchanges import Exchanges
+from trainlane.tasks.causal_lm.exported import CARD, MERGED, Card
+from trainlane.tasks.causal_lm.generation import context_of
 from trainlane.tasks.causal_lm.models import Model
 from trainlane.tasks.causal_lm.network import Network
 from trainlane.workspace import RunFolder
 
-_SHOWN_TOKENS = 64
 _NAMED_TOKENS = 5
-
-
-def _room(model: Model) -> int:
-    return context_length(model.config.to_dict()) or 2**31
 
 
 class Layout(BaseModel):
@@ -57,6 +55,9 @@ class CausalLanguageModelling:
         config = read_config(self._base)
         self._vocabulary = (config.get("text_config") or config).get("vocab_size", math.inf)
         self._grown = len(self._tokenizer()) if context.settings.model.new_tokens else 0
+        # Loaded here, so that a fault in the user's module shows before training.
+        code = context.run.code if context.run and context.settings.train.code else None
+        self._scorers = answers.scorers(context.settings.eval.metrics, code)
 
     def layout(self) -> dict[str, Any]:
         return self._layout.model_dump()
@@ -68,8 +69,9 @@ class CausalLanguageModelling:
         template, new_tokens = self._settings.data.chat_template, self._settings.model.new_tokens
         return load_tokenizer(self._base, template, trusted=self._trusted, new_tokens=new_tokens)
 
-    def _base_model(self) -> Model:
-        four_bit = (self._context.device, self._context.dtype) if self._settings.model.method == "qlora" else None
+    def _base_model(self, *, as_published: bool = False) -> Model:
+        is_quantised = self._settings.model.method == "qlora" and not as_published
+        four_bit = (self._context.device, self._context.dtype) if is_quantised else None
         model = models.load(self._base, trusted=self._trusted, four_bit=four_bit, text_only=self._layout.first_release)
         embeddings.grow(model, self._grown)
         return model
@@ -125,7 +127,8 @@ class CausalLanguageModelling:
         return Network(model, self._details.max_seq_length, balancing=balancing, verbose=self._verbose)
 
     def baseline(self) -> nn.Module:
-        return Network(self._base_model(), self._details.max_seq_length)
+        """The base that the scored model rests on, so that their difference is that of the training alone."""
+        return Network(self._base_model(as_published=self._settings.lora.merge), self._details.max_seq_length)
 
     def collate(self, samples: Samples, seeds: Seeds | None) -> Batch:
         tokens = np.hstack([sample.decode(samples.content(row)) for row in range(len(samples))])
@@ -150,23 +153,22 @@ class CausalLanguageModelling:
         ]
 
     def summarize(self, rows: list[Row]) -> dict[str, Any]:
-        return {"samples": len(rows), "tokens": sum(row["tokens"] for row in rows), **metrics.values(rows)}
+        cut = {"cut_answers": sum(row["cut"] for row in rows)} if "cut" in rows[0] else {}
+        return {"samples": len(rows), "tokens": sum(row["tokens"] for row in rows), **metrics.values(rows), **cut}
 
-    def generate(self, model: nn.Module, batch: Batch) -> list[dict[str, Any]]:
+    def answer(self, model: nn.Module, reader: SplitReader, heartbeat: Heartbeat) -> list[Row]:
         assert isinstance(model, Network)
-        tokenizer, exchanges = self._tokenizer(), Documents.of(batch).exchanges()
-        prompts = [prompt for prompt, _ in exchanges]
-        limit = min(_SHOWN_TOKENS, _room(model.core) - max(map(len, prompts)))
-        outputs = model.generate(
-            prompts, exported.stop_ids(model.core, tokenizer, self._details), limit, with_stop=True
-        )
-        return [
-            {
-                name: tokenizer.decode(ids)
-                for name, ids in (("prompt", prompt), ("reference", reference), ("output", output))
-            }
-            for (prompt, reference), output in zip(exchanges, outputs, strict=True)
-        ]
+        tokenizer, wanted = self._tokenizer(), self._settings.eval
+        exchanges = Exchanges(reader, tokenizer, self._details, wanted)
+        with model.unpacked() as core:
+            stops = exported.stop_ids(core, tokenizer, self._details)
+            return answering.answer(core, exchanges, stops, self._scorers, wanted.max_new_tokens, heartbeat)
+
+    def lm_eval(self, model: nn.Module, heartbeat: Heartbeat) -> dict[str, float]:
+        assert isinstance(model, Network) and self._context.run
+        with model.unpacked() as core:
+            spread = functools.partial(lockstep.spread, core, heartbeat=heartbeat)
+            return harness.score(core, self._tokenizer(), self._settings, self._context.run.workspace, spread)
 
     def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
         assert isinstance(model, Network)
@@ -187,6 +189,15 @@ class CausalLanguageModelling:
             exported.write_merged(self._base, self._tokenizer(), card, folder)
 
     def load(self, folder: Path) -> nn.Module:
+        """The merged model where there is one. That is what gets served, and after QLoRA it has another base."""
+        if (folder / MERGED).is_dir():
+            return Network(models.load(folder / MERGED, trusted=self._trusted), self._details.max_seq_length)
+        return self._as_trained(folder)
+
+    def unmerged(self, folder: Path) -> nn.Module | None:
+        return self._as_trained(folder) if (folder / MERGED).is_dir() else None
+
+    def _as_trained(self, folder: Path) -> nn.Module:
         return Network(exported.read(folder, self._context.device, self._context.dtype), self._details.max_seq_length)
 
     @staticmethod
@@ -200,7 +211,7 @@ class CausalLanguageModelling:
             parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
         network.to(device)
         tokenizer = load_tokenizer(folder, trusted=card.trust_remote_code)
-        stops, room, answers = exported.stop_ids(network.core, tokenizer, card.data), _room(network.core), []
+        stops, room, found = exported.stop_ids(network.core, tokenizer, card.data), context_of(network.core), []
         for text in inputs:
             if not text.strip():
                 raise InputError("The prompt is empty. Give the text to answer or continue.")
@@ -209,5 +220,5 @@ class CausalLanguageModelling:
                 raise InputError(f"The prompt has {len(prompt)} tokens, and the model's context is {room}. Shorten it.")
             limit = min(max_tokens, room - len(prompt))
             (ids,) = network.generate([prompt], stops, limit)
-            answers.append({"input": text, "output": tokenizer.decode(ids), "cut": len(ids) == limit})
-        return answers
+            found.append({"input": text, "output": tokenizer.decode(ids), "cut": len(ids) == limit})
+        return found
