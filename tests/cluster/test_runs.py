@@ -39,6 +39,13 @@ def test_the_committed_pipeline_is_as_accurate_as_a_local_run(project, operator,
     assert sent["metadata"]["name"] == shown["metadata"]["name"] and _is_part(shown["spec"], sent["spec"])
     assert sent["metadata"]["labels"]["pipeline/runid"] == pipeline.id
 
+    # The image and the nodes' sizes are those of the run.
+    code, log = project.workbench("trainlane", "evaluate", "whole", "cluster.launcher=pytorchjob", "--workspace=.")
+    assert code == 0, log
+    again = result(project.space.evaluations()[0])
+    assert [(a["launcher"], a["world_size"]) for a in again["attempts"]] == [("pytorchjob", 2)] and operator.is_clear()
+    assert again["evaluation"]["confusion_matrix"] == there["evaluation"]["confusion_matrix"]
+
     trainlane("run", "quickstart", *settings, "--workspace", space.root, "--name", "whole")
     accuracy, local = there["evaluation"]["accuracy"], result(space.run("whole"))["evaluation"]["accuracy"]
     record_property("accuracy as pods", f"{accuracy:.4f} (locally {local:.4f})")

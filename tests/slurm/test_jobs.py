@@ -121,6 +121,13 @@ def test_a_whole_run_with_modules_sharding_and_awkward_values(tmp_path):
     assert (field(sharding.stem, "Partition"), field(sharding.stem, "JobState")) == ("standard-g", "COMPLETED")
     assert shown.count("submitted Slurm job") == 3 and field(run.job, "Requeue") == "1"
 
+    # An evaluation gets the site's settings from the run, so it too is sharded in a job and scored on both nodes.
+    given = ["cluster.launcher=slurm", "data.source=digits", "--workspace", space.root, "--json"]
+    scored = trainlane("evaluate", run.name, *given)
+    assert json.loads(scored.stdout)["confusion_matrix"] == done["evaluation"]["confusion_matrix"]
+    assert scored.stderr.count("submitted Slurm job") == 2
+    assert [(a["launcher"], a["world_size"]) for a in result(space.evaluations()[0])["attempts"]] == [("slurm", 2)]
+
     # Slurm reads the rendered script's own lines as it did the command line.
     script = tmp_path / "rendered.sh"
     script.write_text(trainlane("render", "quickstart", *run.overrides, "--workspace", space.root).stdout)
