@@ -1,7 +1,6 @@
 """Judges a model against the current one, on the evaluation samples that neither was trained on."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 
@@ -20,7 +19,6 @@ from trainlane.workspace.models import ModelFolder, Provenance
 from trainlane.workspace.records import Comparison, Verdict
 
 _REPORTED_CONFIDENCE = 0.95
-_AT_ONCE = 256
 _RELATIONS = {
     "better": "is better than",
     "worse": "is worse than",
@@ -58,12 +56,6 @@ def _trained(run: RunFolder, models: ModelFolder, current: CurrentModel) -> Trai
     if not trained.unknown and not models.kept_folder(current.version).exists():
         kept.keep(models, current.version, current.made, trained, kept.run_of(run.workspace, current.made))
     return trained
-
-
-def _labels(dataset: Path, classes: list[str]) -> list[str]:
-    reader = SplitReader(dataset, "eval")
-    parts = np.array_split(np.arange(reader.split.samples), math.ceil(reader.split.samples / _AT_ONCE))
-    return [classes[label] for part in parts for label in reader.read(part).labels.tolist()]
 
 
 def _has(row: Row, metric: str) -> bool:
@@ -161,7 +153,8 @@ class _Judge:
         """The pairs to compare, and how many are left out for their class and for having been trained on."""
         metric, new = self._gate.metric, self._new
         if self._added and "label" not in pairs[0][0]:  # a user's task does not name them
-            labels = _labels(self._run.workspace.root / new.dataset, new.classes)
+            numbers = SplitReader(self._run.workspace.root / new.dataset, "eval").labels()
+            labels = [new.classes[number] for number in numbers.tolist()]
         else:
             labels = [ours.get("label", "") for ours, _ in pairs]
         of_added = {ours["id"] for (ours, _), label in zip(pairs, labels, strict=True) if label in self._added}
