@@ -123,7 +123,9 @@ def headline(evaluation: Mapping[str, Any]) -> str:
     others = [
         name
         for name, value in evaluation.items()
-        if isinstance(value, float) and name not in (*forms, "min_class_recall") and not name.startswith("base_")
+        if isinstance(value, float)
+        and name not in (*forms, "min_class_recall")
+        and not name.startswith(("base_", "adapter_"))
     ]
     known = [name for name in forms if name in evaluation]
     if evaluation.get("top5_accuracy") == 1:  # as it always is with up to five classes

@@ -2,7 +2,7 @@
 # Train across hosts that are network namespaces, and show the report to Chromium. Nothing has a route out.
 #
 #   run.sh [PYTEST_ARGS]   install what is missing, and test
-#   run.sh screenshot      write docs/report.png from a whole quickstart on two such hosts
+#   run.sh screenshot      write docs/report.png from two short runs with a gate
 #
 # Needs root and Debian. VENV names the virtual environment with the dev extra (default: .venv).
 set -euo pipefail

@@ -108,10 +108,12 @@ def test_a_language_model_shows_its_answers_and_no_part_of_a_secret(space, monke
         f"Reference {MARKUP} Answer far Base model um",
         "Answer near Base model um",
         "Worse than v0007 1 of 3",
-        "Answer near v0007's answer ok",
+        "Answer near Answer of v0007 ok",
         "Better than v0007 1 of 3",
-        "Answer ok v0007's answer old",
+        "Answer ok Answer of v0007 old",
     )
+    text = shown(finish(run, [row | {"base_scores": {"exact_match": 0}} for row in ours]))
+    assert in_order(text, "Worse than the base model 0 of 3", "Better than the base model 1 of 3", "base model um")
 
 
 def test_an_overfitted_run_says_so_and_marks_the_exported_step(space):

@@ -12,5 +12,5 @@ def test_the_headline_leaves_out_a_perfect_top_five():
 
 def test_the_headline_of_a_language_model_leads_with_its_answers():
     evaluation = {"loss": 1.0, "perplexity": 2.718, "last_number": 0.25}
-    evaluation |= {"base_loss": 2.0, "base_perplexity": 7.389, "base_last_number": 0.02}
+    evaluation |= {"base_loss": 2.0, "base_perplexity": 7.389, "base_last_number": 0.02, "adapter_loss": 1.1}
     assert console.headline(evaluation) == "last_number 0.25 (base 0.02), perplexity 2.718 (base 7.389), loss 1.0000"

@@ -1,4 +1,4 @@
-"""Single samples: the model's worst, and those on which it differs most from the model that the gate compared with."""
+"""Single samples: the model's worst, and those on which it differs most from another model."""
 
 import math
 from collections import Counter
@@ -46,7 +46,9 @@ def _texts(row: Row, titles: dict[str, str]) -> tuple[tuple[str, str], ...]:
 
 
 def generations(facts: Facts) -> list[Shown]:
-    """The few answers that every evaluation of a language model has."""
+    """The few answers that every evaluation of a language model has, unless the predictions have them all."""
+    if facts.predictions and "output" in facts.predictions[0]:
+        return []
     rows = records(facts.evaluation, "generations")[:_PICTURES]
     return [Shown("", [], texts=_texts(row, _TITLES | {name: _TITLES.get(name, name) for name in row})) for row in rows]
 
@@ -54,7 +56,7 @@ def generations(facts: Facts) -> list[Shown]:
 class Mistakes:
     def __init__(self, facts: Facts) -> None:
         self._facts, self._rows, self._samples = facts, facts.predictions, EvaluationSamples(facts)
-        self._version = facts.gate.compared_with if facts.gate else None
+        self._version = facts.gate.compared_with if facts.gate and facts.current_predictions else "the base model"
         self._has_labels = bool(self._rows) and "label" in self._rows[0]
         self._most = _PICTURES if self._has_labels or (facts.manifest and facts.manifest.classes) else _ANSWERS
         # Samples are ranked by the main score where they have it and its direction is known, else by their loss.
@@ -96,7 +98,7 @@ class Mistakes:
         if other is not None:
             level = "ok" if self._gain((row, other)) > 0 else "error"
             lines = [(level, f"now {self._outcome(row)}"), ("plain", f"was {self._outcome(other)}")]
-            titles = _TITLES | {"base_output": f"{self._version}'s answer"}
+            titles = _TITLES | {"base_output": f"Answer of {self._version}"}
             texts = {name: text for name, text in texts.items() if name != "base_output"}
             texts |= {"base_output": other["output"]} if "output" in other else {}
         if row.get("cut") and row.get("scores"):
@@ -121,10 +123,13 @@ class Mistakes:
         return 0 if ours is None or theirs is None or ours == theirs else ours - theirs
 
     def changes(self) -> list[Gallery]:
-        """What got worse, and what got better."""
+        """What got worse and what got better than with the current model, or else with the base model."""
         own = {(row["id"], row.get("label")): row for row in self._rows}  # one picture may have two labels
         others = self._facts.current_predictions
         pairs = distinct([(own[key], row) for row in others if (key := (row["id"], row.get("label"))) in own])
+        if not others and self._name != "loss":
+            scored = (row for row in self._rows if isinstance(row.get("base_scores"), dict))
+            pairs = [(row, {"output": row.get("base_output", ""), "scores": row["base_scores"]}) for row in scored]
         return [self._side(pairs, "Worse", -1), self._side(pairs, "Better", 1)] if pairs else []
 
     def _side(self, pairs: Sequence[Pair], word: str, sign: int) -> Gallery:
@@ -153,4 +158,4 @@ class Mistakes:
         note = (
             more if len(names) > _CLASSES else "" if names else f"No class's recall {'rose' if sign > 0 else 'fell'}."
         )
-        return Table(["Class", f"Right by {self._version}", "Right now", "Recall"], rows, note)
+        return Table(["Class", f"Right by {self._version}", "By this model", "Recall"], rows, note)

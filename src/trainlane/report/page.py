@@ -24,6 +24,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.globals.update(frame=charts, version=__version__)
+    templates.filters.update(shortened=words.shortened)
     return templates
 
 
@@ -32,12 +33,13 @@ def _render(template: str, **values: object) -> str:
 
 
 def _subtitle(facts: Facts) -> list[str]:
-    settings = facts.settings
+    settings, script = facts.settings, facts.settings.get("train.script")
     nodes, processes = settings.get("cluster.nodes", 1), settings.get("cluster.procs_per_node") or 1
     accelerator = {"nvidia": "NVIDIA GPU", "amd": "AMD GPU"}.get(settings.get("cluster.accelerator", ""))
     each = console.count(processes, accelerator) if accelerator else console.count(processes, "process", "processes")
     parts = [
-        settings.get("train.script") or settings.get("model.name"),
+        facts.run.is_evaluation and facts.run.workspace.portable(facts.model),
+        " ".join(map(str, script)) if isinstance(script, list) and script else script or settings.get("model.name"),
         settings.get("data.source"),
         f"{console.count(nodes, 'node')} x {each}",
         facts.attempts and words.moment(facts.attempts[0].started),

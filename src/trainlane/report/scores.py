@@ -8,7 +8,8 @@ from trainlane.report import words
 from trainlane.report.facts import Facts
 from trainlane.workspace.records import Comparison, Verdict
 
-_COUNTS = ("samples", "tokens")
+_COUNTS = ("samples", "tokens", "trained_on")
+_OTHER_MODELS = {"base_": "base model", "adapter_": "unmerged"}
 _SIDES = {True: ("worse", "better"), False: ("better", "worse"), None: ("lower", "higher")}
 _REACH = 42  # from the middle of a scale to its furthest mark, in percent of its width
 
@@ -21,11 +22,14 @@ class Tile:
 
 
 def tiles(facts: Facts) -> list[Tile]:
-    """Each metric of the evaluation, with the test split's and the base model's."""
+    """Each metric of the evaluation, with the test split's and those of other models."""
     scores, known = facts.scores, facts.valid_settings.metrics if facts.valid_settings else {}
     names = [name for name in dict.fromkeys([facts.main_score or "", *known, *scores]) if name in scores]
-    base = {name: scores[f"base_{name}"] for name in names if f"base_{name}" in scores}
-    others = {"test": facts.test_scores, "base model": base}
+    others = {"test": facts.test_scores} | {
+        whose: {name: scores[prefix + name] for name in names if prefix + name in scores}
+        for prefix, whose in _OTHER_MODELS.items()
+    }
+    placed = {prefix + name for prefix in _OTHER_MODELS for name in names}
     return [
         Tile(
             words.label(name),
@@ -33,7 +37,7 @@ def tiles(facts: Facts) -> list[Tile]:
             [f"{whose} {words.score(name, values[name])}" for whose, values in others.items() if name in values],
         )
         for name in sorted(names, key=_COUNTS.__contains__)
-        if not (name.startswith("base_") and name.removeprefix("base_") in base)
+        if name not in placed
     ]
 
 
@@ -63,10 +67,8 @@ def _of_difference(facts: Facts, gate: Verdict, compared: Comparison, interval: 
     texts[1] += " points" if is_share else ""
     left, right = _SIDES[facts.higher_is_better]
     ours, theirs = (words.score(gate.metric, value) for value in (compared.value, compared.current_value))
-    caption = (
-        f"{ours} against {theirs} on the same {console.count(compared.samples, 'sample')}. "
-        f"The bar is the {compared.confidence * 100:g}% interval of the difference."
-    )
+    samples = console.count(compared.samples, "sample")
+    caption = f"{ours} against {theirs} on the same {samples}, with a {compared.confidence * 100:g}% interval"
     level = {"better": "ok", "worse": "error"}.get(compared.finding, "neutral")
     places = [round(50 + _REACH * mark / reach, 1) for mark in marks]
     return Scale(places, texts, (left, f"same as {gate.compared_with}", right), caption, level)

@@ -40,6 +40,8 @@ def _warnings(facts: Facts) -> list[str]:
     found = [learning.sanity_warning(facts.evaluation), classes.never_right_warning(facts.evaluation)]
     if facts.valid_settings and facts.exported_step:
         found.append(best.overfitting_warning(facts.metric_rows, facts.valid_settings, facts.exported_step))
+    if seen := facts.scores.get("trained_on"):
+        found.append(f"The model was trained on {seen:,} of these samples, so its scores flatter it.")
     return list(filter(None, found))
 
 
