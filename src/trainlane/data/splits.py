@@ -42,10 +42,9 @@ def _lowest(ids: SampleIds, labels: Ids, fraction: float, seed: int) -> NDArray[
     ranked = ranked[usable[ranked]]
     _, firsts, counts = np.unique(labels[ranked], return_index=True, return_counts=True)
     lowest, highest = ranked[firsts], ranked[firsts + counts - 1]
-    held = usable & ((draws / 2.0**64 < fraction) | np.isin(ids, ids[lowest]))
+    held: NDArray[np.bool_] = usable & ((draws / 2.0**64 < fraction) | np.isin(ids, ids[lowest]))
     has_none_left = ~np.isin(labels[highest], labels[usable & ~held])
-    kept: NDArray[np.bool_] = np.isin(ids, ids[highest[has_none_left]])
-    return held & ~kept
+    return held & ~np.isin(ids, ids[highest[has_none_left]])
 
 
 def held_out(ids: SampleIds, labels: Ids, fraction: float, seed: int) -> NDArray[np.bool_]:

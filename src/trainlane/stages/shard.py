@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,6 +94,19 @@ def _key(writer: DatasetWriter, workspace: Workspace, earlier_keys: list[str], b
     return earlier
 
 
+@contextlib.contextmanager
+def _naming_the_setting(source: Source, fixed: Source | None) -> Iterator[None]:
+    """The readers' advice names data.source, whichever source they read."""
+    try:
+        yield
+    except InputError as error:
+        first, *rest = error.args
+        if not fixed or str(fixed.path) not in first or str(fixed.path) in str(source.path) or "eval_source" in first:
+            raise
+        lines = (f"data.eval_source: {first}", *rest)
+        raise InputError(*(line.replace("data.source", "data.eval_source") for line in lines)) from None
+
+
 def _describe(dataset: store.Dataset, source: Source) -> None:
     manifest = dataset.manifest
     counts = [console.count(manifest.splits["eval"].samples, "evaluation sample")]
@@ -126,12 +140,14 @@ def make_dataset(
         source, workspace.root / downloads.base_model, settings, workspace, fixed, evaluation_only=evaluation_only
     )
     earlier = list(writer.earlier_keys()) if begun and not fixed and isinstance(writer, SupportsEarlierKeys) else []
-    key = _key(writer, workspace, earlier, begun.digest if begun else "")
+    with _naming_the_setting(source, fixed):
+        key = _key(writer, workspace, earlier, begun.digest if begun else "")
 
     def write_unchanged(into: Path) -> Manifest:
         with (
             stored.unchanged(source, settings.data.source, workspace),
             stored.unchanged(fixed, settings.data.eval_source, workspace) if fixed else contextlib.nullcontext(),
+            _naming_the_setting(source, fixed),
         ):
             manifest = writer.write(into)
         if writer.key() != key:  # a tokenizer, or images that a table names elsewhere
@@ -149,6 +165,6 @@ def make_dataset(
             "Restore that folder from a copy to continue the run, or choose another name to start afresh.",
         )
     _describe(dataset, source)
-    if isinstance(writer, SupportsReview) and not evaluation_only:
+    if isinstance(writer, SupportsReview):
         writer.review(dataset.path, dataset.manifest)
     return dataset

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 from trainlane.data.images import depth, jpeg
 from trainlane.data.images.depth import PixelRange
@@ -27,6 +27,7 @@ from trainlane.data.splits import SampleIds
 
 SMALL = 128  # the longest side of a small image
 MAX_PIXELS = 250_000_000
+JPEG_START = b"\xff\xd8\xff"
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")  # Pillow runs programs for some others
 _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels"
 
@@ -51,6 +52,11 @@ def raw_header(shape: Shape) -> tuple[str, bytes]:
     height, width, channels = shape
     extension, magic = ("pgm", 5) if channels == 1 else ("ppm", 6)
     return extension, b"P%d\n%d %d\n255\n" % (magic, width, height)
+
+
+def _jpeg_id(content: bytes) -> int:
+    """The hash that the source's digest has taken of the file already."""
+    return xxh3_128_intdigest(content) % 2**64
 
 
 def pixel_ids(images: Pixels) -> SampleIds:
@@ -153,7 +159,7 @@ def encode(content: bytes, name: object, *, in_place: bool = False, pixel_range:
     """Check an image, and give its stored form. One that stays `in_place` is only checked."""
     head = plain_header(content)
     if head and jpeg.is_whole(content, head):
-        return Encoded("jpg", content, (*head.upright, head.channels), xxh3_64_intdigest(content))
+        return Encoded("jpg", content, (*head.upright, head.channels), _jpeg_id(content))
     with _opened(content, name) as original:
         image = _upright(original)
         values = _deep_values(image, content)
@@ -161,7 +167,7 @@ def encode(content: bytes, name: object, *, in_place: bool = False, pixel_range:
     levels = None if values is None else depth.levels_of(values)
     shape, kind = (image.height, image.width, len(image.mode)), str(original.format).lower()
     if kind in ("jpeg", "mpo"):
-        return Encoded("jpg", content, shape, xxh3_64_intdigest(content))
+        return Encoded("jpg", content, shape, _jpeg_id(content))
     (extension, header), pixels = raw_header(shape), image.tobytes()
     unscaled = pixels if values is None else values.astype("<f4").tobytes()  # the range may change as data grows
     encoded = functools.partial(
@@ -180,6 +186,6 @@ def encode(content: bytes, name: object, *, in_place: bool = False, pixel_range:
 
 def identify(content: bytes, pixel_range: PixelRange | None) -> int:
     """The id that `encode` gives, without checking a JPEG."""
-    if content.startswith(b"\xff\xd8\xff"):
-        return xxh3_64_intdigest(content)
+    if content.startswith(JPEG_START):
+        return _jpeg_id(content)
     return encode(content, "A sample", in_place=True, pixel_range=pixel_range).id

@@ -119,7 +119,7 @@ def read(folder: Path, *, scoring: bool = False) -> ImageSource:
     named, used = _split_folders(folder, scoring=scoring), parts_of(folder, scoring=scoring)
     train_folder = training_folder(folder, scoring=scoring)
     ignored: list[str] = []
-    warnings, notes, unused = [], [], list(named.get("", []))
+    warnings, notes, unused = list[str](), [], list(named.get("", []))
     train = _classes(train_folder, ignored)
     if scoring and not train:
         raise InputError(f"{train_folder} has no images in class folders. Lay them out as CLASS/x.jpg.")

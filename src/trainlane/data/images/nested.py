@@ -58,9 +58,9 @@ def _in_splits(folder: Path) -> list[Path]:
     return [path for home in (folder, *inner) for path in entries(home) if _stem(path)]
 
 
-def find(source: Path, data: Data) -> list[Path]:
+def find(source: Path, data: Data, *, scoring: bool) -> list[Path]:
     """The archives that must be unpacked. There are none where images, or tars to read in place, are at hand."""
-    if data.format not in ("auto", "folders", "csv", "webdataset"):
+    if data.format not in ("auto", "folders", "csv", "webdataset") and not scoring:
         return []
     if not source.is_dir():
         packed = matches(source) or ([source] if _stem(source) else [])

@@ -8,13 +8,33 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from trainlane.data.images import formats, nested
-from trainlane.data.images.source import ImageSource
-from trainlane.data.sources import SYNTHETIC, Source
+import numpy as np
+
+from trainlane import console, host
+from trainlane.data.images import codec, formats, nested
+from trainlane.data.images.depth import PixelRange
+from trainlane.data.images.in_place import Tars
+from trainlane.data.images.source import File, ImageSource, Labelled, Unreadable, read_file
+from trainlane.data.parallel import chunks, ordered_map
+from trainlane.data.sources import SYNTHETIC, Source, file_hashes
 from trainlane.data.sources.local import files_digest
+from trainlane.data.splits import SampleIds
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 from trainlane.workspace import Workspace
+
+_FEW_FILES = 256  # which are not worth a process
+_ARRAYS_AT_ONCE = 4096
+
+
+def _identify(pixel_range: PixelRange | None, files: list[File]) -> list[int]:
+    found = []
+    for file in files:
+        try:
+            found.append(codec.identify(read_file(file), pixel_range))
+        except Unreadable:  # sharding names it
+            found.append(0)
+    return found
 
 
 class Opened(NamedTuple):
@@ -32,7 +52,9 @@ class Origin:
 
     @functools.cached_property
     def archives(self) -> list[Path]:
-        return [] if self.source.digest == SYNTHETIC else nested.find(self.source.path, self.data)
+        if self.source.digest == SYNTHETIC:
+            return []
+        return nested.find(self.source.path, self.data, scoring=self.scoring)
 
     @functools.cached_property
     def found(self) -> formats.Found:
@@ -52,6 +74,26 @@ class Origin:
         outside = [file for file in named if not file.startswith(f"{path}/") or "/." in file]
         purpose = "scored" if self.scoring else "tested" if splits[-1] else "listed"  # each has its own memo
         return files_digest(path, outside, self.workspace, purpose=purpose)
+
+    def ids(self, split: Labelled) -> SampleIds:
+        """Before they are sharded. A JPEG that the source's digest covers is not read again."""
+        images = split.images
+        if isinstance(images, Tars):
+            return images.ids
+        if isinstance(images, np.ndarray):
+            return np.concatenate(
+                list(map(codec.pixel_ids, np.array_split(images, len(images) // _ARRAYS_AT_ONCE + 1)))
+            )
+        known = file_hashes.find(self.source.path, self.source.digest, map(str, images), self.workspace)
+        ids, rest = known["hash"].astype(np.uint64), np.flatnonzero(known["head"] != codec.JPEG_START)
+        found, progress, workers = list[int](), console.Progress("hashing", len(rest)), host.cpu_count()
+        parts = chunks(map(images.__getitem__, rest.tolist()), min(len(rest) // (8 * workers) + 1, 256))
+        identify = functools.partial(_identify, self.data.pixel_range)
+        for part in ordered_map(identify, parts, workers, processes=len(rest) > _FEW_FILES):
+            found += part
+            progress.update(len(found), "images")
+        ids[rest] = np.array(found, np.uint64)
+        return ids
 
     @contextlib.contextmanager
     def opened(self, folder: Path) -> Iterator[Opened]:

@@ -88,15 +88,15 @@ class ImageWriter:
             return False
 
     def write(self, into: Path) -> Manifest:
-        data, naming = self._settings.data, self._naming
+        origin, naming = self._origin, self._naming
         with contextlib.ExitStack() as stack:
-            found, images, top = stack.enter_context(self._origin.opened(into / "source"))
+            found, images, top = stack.enter_context(origin.opened(into / "source"))
             fixed = stack.enter_context(self._fixed.opened(into / "eval_source")) if self._fixed else None
-            if self._origin.scoring:
-                chosen = selection.for_scoring(images, naming, data)
+            if origin.scoring:
+                chosen = selection.for_scoring(images, naming, origin)
             else:
-                chosen = selection.for_training(images, fixed.images if fixed else None, naming, data, found.place)
-            written = sharding.write(chosen, data, self._workspace, into)
+                chosen = selection.for_training(images, fixed.images if fixed else None, naming, origin, found.place)
+            written = sharding.write(chosen, origin.data, self._workspace, into)
         for split, origins in written.origins.items():
             identity.save_names(into, split, origins, fixed.top if fixed and split == "eval" else top)
         places = ({fixed.top: "data.eval_source"} if fixed else {}) | {top: "SOURCE"}

@@ -1,26 +1,20 @@
 """A dataset's classes, and which of its sources' images each split gets."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from trainlane import console, host
+from trainlane import console
 from trainlane.data import splits
-from trainlane.data.images import codec
 from trainlane.data.images.classes import Naming, review, some_classes
-from trainlane.data.images.depth import PixelRange
 from trainlane.data.images.in_place import Tars
-from trainlane.data.images.source import File, ImageSource, Labelled, Named, Unreadable, read_file
+from trainlane.data.images.origin import Origin
+from trainlane.data.images.source import ImageSource, Labelled, Named
 from trainlane.data.order import Ids, permutation
-from trainlane.data.parallel import chunks, ordered_map
 from trainlane.data.splits import SampleIds
 from trainlane.errors import InputError
-from trainlane.settings.sections.data import Data
-
-_FEW_FILES = 256  # which are not worth a process
 
 
 class Chosen(NamedTuple):
@@ -43,30 +37,6 @@ class Selection:
     warnings: list[str]
 
 
-def _identify(pixel_range: PixelRange | None, files: list[File]) -> list[int]:
-    found = []
-    for file in files:
-        try:
-            found.append(codec.identify(read_file(file), pixel_range))
-        except Unreadable:  # sharding names it
-            found.append(0)
-    return found
-
-
-def _ids(split: Labelled, data: Data) -> SampleIds:
-    images = split.images
-    if isinstance(images, Tars):
-        return images.ids
-    if isinstance(images, np.ndarray):
-        return np.concatenate([codec.pixel_ids(images[row : row + 4096]) for row in range(0, len(images), 4096)])
-    found, progress, workers = list[int](), console.Progress("hashing", len(images)), host.cpu_count()
-    parts = chunks(images, min(len(images) // (8 * workers) + 1, 256))
-    for part in ordered_map(partial(_identify, data.pixel_range), parts, workers, processes=len(images) > _FEW_FILES):
-        found += part
-        progress.update(len(found), "images")
-    return np.array(found, np.uint64)
-
-
 def _shuffled(split: Labelled, rows: Ids, seed: int) -> Chosen:
     return Chosen(split, np.sort(rows) if isinstance(split.images, Tars) else rows[permutation(len(rows), seed)])
 
@@ -75,15 +45,15 @@ def _by_content(split: Labelled, rows: Ids, ids: SampleIds, limit: int | None, s
     return _shuffled(split, rows[splits.subset(ids[rows], split.labels[rows], limit, seed)], seed)
 
 
-def _at_most(split: Labelled, limit: int | None, data: Data) -> Chosen:
+def _at_most(split: Labelled, limit: int | None, origin: Origin) -> Chosen:
     rows = np.flatnonzero(split.labels >= 0)
     if limit and limit < len(rows):
-        return _by_content(split, rows, _ids(split, data), limit, data.seed)
-    return _shuffled(split, rows, data.seed)
+        return _by_content(split, rows, origin.ids(split), limit, origin.data.seed)
+    return _shuffled(split, rows, origin.data.seed)
 
 
-def _hold_out(split: Labelled, data: Data, notes: list[str]) -> dict[str, Chosen]:
-    ids = _ids(split, data)
+def _hold_out(split: Labelled, origin: Origin, notes: list[str]) -> dict[str, Chosen]:
+    ids, data = origin.ids(split), origin.data
     held = splits.held_out(ids, split.labels, data.eval_fraction, data.seed)
     if not held.any() and ids.all():  # else the unreadable ones are the likelier cause
         raise InputError("No class has a second image, so none can be held out. Add images, or a val folder.")
@@ -105,14 +75,14 @@ def _matched(images: Named, classes: list[str], naming: Naming) -> tuple[Labelle
     return Labelled(split.images, np.array(final)[split.labels]), others
 
 
-def _test(images: Named, classes: list[str], naming: Naming, data: Data, warnings: list[str]) -> dict[str, Chosen]:
+def _test(images: Named, classes: list[str], naming: Naming, origin: Origin, warnings: list[str]) -> dict[str, Chosen]:
     """It adds no class, since that would shape the model."""
     split, others = _matched(images, classes, naming)
     if (unknown := split.labels >= len(classes)).any():
         count = console.count(int(unknown.sum()), "test image")
         warnings.append(f"left out {count} of {some_classes(others)} that the model will not have")
     known = Labelled(split.images, np.where(unknown, -1, split.labels))
-    return {} if unknown.all() else {"test": _at_most(known, data.max_eval_samples, data)}
+    return {} if unknown.all() else {"test": _at_most(known, origin.data.max_eval_samples, origin)}
 
 
 def _without_evaluation(images: ImageSource) -> ImageSource:
@@ -129,11 +99,13 @@ def _without_evaluation(images: ImageSource) -> ImageSource:
     return replace(images, train=train, eval=None, classes=classes, notes=notes)
 
 
-def for_training(images: ImageSource, fixed: ImageSource | None, naming: Naming, data: Data, origin: Path) -> Selection:
+def for_training(
+    images: ImageSource, fixed: ImageSource | None, naming: Naming, origin: Origin, place: Path
+) -> Selection:
     """`fixed` is `data.eval_source`, read for scoring."""
     images = _without_evaluation(images) if fixed else images
     highest = max(int(split.labels.max()) for split in (images.train, images.eval) if split)
-    classes, renumbered = naming.settle(images.classes, highest, origin)
+    classes, renumbered = naming.settle(images.classes, highest, place)
     train, held_out = (s and Labelled(s.images, renumbered[s.labels]) for s in (images.train, images.eval))
     assert train
     notes, warnings = list(images.notes), list(images.warnings)
@@ -142,29 +114,29 @@ def for_training(images: ImageSource, fixed: ImageSource | None, naming: Naming,
         if held_out.labels.min() >= len(classes):
             raise InputError(
                 f"data.eval_source has {some_classes(others)}, and none is among the {some_classes(classes)} of "
-                f"{origin}. Classes are matched by name: rename them, or list both names in data.class_map."
+                f"{place}. Classes are matched by name: rename them, or list both names in data.class_map."
             )
         classes, notes, warnings = classes + others, notes + fixed.notes, warnings + fixed.warnings
         if fixed.test:
             notes.append("not used: the test split of data.eval_source")
     if held_out:
         chosen = {
-            "train": _at_most(train, data.max_samples, data),
-            "eval": _at_most(held_out, data.max_eval_samples, data),
+            "train": _at_most(train, origin.data.max_samples, origin),
+            "eval": _at_most(held_out, origin.data.max_eval_samples, origin),
         }
     else:
-        chosen = _hold_out(train, data, notes)
+        chosen = _hold_out(train, origin, notes)
     warnings += review(classes, chosen["train"].labels, chosen["eval"].labels)
     if images.test:
-        chosen |= _test(images.test, classes, naming, data, warnings)
+        chosen |= _test(images.test, classes, naming, origin, warnings)
     return Selection(classes, chosen, notes, warnings)
 
 
-def for_scoring(images: ImageSource, naming: Naming, data: Data) -> Selection:
+def for_scoring(images: ImageSource, naming: Naming, origin: Origin) -> Selection:
     classes, chosen = naming.renamed(images.classes, int(images.train.labels.max())), {}
     classes = list(dict.fromkeys(classes)) if naming.mapping else classes  # which may merge some
     for name, part in (("eval", Named(images.train, images.classes)), ("test", images.test)):
         if part:
             split, others = _matched(part, classes, naming)
-            classes, chosen[name] = classes + others, _at_most(split, data.max_eval_samples, data)
+            classes, chosen[name] = classes + others, _at_most(split, origin.data.max_eval_samples, origin)
     return Selection(classes, chosen, images.notes, images.warnings)

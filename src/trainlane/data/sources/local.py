@@ -8,11 +8,13 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
 from braceexpand import braceexpand
 from xxhash import xxh3_128
 
 from trainlane import console, host
 from trainlane.data.parallel import chunks, ordered_map
+from trainlane.data.sources import file_hashes
 from trainlane.errors import InputError
 from trainlane.workspace import Workspace
 from trainlane.workspace.files import exclusive, key_of, sha256_of, stamp_of
@@ -84,20 +86,21 @@ class _Memo(Record):
     digest: str
 
 
-def _digests(paths: list[str]) -> list[str]:
-    """This only has to notice changes, so it takes a hash that keeps up with the disk."""
+def _digests(paths: list[str]) -> list[tuple[str, bytes]]:
+    """Each with its first bytes. This only has to notice changes, so it takes a hash that keeps up with the disk."""
     found, buffer = [], memoryview(bytearray(1 << 20))
     for path in paths:
-        digest = xxh3_128()
+        digest, head = xxh3_128(), b""
         try:
             with io.FileIO(path) as file:
                 while size := file.readinto(buffer):
                     digest.update(buffer[:size])
-            found.append(digest.hexdigest())
+                    head = head or bytes(buffer[: min(size, file_hashes.HEAD)])
+            found.append((digest.hexdigest(), head))
         except OSError as error:  # whoever needs the file will name it
             if error.errno not in UNREADABLE:
                 raise
-            found.append("unreadable")
+            found.append(("unreadable", b""))
     return found
 
 
@@ -136,10 +139,15 @@ def files_digest(origin: Path, files: list[str], workspace: Workspace, purpose: 
         workers = host.cpu_count()
         parts = chunks(files, min(len(files) // (8 * workers) + 1, 256))
         found = ordered_map(_digests, parts, workers, processes=len(files) > _FEW_FILES)
-        for done, (file, content) in enumerate(zip(files, itertools.chain.from_iterable(found), strict=True), 1):
+        rows = np.zeros(len(files), file_hashes.ROW)
+        for row, (file, (content, head)) in enumerate(zip(files, itertools.chain.from_iterable(found), strict=True)):
             digest.update(os.fsencode(f"{file.removeprefix(folder)}\0{content}\n"))
+            if head:
+                rows[row] = file_hashes.name_of(file), int(content[16:], 16), head
             if len(files) > 16:
-                progress.update(done, "files")
+                progress.update(row + 1, "files")
+        if purpose == "held":
+            file_hashes.save(origin, digest.hexdigest(), rows, workspace)
         return digest.hexdigest()
 
     return _remembered(key_of(purpose, str(origin)), files, workspace, compute)

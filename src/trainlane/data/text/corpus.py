@@ -102,15 +102,18 @@ class _Reader:
         return np.frombuffer(ids, np.uint64).reshape(-1, 2) if hashed else np.zeros((count, 2), np.uint64)
 
 
-def _for_scoring(source: Path, data: Data) -> _Reader:
+def _for_scoring(source: Path, data: Data, warnings: list[str]) -> _Reader:
     """The format and the fields that are named may be those of the training data alone."""
     unnamed = dict.fromkeys(("text_field", "prompt_field", "response_field"), "")
     try:
         return _Reader(source, data, scoring=True)
-    except InputError:
+    except InputError as error:
         for update in ({"format": "auto"}, {"format": "auto", **unnamed}):
             with contextlib.suppress(InputError):
-                return _Reader(source, data.model_copy(update=update), scoring=True)
+                reader = _Reader(source, data.model_copy(update=update), scoring=True)
+                if "text_field" in update:
+                    warnings.append(f"scoring {', '.join(reader.shape.fields)} instead, as {error.args[0]}")
+                return reader
         raise
 
 
@@ -127,11 +130,11 @@ class Corpus:
         self, source: Path, data: Data, eval_source: Path | None = None, *, evaluation_only: bool = False
     ) -> None:
         self._data, self._splits = data, dict[str, _Split]()
-        reader = _for_scoring(source, data) if evaluation_only else _Reader(source, data, scoring=False)
+        self.notes, self.warnings = list[str](), list[str]()
+        reader = _for_scoring(source, data, self.warnings) if evaluation_only else _Reader(source, data, scoring=False)
         self._readers = [reader]
         self.layout, self.format, self.shape = reader.layout, reader.format, reader.shape
         self.available, self.sizes = dict[str, int](), dict[str, int]()
-        self.notes, self.warnings = list[str](), list[str]()
         layout, test = self.layout, self.layout.test
         if data.chat_template and self.shape.name in ("text", "tokens") and not evaluation_only:
             raise InputError(f"data.chat_template does not apply, as {source} holds {self.shape.name}. Remove it.")
@@ -175,7 +178,7 @@ class Corpus:
         self.warnings.append(f"the test split is left out: {error.args[0]}")
 
     def _fixed(self, source: Path) -> _Reader:
-        reader = _for_scoring(source, self._data)
+        reader = _for_scoring(source, self._data, self.warnings)
         if len(kinds := {reader.shape.name, self.shape.name}) > 1 and kinds != _OF_MESSAGES:
             raise InputError(
                 f"data.eval_source holds {reader.shape.name} ({', '.join(reader.shape.fields)}), but data.source holds "
