@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,10 +12,11 @@ from typer.testing import CliRunner
 
 from tests.support import samples, steps, tiny_models
 from tests.support.command import ROOT, wait_for
-from trainlane import client
+from tests.support.release import fake_commands
+from trainlane import client, host
 from trainlane.cli.main import app
 from trainlane.client.cleaning import clean
-from trainlane.errors import InputError, Interrupted
+from trainlane.errors import Detached, InputError, Interrupted
 from trainlane.evaluation import predictions
 from trainlane.training.scoring import Scoring
 from trainlane.workspace import Workspace
@@ -111,7 +113,9 @@ def test_training_samples_and_bare_numbers_are_warned_of(space, tmp_path, capsys
     result = evaluate(space, "served", f"data.source={source}")
     said = capsys.readouterr().err
     assert "trained on 103 of these 103 samples" in said and "taken to be numbered as in training" in said
-    assert result.evaluation["samples"] == 103 and result.evaluation["accuracy"] > 0.9
+    assert result.evaluation["samples"] == result.evaluation["trained_on"] == 103
+    assert result.evaluation["accuracy"] > 0.9
+    assert "trained on 103 of these samples" in client.report(result.name, workspace=space.root).text
 
 
 def test_a_model_from_a_cluster_is_scored_here_even_after_its_dataset_is_gone(space, capsys):
@@ -160,6 +164,32 @@ def test_an_evaluation_is_listed_while_it_runs_and_can_be_stopped(space):
         with pytest.raises(Interrupted, match="repeat the command"):
             going.result()
     assert "Stopped" in client.report(kept.name, workspace=space.root).text
+
+
+def test_the_same_command_attaches_to_its_slurm_job(space, tmp_path, monkeypatch, capsys):
+    """Whenever Slurm is asked about the job, the terminal is lost."""
+    queued = tmp_path / "queued"
+    commands = fake_commands(
+        tmp_path / "bin",
+        sbatch=f"cat >/dev/null; [[ $* == *--test-only* ]] || echo 7 | tee -a {queued}",
+        squeue=f"[ -e {queued} ] || exit 0; echo '7|PENDING|Priority|main normal'; kill -HUP $PPID",
+    )
+    monkeypatch.setenv("PATH", commands)
+    with host.on_signals(lambda _: None, signal.SIGHUP):
+        for _ in range(2):
+            with pytest.raises(Detached, match=r"job 7, which goes on\. To continue, repeat the command"):
+                evaluate(space, "cnn", "cluster.launcher=slurm")
+    assert "attaching to Slurm job 7" in capsys.readouterr().err and queued.read_text() == "7\n"
+    (kept,) = space.evaluations()
+    assert (kept.name, "unattended") in [(run.name, run.status) for run in client.runs(workspace=space.root)]
+    assert not {kept.path, space.run("cnn").path} & set(clean(lambda _: True, days=0, workspace=space.root))
+
+
+def test_the_drop_ins_model_needs_no_training_split(space, tmp_path):
+    record = json.loads((path := space.models / "served/v0001/provenance.json").read_text())
+    record["settings"]["task"] = "trainlane.tasks.classic:Classic"
+    path.write_text(json.dumps(record))
+    assert evaluate(space, "served", photos(tmp_path / "new", {"a": "a"})).evaluation["accuracy"] > 0.8
 
 
 def test_an_adapter_is_scored_with_its_base_and_with_new_metrics(space, tmp_path, monkeypatch):

@@ -71,10 +71,12 @@ def check_classes(dataset: store.Dataset, known: list[str], settings: Settings) 
     console.warn(f"the model {what}; they count as mistakes, and leave the evaluation without a loss")
 
 
-def warn_of_trained_samples(dataset: Path, model: TrainedModel) -> None:
+def trained_samples(dataset: Path, model: TrainedModel) -> int:
+    """How many of the samples to score the model was trained on. It warns of any."""
     trained, ids = model.trained_on(), identity.sample_ids(dataset, "eval")
     if seen := int(np.isin(ids, trained.ids).sum()):
         console.warn(f"the model was trained on {seen:,} of these {len(ids):,} samples, so its scores flatter it")
     if trained.unknown and seen < len(ids):
         names = " and ".join(sorted(trained.unknown))
         console.warn(f"the training data of {names} is gone, so some of these samples may have been in it")
+    return seen

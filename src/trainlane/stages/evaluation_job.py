@@ -49,7 +49,8 @@ def _base_model(model: TrainedModel, settings: Settings, run: RunFolder) -> str:
     if not model.base_model or (spec.can_predict and not spec.has_base_model):
         return ""
     path = home.root / model.base_model
-    if path.exists() and path.is_relative_to(home.downloads):
+    is_longer = settings.data.max_seq_length > Settings.model_validate(model.settings).data.max_seq_length
+    if path.exists() and path.is_relative_to(home.downloads) and not is_longer:  # fetching checks the context
         stored.check_base_model(home, path)
         return run.workspace.portable(path)
     with secrets_of(settings, settings.model.secret):
@@ -87,8 +88,7 @@ def _score(model: TrainedModel, settings: Settings, run: RunFolder, dataset: sto
     evaluation_data.check_classes(dataset, spec.classes, settings)
     if not is_own_data and not trained and manifest.classes and not settings.spec.can_predict:
         console.warn(f"the dataset of {model.name} is gone, so nothing checks that these images are sized as those")
-    if not is_own_data:
-        evaluation_data.warn_of_trained_samples(dataset.path, model)
+    seen = 0 if is_own_data else evaluation_data.trained_samples(dataset.path, model)
     files = list(files_in(model.folder))
     before = stamp_of(model.folder, files)
     attempt, outcome = run_job(launcher_for(settings), run, spec)
@@ -98,6 +98,8 @@ def _score(model: TrainedModel, settings: Settings, run: RunFolder, dataset: sto
         attempt.predictions.replace(run.predictions)
     if outcome.evaluation.get("loss") == math.inf:  # for a class that the model does not know
         del outcome.evaluation["loss"]
+    if seen:
+        outcome.evaluation["trained_on"] = seen
     result = results.write(
         run,
         status="succeeded",

@@ -65,9 +65,9 @@ def plan_evaluation(model: TrainedModel, overrides: Sequence[str], workspace: Wo
     settings = eval_settings.locate(settings, workspace, here if "eval.lm_eval" in given else home)
 
     code: dict[str, Path] | None = {}
-    if given.keys() & {"train.code", "train.files"} or set(settings.eval.functions) - set(trained.eval.functions):
+    if given.keys() & {"train.code", "train.files"} or ("eval.metrics" in given and settings.eval.functions):
         settings = settings if "train.code" in given else settings.replace(train={"code": ""})
-        settings, code = own_code.locate(settings, workspace, here), None
+        settings, code = own_code.locate(settings, workspace, [*here, model.workspace.root / trained.train.code]), None
     elif settings.train.code and not (code := model.code()):
         settings, code = own_code.locate(settings, workspace, home), None
         console.warn(f"the code that {model.name} was trained with is gone; using what is in {settings.train.code} now")
