@@ -225,6 +225,7 @@ def test_its_models_are_evaluated_to_its_figures(release):
     for model, run in (("digits", "second"), ("runs/lora", "lora")):
         with steps.forked():
             scores = client.evaluate(model, workspace=root).evaluation
-        assert_holds(scores, json.loads(release.space.run(run).result.read_text())["evaluation"], model)
+        then = json.loads(release.space.run(run).result.read_text())["evaluation"]
+        assert_holds(scores, then, model, ignoring=("generations",))  # which now show the stop token
     with pytest.raises(client.InputError, match="was trained by a script"):
         client.evaluate("script", workspace=root)

@@ -10,6 +10,7 @@ from trainlane.data.shards.format import DAMAGED
 from trainlane.data.shards.reader import check_sizes
 from trainlane.data.sources import credentials, settle_path
 from trainlane.errors import InputError
+from trainlane.redaction import redact_url
 from trainlane.settings import Settings
 from trainlane.settings.evaluating import named_source, overrides_for_evaluation, settings_for_evaluation
 from trainlane.stages import eval_settings, own_code
@@ -51,7 +52,7 @@ def plan_evaluation(model: TrainedModel, overrides: Sequence[str], workspace: Wo
         )
     given, here, home = overrides_for_evaluation(overrides), [Path.cwd(), workspace.root], [model.workspace.root]
     source = named_source(given)
-    is_own_source = bool(source) and _is_own_source(credentials.redact(source), trained, model.workspace, here)
+    is_own_source = bool(source) and _is_own_source(redact_url(source), trained, model.workspace, here)
     settings, variables = credentials.separate(settings_for_evaluation(trained, overrides, is_own_source=is_own_source))
     changes_data = bool(source) or settings.replace(data={"decoder": trained.data.decoder}).data != trained.data
     dataset = None if changes_data else _own_dataset(model)
