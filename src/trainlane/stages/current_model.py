@@ -103,7 +103,7 @@ class CurrentModel:
             failure = str(error).splitlines()[0].rstrip(".")
             raise Incomparable(f"its code was not kept, and with this run's code it failed ({failure})") from None
         if lacks_code:
-            self.caveats.append(f"{self.version} was scored with this run's code, as its own was not kept")
+            self.caveats.append(f"the code of {self.version} was not kept, so it was scored with this run's")
         return scalars(outcome.evaluation), predictions.read(attempt.predictions)
 
     def _spec(self) -> JobSpec:
@@ -111,6 +111,7 @@ class CurrentModel:
         theirs = self._theirs.model_dump(mode="json")
         data = new.settings["data"] | {name: theirs["data"][name] for name in _PREPROCESSING}
         base_model = new.base_model if new.base_model_digest == made.base_model_digest else made.base_model
+        manifest = kept.manifest(self._models, self.version, made)
         return JobSpec(
             stage="evaluate",
             settings=new.settings | {"model": theirs["model"], "lora": theirs["lora"], "data": data},
@@ -119,4 +120,5 @@ class CurrentModel:
             model=workspace.portable(self._models.path / self.version),
             code=workspace.portable(self._code) if self._code else "",
             classes=made.classes if made.classes != new.classes else [],
+            trained_details=manifest.details if manifest else {},
         )

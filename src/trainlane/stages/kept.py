@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from trainlane.data.shards.format import MANIFEST, Manifest
 from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.stages import own_code, stored
@@ -26,6 +27,16 @@ def run_of(workspace: Workspace, made: Provenance) -> RunFolder | None:
         return None
 
 
+def manifest(models: ModelFolder, version: str, made: Provenance) -> Manifest | None:
+    """Of the dataset that a version was trained on."""
+    found = Manifest.peek(models.kept(version, MANIFEST) or _own_manifest(models, made))
+    return found if found and found.digest == made.dataset_digest else None
+
+
+def _own_manifest(models: ModelFolder, made: Provenance) -> Path:
+    return models.path.parent.parent / made.dataset / MANIFEST
+
+
 def is_whole(models: ModelFolder, version: str) -> bool:
     folder = models.kept_folder(version)
     record = Kept.peek(folder / KEPT)
@@ -33,15 +44,16 @@ def is_whole(models: ModelFolder, version: str) -> bool:
 
 
 def keep(models: ModelFolder, version: str, made: Provenance, trained: Trained, run: RunFolder | None) -> None:
-    files: dict[str, Path] = {}
-    if run and run.predictions.exists():
+    files = {MANIFEST: _own_manifest(models, made)}
+    if run:
         files[PREDICTIONS] = run.predictions
     if run and not Settings.model_validate(made.settings).train.script:  # which the gate could not run
         files |= {f"{CODE}/{name}": path for name, path in own_code.copied(run).items()}
     with staged(models.kept_folder(version), lambda name: True) as folder:
         np.save(folder / IDS, trained.ids)
         for name, path in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, folder / name)
+            if path.is_file():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, folder / name)
         Kept(files=digests.of_model(folder), unknown=sorted(trained.unknown)).save(folder / KEPT)
         seal(folder)
