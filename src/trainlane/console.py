@@ -128,8 +128,9 @@ def headline(evaluation: Mapping[str, Any]) -> str:
         and not name.startswith(("base_", "adapter_"))
     ]
     known = [name for name in forms if name in evaluation]
-    if evaluation.get("top5_accuracy") == 1:  # as it always is with up to five classes
-        known.remove("top5_accuracy")
+    has_few_classes = isinstance(classes := evaluation.get("per_class"), list) and len(classes) <= 5
+    if has_few_classes or evaluation.get("top5_accuracy") == 1:  # most callers have only the plain numbers
+        known = [name for name in known if name != "top5_accuracy"]
     # A language model's answers say more than its perplexity.
     return ", ".join(map(text, others[:3] + known if is_language else known + others[:3]))
 

@@ -10,6 +10,7 @@ from trainlane.report.facts import Facts
 from trainlane.workspace import Workspace
 
 SHORT = ["data.max_samples=640", "train.eval_epochs=0", "train.save_epochs=0"]
+HEALTHY = [*SHORT, "train.max_steps=40", "monitor.interval=1"]
 SLOWED = [*SHORT, "task=tests.fabric.slowed:Slowed", "train.batch_size=4", "train.max_steps=8"]
 
 
@@ -22,7 +23,7 @@ def healthy(tmp_path_factory):
     """A run that names no interface, and what the kernel counted meanwhile."""
     before = counted()
     space = Workspace.at(tmp_path_factory.mktemp("healthy"))
-    run = hosts.pipeline(space, *SHORT, "train.max_steps=40", "monitor.interval=1", evaluated=True)
+    run = hosts.pipeline(space, *HEALTHY)
     rises = {key: {way: now[way] - before[key][way] for way in now} for key, now in counted().items()}
     return Facts(run), rises
 
@@ -62,7 +63,8 @@ def test_a_healthy_run_passes_preflight_and_is_limited_by_compute(healthy):
 
 
 def test_the_report_renders_without_a_network_or_a_console_error(healthy, tmp_path):
-    report, picture = healthy[0].run.report, tmp_path / "report.png"
+    run = hosts.pipeline(healthy[0].run.workspace, *HEALTHY, evaluated=True)  # it is trained, so this only evaluates
+    report, picture = run.report, tmp_path / "report.png"
     assert browser.render(report, picture) == []
     colours = {colour for _, colour in Image.open(picture).convert("RGB").getcolors(1 << 24)}
     assert (0x26, 0x67, 0xD0) in colours  # of the curves and the bars, so the styles were applied

@@ -10,15 +10,15 @@ import pytest
 from PIL import Image
 
 from tests.support import samples, steps
-from tests.support.reports import MARKUP, Parsed, make_run, shown
+from tests.support.reports import MARKUP, Parsed, attempt, make_run, shown
 from trainlane import client
 from trainlane.data.shards.format import DAMAGED
 from trainlane.evaluation import classes, metrics, paired, predictions
 from trainlane.report import charts, learning, verdict
 from trainlane.report.facts import Facts
 from trainlane.stages import evaluate, results
-from trainlane.workspace import Workspace
-from trainlane.workspace.records import Condition, Verdict
+from trainlane.workspace import RunFolder, Workspace
+from trainlane.workspace.records import Condition, DatasetUse, Verdict
 
 
 def numbered(rows):
@@ -164,6 +164,19 @@ def test_a_thousand_classes_give_a_small_page(space):
     text = shown(run := finish(make_run(space), rows))
     assert "never right on 4 classes: 'c0' (0 of 2), 'c1' (0 of 2), 'c2' (0 of 2) and 1 more." in text
     assert "The weakest 10 of 1,000" in text and run.report.stat().st_size < 100_000
+
+
+def test_an_evaluation_has_no_part_on_training_and_knows_its_data(space):
+    found = []
+    for name in ("one", "two"):
+        (space.root / "evaluations").mkdir(parents=True, exist_ok=True)
+        made = make_run(space, name, "gate.metric=accuracy", attempts=[attempt(stage="evaluate")])
+        found.append(RunFolder(made.path.rename(space.root / "evaluations" / name)))
+        data = DatasetUse(path="", reused=False, digest=name)
+        text = shown(finish(found[-1], answers(("cat", "cat", 3), ("dog", "dog", 1)), dataset=data))
+        assert "Nothing was trained. It has accuracy 100.00%" in text
+        assert "Network and speed" not in text and "yet to judge" not in text
+    assert "different data" in str(client.compare([run.path for run in found]))
 
 
 def test_kfp_gets_the_test_splits_figures_too():

@@ -8,6 +8,7 @@ def test_the_headline_has_a_metric_that_only_the_task_knows():
 
 def test_the_headline_leaves_out_a_perfect_top_five():
     assert console.headline({"accuracy": 0.5, "top5_accuracy": 1.0}) == "accuracy 0.5000"
+    assert console.headline({"accuracy": 0.5, "top5_accuracy": 0.7, "per_class": [{}] * 5}) == "accuracy 0.5000"
 
 
 def test_the_headline_of_a_language_model_leads_with_its_answers():

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainlane import console
+from trainlane.escaping import printable
 from trainlane.evaluation.predictions import Row
 from trainlane.report import words
 from trainlane.report.facts import is_number, records
@@ -28,7 +29,7 @@ class Recall:
         return f"{round(self.share * self.samples):,} of {self.samples:,}"
 
     def __str__(self) -> str:
-        return f"'{words.shortened(self.name, 40)}' ({self.tally})"
+        return f"'{printable(words.shortened(self.name, 40))}' ({self.tally})"
 
 
 def recalls(evaluation: dict[str, Any]) -> list[Recall]:

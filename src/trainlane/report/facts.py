@@ -208,5 +208,6 @@ class Facts:
 
     @property
     def data_digest(self) -> str:
-        basis = self.run.state().basis
-        return basis.dataset_digest if basis else ""
+        if basis := self.run.state().basis:
+            return basis.dataset_digest
+        return self.result.dataset.digest if self.result and self.result.dataset else ""

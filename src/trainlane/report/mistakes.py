@@ -154,8 +154,7 @@ class Mistakes:
             ]
             for name in names[:_CLASSES]
         ]
-        more = f"And {console.count(len(names) - _CLASSES, 'more class', 'more classes')}."
-        note = (
-            more if len(names) > _CLASSES else "" if names else f"No class's recall {'rose' if sign > 0 else 'fell'}."
-        )
+        note = "" if names else f"No class's recall {'rose' if sign > 0 else 'fell'}."
+        if len(names) > _CLASSES:
+            note = f"And {console.count(len(names) - _CLASSES, 'more class', 'more classes')}."
         return Table(["Class", f"Right by {self._version}", "By this model", "Recall"], rows, note)
