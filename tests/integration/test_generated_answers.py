@@ -31,6 +31,19 @@ doc_to_choice: [one, two, nine]
 doc_to_target: "{{n % 3}}"
 metric_list: [{metric: acc}, {metric: brier_score, aggregation: brier_score, higher_is_better: false}]
 """
+GENERATING_TASK = """
+task: say
+dataset_path: json
+dataset_kwargs: {data_files: {test: say.jsonl}}
+test_split: test
+output_type: generate_until
+doc_to_text: "Count {{n}}"
+doc_to_target: "{{'none' if n else 'other'}}"
+generation_kwargs: {until: ["."], max_gen_toks: 10}
+filter_list:
+  - {name: the-word, filter: [{function: regex, regex_pattern: "(other)", fallback: none}, {function: take_first}]}
+metric_list: [{metric: exact_match}]
+"""
 
 
 def small_batches(attempt, rank):
@@ -201,6 +214,17 @@ def test_lm_eval_gives_its_own_score(home, first, monkeypatch):
                 wanted = own["results"]["parity"][f"{name},none"]
                 assert ran.result.evaluation[f"{prefix}parity_{name}"] == pytest.approx(wanted, 1e-5)
     assert ran.result.gate.passed and ran.result.gate.value == ran.result.evaluation["parity_brier_score"]
+
+
+def test_lm_eval_generates_with_trained_embeddings(home, space):
+    tiny_models.write_rows(space.root / "say.jsonl", [{"n": n} for n in range(3)])
+    (space.root / "say.yaml").write_text(GENERATING_TASK)
+    tiny_models.write_rows(space.root / "rows/train.jsonl", [{"prompt": "Count", "response": "<X>"}])
+    tiny_models.write_rows(space.root / "rows/test.jsonl", [{"prompt": "Count 1", "response": "<X>"}])
+    given = [f"model.name={home.root}/base", "model.new_tokens=<X>", "eval.lm_eval=say.yaml", "train.max_steps=1"]
+    with mock.patch.object(eval_settings, "ask", return_value={}):
+        found = run(space, "run", *given).result.evaluation
+    assert found["base_say_exact_match_the_word"] == found["say_exact_match_the_word"] == pytest.approx(2 / 3)
 
 
 def test_the_missing_extra_is_named(home):

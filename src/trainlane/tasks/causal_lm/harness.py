@@ -1,6 +1,7 @@
 """Tasks of lm-evaluation-harness. Planning fetches their data into the workspace, where the ranks read it offline."""
 
 import contextlib
+import itertools
 import logging
 import os
 import re
@@ -18,6 +19,7 @@ from trainlane.settings.sections.evaluation import is_task_file
 from trainlane.workspace import Workspace
 
 _REQUESTS = 16  # that a rank takes at a time. A question's choices mostly stay together, and share a pass
+_GROUP = re.compile(r"""^group: *["']?([\w.-]+)""", re.MULTILINE)
 
 # Applies a function to items on all ranks, and gives this one's results by their items' places.
 Spread = Callable[[Callable[[Any], Any], Sequence[Any]], dict[int, Any]]
@@ -38,16 +40,17 @@ def _load(tasks: Sequence[str], workspace: Workspace) -> tuple[Any, list[Any]]:
     datasets.config.DOWNLOADED_DATASETS_PATH = workspace.lm_eval_data / "downloads"
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     files = {task: workspace.root / task for task in tasks if is_task_file(task)}
-    # Indexing the built-in tasks takes seconds. A group may name some.
-    needs_index = any(task not in files or re.search(rb"(?m)^group:", files[task].read_bytes()) for task in tasks)
-    manager, found = TaskManager(include_defaults=needs_index), []
+    # lm-eval finds a group only in its index, as it does the tasks that a group names. Building that takes seconds.
+    groups = {task: match[1] for task, file in files.items() if (match := _GROUP.search(file.read_text("latin-1")))}
+    folders, has_names = [files[task].parent for task in groups], any(task not in files for task in tasks)
+    manager, found = TaskManager(include_path=folders, include_defaults=has_names or bool(groups)), []
     for task in dict.fromkeys(tasks):
         if task not in files and task not in manager.all_tasks:
             known = suggest(task, manager.all_tasks)
             raise InputError(f"eval.lm_eval: lm-eval has no task '{task}'.{known} `lm-eval ls tasks` lists them.")
         try:
             with contextlib.chdir(files[task].parent if task in files else workspace.root):
-                loaded = manager.load([str(files.get(task, task))])
+                loaded = manager.load([groups.get(task) or str(files.get(task, task))])
         except Exception as error:  # from YAML, the hub, or the task's own code
             raise InputError(
                 f"eval.lm_eval: {task} cannot be loaded ({type(error).__name__}: {error!s:.500})."
@@ -55,6 +58,11 @@ def _load(tasks: Sequence[str], workspace: Workspace) -> tuple[Any, list[Any]]:
         nested = {child for children in loaded["group_map"].values() for child in children}
         found += [item for name, item in (loaded["tasks"] | loaded["groups"]).items() if name not in nested]
     return manager, found
+
+
+def _aggregates(group: Any, metric: str, answer_filter: str) -> bool:
+    wanted = group.aggregate_metric_list or ()
+    return any(one.metric == metric and answer_filter in (one.filter_list or [answer_filter]) for one in wanted)
 
 
 def fetch(tasks: list[str], root: str, offline: str) -> dict[str, bool | None]:
@@ -73,13 +81,24 @@ def fetch(tasks: list[str], root: str, offline: str) -> dict[str, bool | None]:
         if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
             raise InputError(f"eval.lm_eval: {name} needs images, or runs code that the model writes. Remove it.")
         filters = [item["name"] for item in task.config.filter_list or [{"name": "none"}]]
-        owners = [name]
-        for group in loaded["groups"].values():
-            if group.aggregate_metric_list and task in group.get_all_tasks():
-                owners.append(group.name)
-        for metric, is_higher in task.higher_is_better().items():
-            metrics |= {_name(owner, metric, one): is_higher for owner in owners for one in filters}
+        groups = [group for group in loaded["groups"].values() if task in group.get_all_tasks()]
+        for (metric, is_higher), answer_filter in itertools.product(task.higher_is_better().items(), filters):
+            owners = [name, *(group.name for group in groups if _aggregates(group, metric, answer_filter))]
+            metrics |= {_name(owner, metric, answer_filter): is_higher for owner in owners}
     return metrics
+
+
+class _AsItIs:
+    """The harness ties a module's weights again, which fails where peft trains some rows of the embeddings."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return self._model(*inputs, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
 
 
 def score(model: Any, tokenizer: Any, settings: Settings, workspace: Workspace, spread: Spread) -> dict[str, float]:
@@ -91,7 +110,7 @@ def score(model: Any, tokenizer: Any, settings: Settings, workspace: Workspace, 
 
     device = model.device.type
     precision = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    stock = HFLM(model, backend="causal", tokenizer=tokenizer, batch_size=batch_size, mixed_precision_dtype=precision)
+    stock = HFLM(_AsItIs(model), "causal", tokenizer=tokenizer, batch_size=batch_size, mixed_precision_dtype=precision)
 
     def shared(method: Callable[..., list[Any]], requests: list[Any]) -> list[Any]:
         parts: list[Any] = [None] * dist.get_world_size()
