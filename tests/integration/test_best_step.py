@@ -138,7 +138,7 @@ def _kill_at_the_next_evaluation(monitor, attempt):
     """Once its step is saved."""
     from trainlane.training import callbacks
 
-    def evaluate(*_):
+    def evaluate(*_, **__):
         while not attempt.run.checkpoint(monitor.heartbeat.step).exists():
             time.sleep(0.02)
         mishaps.kill()
@@ -200,7 +200,10 @@ def test_an_adapter_of_the_best_step_is_that_of_a_run_which_ended_there(space, t
     given += ["data.max_seq_length=64", "train.learning_rate=3e-2", "train.schedule=constant", "train.warmup=0"]
     given += ["train.parallelism=fsdp", "train.eval_epochs=0", "train.eval_steps=2", "train.save_epochs=0"]
     options = {"recipe": "lora", "ranks": 2}
-    ran = job(space, "run", *given, BEST, PATIENT, "train.best_metric=perplexity", "train.max_steps=60", **options)
+    choosing = [*given, BEST, PATIENT, "train.best_metric=perplexity", "train.max_steps=60"]
+    assert job(space, "run", *choosing, hook=at_step(1, mishaps.stop), **options).outcome.step == 2  # not evaluated
+    ran = job(space, "run", *choosing, **options)
+    assert min(losses(ran.attempt.run)) == 2
     best = ran.outcome.exported_step
     assert best == best_of(ran.attempt.run) == ran.outcome.step - 4
     ended = job(space, "ended", *given, f"train.max_steps={best}", **options)
