@@ -9,11 +9,12 @@ from urllib.parse import quote, unquote
 from trainlane import console
 from trainlane.data.sources import credentials, is_remote
 from trainlane.escaping import KFP_SYNTAX
+from trainlane.evaluation import best
 from trainlane.launch import registry
 from trainlane.settings import dump, load
 from trainlane.settings.load import find_recipe
 from trainlane.settings.text import split_overrides
-from trainlane.stages import continuation, gate, stored
+from trainlane.stages import continuation, eval_settings, gate, stored
 from trainlane.stages.download import secrets_of
 from trainlane.stages.locate import locate
 from trainlane.stages.pointers import Ticket
@@ -56,6 +57,7 @@ def plan_run(workspace: Workspace, recipe: str, overrides: str, name: str, form:
     recipe_file = find_recipe(recipe, folders)
     settings = locate(settings, workspace, [*folders, *([recipe_file.parent] if recipe_file else [])])
     settings = gate.settled(settings, recipe_file)
+    best.check(settings)
     name = unquote(name.removeprefix(_QUOTED)) if name.startswith(_QUOTED) else name
     run = workspace.run(run_name(name, recipe_file))
     settings = registry.resolve(settings, run)
@@ -63,6 +65,7 @@ def plan_run(workspace: Workspace, recipe: str, overrides: str, name: str, form:
         stored.check(workspace, workspace.root / settings.model.weights)  # damage would pass for another model
     with secrets_of(settings, settings.model.secret):
         settings = settings.spec.preparation.check_model(settings, workspace)
+        eval_settings.fetch_lm_eval(settings, workspace)
     if run.submission.exists():  # asking a scheduler may take long, so other runs must not wait for it
         with claim(run, wait=1):
             for delegate in registry.DELEGATES.values():  # the run may be moving to another launcher
