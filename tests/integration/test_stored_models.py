@@ -191,6 +191,12 @@ def test_a_script_that_saves_elsewhere_publishes_nothing(space, script):
     assert not client.models(workspace=space.root)
 
 
+def test_a_scripts_models_are_compared_by_their_totals(space, script):
+    (script("$TRAINLANE_OUTPUT/model.pt 0.9").run.model / "model.pt").unlink()
+    verdict = script("$TRAINLANE_OUTPUT/other.pt 0.8", 3).result.gate
+    assert verdict.comparison is None and "f1 0.8 is worse than v0001's 0.9. These are totals" in verdict.reason
+
+
 def test_a_script_does_not_find_its_damaged_model_again(space, script):
     file = script("$TRAINLANE_OUTPUT/model.pt 0.9").run.model / "model.pt"
     assert file.stat().st_mode & 0o060 == 0o060

@@ -7,7 +7,6 @@ import numpy as np
 
 from trainlane.data.shards.format import MANIFEST, Manifest
 from trainlane.errors import InputError
-from trainlane.settings import Settings
 from trainlane.stages import own_code, stored
 from trainlane.stages.lineage import IDS, Trained
 from trainlane.workspace import RunFolder, Workspace, digests
@@ -44,11 +43,12 @@ def is_whole(models: ModelFolder, version: str) -> bool:
 
 
 def keep(models: ModelFolder, version: str, made: Provenance, trained: Trained, run: RunFolder | None) -> None:
-    files = {MANIFEST: _own_manifest(models, made)}
-    if run:
-        files[PREDICTIONS] = run.predictions
-    if run and not Settings.model_validate(made.settings).train.script:  # which the gate could not run
-        files |= {f"{CODE}/{name}": path for name, path in own_code.copied(run).items()}
+    files: dict[str, Path] = {}
+    if not made.settings["train"].get("script"):  # whose model the gate cannot score
+        files[MANIFEST] = _own_manifest(models, made)
+        if run:
+            files[PREDICTIONS] = run.predictions
+            files |= {f"{CODE}/{name}": path for name, path in own_code.copied(run).items()}
     with staged(models.kept_folder(version), lambda name: True) as folder:
         np.save(folder / IDS, trained.ids)
         for name, path in files.items():
