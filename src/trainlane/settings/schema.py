@@ -12,7 +12,7 @@ from trainlane.errors import InputError
 from trainlane.settings.fields import TEXT, Section, setting
 from trainlane.settings.sections.cluster import Cluster
 from trainlane.settings.sections.data import Data
-from trainlane.settings.sections.evaluation import Eval, lm_eval_direction
+from trainlane.settings.sections.evaluation import Eval, lm_eval_direction, metric_name
 from trainlane.settings.sections.gate import Gate
 from trainlane.settings.sections.model import Lora, Model
 from trainlane.settings.sections.monitor import Monitor
@@ -112,6 +112,9 @@ class Settings(Section):
     def metrics(self) -> dict[str, Literal["higher", "lower"]]:
         """What the evaluation reports, the main one first, and which way is better. Empty if only the code knows."""
         generated: dict[str, Literal["higher", "lower"]] = dict.fromkeys(self.eval.names, "higher")
+        for name in map(metric_name, self.eval.functions):
+            if (self.gate if self.gate.metric == name else Gate(metric=name)).higher_is_better is False:
+                generated[name] = "lower"
         return {**generated, **self.spec.metrics, **{name: lm_eval_direction(name) for name in self.lm_eval_metrics}}
 
     @property

@@ -115,3 +115,8 @@ def test_a_faulty_function_is_named(tmp_path, monkeypatch, source, said):
 def test_settings_that_are_refused(overrides, said):
     with pytest.raises(InputError, match=said):
         load("lora", overrides)
+
+
+def test_a_function_is_better_when_lower_by_its_name_or_by_the_gate():
+    given = ["eval.metrics=mine:overlap mine:word_error mine:distance", "gate.metric=distance", "gate.better=lower"]
+    assert list(load("lora", given).metrics.values())[:3] == ["higher", "lower", "lower"]

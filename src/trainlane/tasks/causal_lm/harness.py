@@ -76,7 +76,7 @@ def fetch(tasks: list[str], root: str, offline: str) -> dict[str, bool | None]:
         loaded = manager.load(found)
     except ValueError as error:
         raise InputError(f"eval.lm_eval: {error}. Name each task once.") from None
-    metrics = {}
+    metrics: dict[str, bool | None] = {}
     for name, task in loaded["tasks"].items():
         if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
             raise InputError(f"eval.lm_eval: {name} needs images, or runs code that the model writes. Remove it.")
