@@ -19,7 +19,7 @@ def second_run(space):
 
 def photograph(run, target):
     picture = run.path / "report.png"
-    assert not browser.render(run.report, picture, (1200, 1180))
+    assert not browser.render(run.report, picture, (1200, 1152))
     Image.open(picture).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(target, optimize=True)
 
 

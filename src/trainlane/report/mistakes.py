@@ -115,6 +115,7 @@ class Mistakes:
             ranked, title = [(merit, row) for merit, row in ranked if not merit], "Worst mistakes"
             first = "Those of which the model was surest" if self._has_labels else "Those with the highest loss"
             note = f"{len(ranked):,} of {console.count(total, 'answer')} were wrong. {first} come first."
+            note += " The label is in bold." if self._has_labels else ""
         ranked.sort(key=lambda item: (item[0], -self._doubt(item[1])))
         return Gallery(title, note, [self._shown(row) for _, row in ranked[: self._most]]) if ranked else None
 

@@ -68,6 +68,8 @@ def _of_difference(facts: Facts, gate: Verdict, compared: Comparison, interval: 
     left, right = _SIDES[facts.higher_is_better]
     ours, theirs = (words.score(gate.metric, value) for value in (compared.value, compared.current_value))
     samples = console.count(compared.samples, "sample")
+    if left_out := compared.trained_on + compared.of_new_classes:
+        samples += f" ({left_out:,} left out)"
     caption = f"{ours} against {theirs} on the same {samples}, with a {compared.confidence * 100:g}% interval"
     level = {"better": "ok", "worse": "error"}.get(compared.finding, "neutral")
     places = [round(50 + _REACH * mark / reach, 1) for mark in marks]
