@@ -3,6 +3,7 @@
 import json
 import shutil
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,13 +12,15 @@ from tests.support import samples, steps, tiny_models
 from tests.support.command import ROOT
 from tests.support.tiny_models import write_rows
 from trainlane import client
+from trainlane.compat import flags, job, translate
+from trainlane.data.images.prepare import ImageWriter
 from trainlane.data.shards import identity
 from trainlane.data.sources import credentials, fetch
 from trainlane.errors import InputError
 from trainlane.settings import load
 from trainlane.stages.pointers import Downloads
 from trainlane.stages.shard import make_dataset
-from trainlane.workspace import Workspace
+from trainlane.workspace import AttemptFolder, Workspace
 
 ROWS = [{"prompt": f"Count {n}", "response": "one two " * (n % 3 + 1)} for n in range(30)]
 
@@ -128,6 +131,26 @@ def test_a_stored_dataset_keeps_its_split_and_its_loss_is_explained(space, tmp_p
     refused = steps.run(space, "run", *given, "train.max_steps=2", code=2)
     assert f"began on {old}, which is damaged or gone" in refused.said("error")
     assert samples.prepared(source, space).name == new_key
+
+
+def test_a_drop_in_job_that_began_without_its_test_split_continues(tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    translation, space = translate.images(flags.parse([f"--data_path={source}"])), Workspace.at(output / "workspace")
+
+    def started():
+        drop_in = job.DropIn(translation, output, output)
+        attempt = AttemptFolder(Path(drop_in.prepare()))
+        drop_in.conclude(attempt, 1)
+        return attempt.run.name
+
+    for split in ("train", "val"):
+        samples.class_folders(source / split, {"a": 2, "b": 2})
+    first = started()
+    samples.class_folders(source / "test", {"a": 1})
+    writer = ImageWriter(fetch(str(source), space), translation.settings(), space)
+    (dataset,) = space.datasets.glob("[!.]*")
+    dataset.rename(space.datasets / next(writer.earlier_keys()))  # as version 0.1 wrote all three folders
+    assert started() == first
 
 
 def test_a_run_downloads_its_fixed_set_and_scores_test_images_of_another_shape(space, tmp_path, web):

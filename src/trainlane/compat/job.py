@@ -22,9 +22,9 @@ from trainlane.stages.locate import locate
 from trainlane.stages.pointers import Downloads
 from trainlane.stages.step import claim
 from trainlane.tasks import ask
-from trainlane.workspace import AttemptFolder, Workspace
+from trainlane.workspace import AttemptFolder, Workspace, activity
 from trainlane.workspace.files import key_of, lock, refresh, write_text
-from trainlane.workspace.records import STOPPED_EARLY, DatasetUse, Failure, JobSpec, Lease, Outcome, Plan
+from trainlane.workspace.records import STOPPED_EARLY, DatasetUse, Failure, JobSpec, Lease, Outcome, Plan, RunState
 
 _CLASSIC = "trainlane.tasks.classic:Classic"
 
@@ -96,16 +96,29 @@ class DropIn:
         except InputError as error:
             raise self._translation.with_old_names(error) from None
         fetched = download.fetch_all(settings, workspace)
-        dataset = shard.make_dataset(settings, workspace, fetched)
+        dataset = shard.make_dataset(settings, workspace, fetched, begun=self._begun(settings, fetched))
         self._dataset = DatasetUse(path=str(dataset.path), reused=dataset.reused, digest=dataset.manifest.digest)
         return settings, fetched
+
+    def _name(self, settings: Settings, fetched: Downloads, digest: str) -> str:
+        wanted, fixed = settings.train, settings.fixed_options()
+        batch = wanted.global_batch(settings.cluster.world_size)
+        key = key_of(fixed, wanted.script, wanted.epochs, batch, digest, fetched.base_model_digest, str(self._output))
+        return f"drop-in-{key[:10]}"
+
+    def _begun(self, settings: Settings, fetched: Downloads) -> shard.Begun | None:
+        """A run is named by its dataset, so a job would start afresh where this version shards its data otherwise."""
+        for run in sorted(self._workspace.runs(), key=activity.last_change, reverse=True):
+            state = RunState.peek(run.history)
+            digest = state.basis.dataset_digest if state and state.basis else ""
+            if digest and run.name == self._name(settings, fetched, digest):
+                return shard.Begun(digest, set())
+        return None
 
     def _open(self, settings: Settings, fetched: Downloads) -> AttemptFolder:
         digest, wanted = self._dataset.digest if self._dataset else "", settings.train
         batch = wanted.global_batch(settings.cluster.world_size)
-        fixed = settings.fixed_options()
-        key = key_of(fixed, wanted.script, wanted.epochs, batch, digest, fetched.base_model_digest, str(self._output))
-        run = self._workspace.run(f"drop-in-{key[:10]}")
+        run = self._workspace.run(self._name(settings, fetched, digest))
         with lock(self._workspace.planning_lock):
             self._run_lock.enter_context(claim(run, wait=10))
         console.note(f"the run's folder is {run.path}")

@@ -83,6 +83,14 @@ def test_a_prompt_keeps_its_side_as_text_grows_in_any_order_and_format(tmp_path,
     assert 0.04 < np.mean(list(sides.values())) < 0.17
 
 
+def test_a_row_keeps_its_side_however_its_accents_and_line_ends_are_stored(tmp_path):
+    def held(start):
+        pairs = [(f"{start}{n}", str(n)) for n in range(100)]
+        return {answer for _, answer in sides_of(write_pairs(tmp_path / "a.jsonl", pairs))[1]}
+
+    assert held("caf\u00e9 au\n") == held("cafe\u0301\u00a0au\r\n") != held("tea")
+
+
 def test_limits_choose_the_same_rows_in_any_order(tmp_path):
     pairs, limits = [(f"question {n}", "answer") for n in range(200)], {"max_samples": 30, "max_eval_samples": 5}
     found = sides_of(write_pairs(tmp_path / "a.jsonl", pairs), **limits)

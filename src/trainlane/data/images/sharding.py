@@ -178,8 +178,7 @@ def write(selection: Selection, data: Data, workspace: Workspace, into: Path) ->
         warnings += survey.of_test(tested, _twins(test["test"], train))
     for name, (split, _, ids) in stored.items():
         identity.save_ids(into, name, ids[np.arange(len(ids)) * split.stride % len(ids)])
-    origins = {
-        name: list(map(part.chosen.name, range(len(part.ids)))) for name, part in stored.items() if name != "train"
-    }
+    held_out = {name: part.chosen for name, part in stored.items() if name != "train"}
+    origins = {name: list(map(split.name, rows.tolist())) for name, (split, rows) in held_out.items()}
     splits = {name: part.split for name, part in stored.items()}
     return Written(selection.classes, splits, details, selection.notes + notes, selection.warnings + warnings, origins)

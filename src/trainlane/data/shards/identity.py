@@ -37,8 +37,9 @@ def save_ids(dataset: Path, split: str, ids: SampleIds) -> None:
 
 def save_names(dataset: Path, split: str, origins: Iterable[str], top: Path) -> None:
     """They are kept relative to the source's folder `top`, so that a dataset is the same wherever that lies."""
-    inside = (origin.replace(f"{top}/", "", 1) for origin in origins)
-    names = [printable(os.path.relpath(name, top) if name.startswith("/") else name) for name in inside]
+    prefix = f"{top}/"
+    inside = [origin.replace(prefix, "", 1) for origin in origins]
+    names = [os.path.relpath(name, top) if name[0] == "/" else name for name in inside]
     write_text(dataset / f"{split}.names", json.dumps(names))
 
 
@@ -79,7 +80,7 @@ def sample_names(dataset: Path, split: str) -> list[str]:
         names: list[str] = json.loads((dataset / f"{split}.names").read_bytes())
     except (FileNotFoundError, ValueError):
         return []
-    return names
+    return list(map(printable, names))
 
 
 def as_text(sample_id: int) -> str:

@@ -1,6 +1,7 @@
 """A row's content, on its way to tokens."""
 
 import json
+import unicodedata
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,7 +17,9 @@ MAX_DEPTH = 128  # within a message or a tool; pickling and templates recurse
 
 
 def _hash(value: Any) -> int:
-    return xxh3_64_intdigest(json.dumps(value, sort_keys=True, default=str).encode())
+    """Systems differ in how they store accents, spaces and line ends."""
+    text = json.dumps(value, ensure_ascii=False, sort_keys=True, default=str).replace(r"\r\n", r"\n")
+    return xxh3_64_intdigest(unicodedata.normalize("NFKC", text).encode(errors="surrogatepass"))
 
 
 def _calls(message: Message) -> list[Any]:
