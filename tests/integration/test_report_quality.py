@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support import samples, steps
+from tests.support import samples, steps, tiny_models, tuning
 from tests.support.reports import MARKUP, Parsed, attempt, make_run, shown
 from trainlane import client
 from trainlane.data.shards.format import DAMAGED
@@ -225,3 +225,17 @@ def test_the_mistakes_are_named_without_the_dataset(untrained, space, fate):
         next(dataset.glob("eval-*.tar")).unlink()
     results.write_report(run)
     assert shown(run).count(" said ") == 3 and not (dataset / DAMAGED).exists()
+
+
+def test_without_answers_a_language_models_worst_samples_are_decoded_from_its_dataset(space, tmp_path):
+    rows = [{"prompt": f"Count <b>{n}</b>", "response": "one two " * (n + 1) + "end"} for n in range(6)]
+    lines = "".join(json.dumps(row) + "\n" for row in rows)
+    source = samples.write(tmp_path / "rows", {"train.jsonl": lines.replace("Count", "Say"), "test.jsonl": lines})
+    run = tuning.tuned(space, tiny_models.make(tmp_path / "base"), source, "train.max_steps=1").run
+    worst = max(predictions.read(run.predictions), key=lambda row: row["loss"])
+    row = rows[int(worst["source"].rpartition(" ")[2]) - 1]
+    first = shown(run).partition("Worst samples")[2].split("Sample ")[1]
+    assert f"{worst['source']} Prompt {row['prompt']} Reference {row['response']}" in first
+    (run.model / "tokenizer.json").unlink()
+    results.write_report(run)
+    assert f"{worst['source']} Sample" in shown(run)
