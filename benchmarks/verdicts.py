@@ -76,7 +76,7 @@ EQUAL: list[tuple[str, str, Models, tuple[int, ...]]] = [
     ("accuracy", "disagree on 1%", functools.partial(classifiers, disagree=0.01), (200,)),
     ("macro_f1", "disagree on 10%", classifiers, (30, 200)),
     ("min_class_recall", "disagree on 10%", classifiers, (200,)),
-    ("min_class_recall", "weak in other classes", unlike_classifiers, (200,)),
+    ("min_class_recall", "weak in other classes", unlike_classifiers, (200, 2000)),
     ("perplexity", "skewed noise", language_models, (30, 200)),
 ]
 

@@ -8,6 +8,7 @@ must also pass a paired permutation test, which keeps its error rate for any met
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from statistics import NormalDist
 
 import numpy as np
 
@@ -19,8 +20,7 @@ from trainlane.workspace.records import Comparison
 Pair = tuple[Row, Row]  # the new model's row for a sample, and the current model's
 
 _FEW = 20  # with fewer samples, finding no difference means nothing
-_BY_CLASS = ("macro_f1", "min_class_recall")
-_BY_PREDICTION = ("accuracy", *_BY_CLASS)
+_BY_PREDICTION = ("accuracy", "macro_f1", "min_class_recall")
 _NO_CLASS = "\0"
 _BLOCK = 100  # resamples that are drawn at once
 
@@ -50,20 +50,45 @@ def compare(pairs: Sequence[Pair], metric: str, *, higher_is_better: bool, confi
     if not math.isfinite(value - current):
         return found
     resampling = _Resampling(kinds, counts, metric, 1 - confidence)
-    low, high = resampling.interval(_wrong_in_each_class(kinds) if by_prediction else [_furthest_apart(kinds, metric)])
+    of_lowest = by_prediction and metric == "min_class_recall"
+    if of_lowest:
+        low = -_lowest_recall_bound(_swapped(kinds), counts, 1 - confidence)
+        low, high = min(low, value - current), max(_lowest_recall_bound(kinds, counts, 1 - confidence), value - current)
+    else:
+        extremes = _wrong_in_each_class(kinds) if by_prediction else [_furthest_apart(kinds, metric)]
+        low, high = resampling.interval(extremes)
     if (low > 0 or high < 0) and not resampling.is_significant():
         low, high = min(low, 0), max(high, 0)
     if low > 0 or high < 0:
         found.finding, found.interval = "better" if (low > 0) == higher_is_better else "worse", (low, high)
-    elif len(pairs) >= _FEW and not (by_prediction and _has_tiny_class(pairs, metric, confidence)):
+    elif len(pairs) >= _FEW and not (of_lowest and _has_tiny_class(pairs, confidence)):
         found.finding, found.interval = "no clear difference", (low, high)
     return found
 
 
-def _has_tiny_class(pairs: Sequence[Pair], metric: str, confidence: float) -> bool:
+def _has_tiny_class(pairs: Sequence[Pair], confidence: float) -> bool:
     """One whose recall could fall from all to nothing, and pass for chance."""
     fewest = min(Counter(new["label"] for new, _ in pairs).values())
-    return metric == "min_class_recall" and 2 * 0.5**fewest > 1 - confidence
+    return 2 * 0.5**fewest > 1 - confidence
+
+
+def _lowest_recall_bound(pairs: Sequence[Pair], counts: Weights, alpha: float) -> float:
+    """The upper end of the difference. A model with many weak classes has a bad one by chance, which resampling the
+    minimum takes for real. So each class gets a bound against the other model's lowest, with Bonferroni's correction.
+    """
+    numbers = {label: number for number, label in enumerate(dict.fromkeys(new["label"] for new, _ in pairs))}
+    table = np.zeros((len(numbers), 2, 2))  # by class, and by whether each model is right
+    table[:, 1, 0] = 1  # the sample that pulls outwards
+    for pair, count in zip(pairs, counts, strict=True):
+        table[numbers[pair[0]["label"]], *(int(row["prediction"] == row["label"]) for row in pair)] += count
+    random, blocks = np.random.default_rng(0), []
+    for _ in range(1000 // _BLOCK):
+        weights = random.standard_gamma(table, (_BLOCK, *table.shape))
+        new, current = (right.sum(2) / weights.sum((2, 3)) for right in (weights[:, :, 1], weights[:, :, :, 1]))
+        blocks.append(new - current.min(1, keepdims=True))
+    gaps = np.vstack(blocks)
+    deviations = NormalDist().inv_cdf(1 - alpha / 2 / len(numbers))  # too far out to count draws
+    return min(float((gaps.mean(0) + deviations * gaps.std(0)).min()), 1)
 
 
 def _answer(label: str, prediction: str) -> Row:
@@ -110,8 +135,8 @@ def _furthest_apart(pairs: Sequence[Pair], metric: str) -> Pair:
     return pairs[int(np.abs(terms[:, 0] - terms[:, 1]).argmax())]
 
 
-def _both_ways(pairs: Sequence[Pair]) -> list[Pair]:
-    return [*pairs, *((current, new) for new, current in pairs)]
+def _swapped(pairs: Sequence[Pair]) -> list[Pair]:
+    return [(current, new) for new, current in pairs]
 
 
 class _Resampling:
@@ -133,7 +158,7 @@ class _Resampling:
 
     def interval(self, extremes: Sequence[Pair]) -> tuple[float, float]:
         """Each end gets the one of `extremes` that moves it furthest."""
-        extremes = _both_ways(extremes)
+        extremes = [*extremes, *_swapped(extremes)]
         with_all, places = self._difference([*self._pairs, *extremes]), np.arange(len(extremes))
         effects = np.array([with_all(np.append(self._counts, places == place)) for place in places])
         lower, upper = (self._difference([*self._pairs, extremes[i]]) for i in (effects.argmin(), effects.argmax()))
@@ -141,7 +166,7 @@ class _Resampling:
         resamples = self._resamples(lambda: self._random.standard_gamma(counts, (_BLOCK, len(counts))))
         draws = np.array([(lower(weights), upper(weights)) for weights in resamples])
         low, high = np.quantile(draws[:, 0], self._alpha / 2), np.quantile(draws[:, 1], 1 - self._alpha / 2)
-        if self._metric in _BY_CLASS and "label" in self._pairs[0][0]:  # small classes bias these, resampling twice so
+        if self._metric == "macro_f1" and "label" in self._pairs[0][0]:  # small classes bias it, resampling twice so
             bias = draws.mean() - self._observed
             low, high = low - 2 * max(bias, 0), high - 2 * min(bias, 0)
             low, high = max(low, -1), min(high, 1)
@@ -149,7 +174,7 @@ class _Resampling:
 
     def is_significant(self) -> bool:
         """Whether so large a difference is rare when each sample's two rows are swapped at random."""
-        difference, counts = self._difference(_both_ways(self._pairs)), self._counts
+        difference, counts = self._difference([*self._pairs, *_swapped(self._pairs)]), self._counts
 
         def draw() -> Weights:
             swapped = self._random.binomial(counts.astype(np.int64), 0.5, (_BLOCK, len(counts)))

@@ -29,7 +29,7 @@ def judged(pairs, metric="accuracy", **options):
         ("accuracy", verdicts.classifiers, 200, 100),
         ("accuracy", functools.partial(verdicts.classifiers, disagree=0.01), 200, 30),
         ("macro_f1", verdicts.classifiers, 30, 15),
-        ("min_class_recall", verdicts.unlike_classifiers, 200, 15),
+        ("min_class_recall", verdicts.unlike_classifiers, 200, 100),
         ("perplexity", verdicts.language_models, 10, 100),
     ],
 )
@@ -42,7 +42,7 @@ def test_a_real_difference_is_found_and_lies_in_the_interval(metric):
     pairs = verdicts.classifiers(np.random.default_rng(0), 2000, disagree=0.2, gain=0.15)
     found, mirrored = judged(pairs, metric), judged([pair[::-1] for pair in pairs], metric)
     assert (found.finding, mirrored.finding) == ("better", "worse") and found == judged(pairs, metric)
-    assert 0 < found.interval[0] < 0.15 < found.interval[1] < 0.3
+    assert 0 < found.interval[0] < 0.15 < found.interval[1] < 0.35
 
 
 @pytest.mark.parametrize(("gained", "lost"), [(0, 0), (3, 0), (4, 0), (8, 0), (8, 3), (14, 3), (30, 20), (45, 20)])
@@ -65,6 +65,12 @@ def test_for_a_loss_the_interval_is_near_that_of_the_paired_t_test():
         found = judged(pairs, "loss", confidence=confidence)
         expected = stats.ttest_rel(new, current).confidence_interval(confidence)
         assert found.finding == "better" and found.interval == pytest.approx(tuple(expected), abs=0.0015)
+
+
+def test_a_class_that_is_lost_shows_in_the_lowest_recall():
+    others = [(count, label, said, said) for label in "bcdefghij" for count, said in ((16, label), (4, "a"))]
+    pairs = answers((16, "a", "b", "a"), (4, "a", "b", "b"), *others)
+    assert judged(pairs, "min_class_recall").finding == "worse"
 
 
 def test_copies_of_a_sample_are_no_evidence():
