@@ -2,7 +2,7 @@
 
 The interval is a Bayesian bootstrap. On its own that is too narrow where the models seldom disagree, so each end is
 computed with one more sample, which pulls it outwards. For accuracy, that amounts to McNemar's exact test. A difference
-must also pass a paired permutation test, which keeps its error rate for any metric and any number of samples.
+must also pass a paired permutation test, which is exact for interchangeable models with any number of samples.
 """
 
 import math
