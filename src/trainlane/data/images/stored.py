@@ -1,5 +1,6 @@
-"""A look at a few of a dataset's stored images."""
+"""A look at a dataset's stored images."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,7 +10,8 @@ from trainlane.data.images import codec
 from trainlane.data.images.source import Pixels
 from trainlane.data.images.survey import ImageDetails
 from trainlane.data.shards.format import Manifest
-from trainlane.data.shards.reader import SplitReader
+from trainlane.data.shards.reader import Samples, SplitReader
+from trainlane.data.splits import SampleIds
 
 
 def _some(folder: Path, count: int) -> Iterator[memoryview]:
@@ -27,3 +29,11 @@ def some_images(folder: Path, manifest: Manifest, count: int = 9) -> Iterator[Pi
 def some_sizes(folder: Path, count: int = 64) -> list[tuple[int, int]]:
     """Each one's shorter and longer side."""
     return [(min(size), max(size)) for size in map(codec.size_of, _some(folder, count))]
+
+
+def ids_of(samples: Samples, manifest: Manifest) -> SampleIds:
+    details = ImageDetails.model_validate(manifest.details)
+    if details.raw and details.shape:
+        return codec.pixel_ids(samples.tails(math.prod(details.shape)).reshape(-1, *details.shape))
+    contents = (bytes(samples.content(row)) for row in range(len(samples)))
+    return np.array([codec.identify(content, details.pixel_range) for content in contents], np.uint64)

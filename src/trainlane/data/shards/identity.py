@@ -5,28 +5,27 @@ A dataset keeps the ids in `SPLIT.ids`. Where that is missing or damaged, they a
 
 import contextlib
 import json
-import math
 import os
-from collections.abc import Iterable
+import pkgutil
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 from xxhash import xxh3_64_digest
 
 from trainlane import host
-from trainlane.data.images import codec
-from trainlane.data.images.survey import ImageDetails
 from trainlane.data.parallel import ordered_map
 from trainlane.data.shards.format import MANIFEST, Manifest
 from trainlane.data.shards.reader import Samples, SplitReader
 from trainlane.data.splits import SampleIds as SampleIds
-from trainlane.data.text import sample
 from trainlane.escaping import printable
-from trainlane.settings.fields import TEXT
+from trainlane.settings.fields import IMAGE, TEXT
 from trainlane.workspace.files import flush, write_text
 
 _CHUNK_BYTES = 8 << 20
 _CHECKSUM_BYTES = 8
+# Each kind of data finds the ids of its own stored samples. Those modules build on this one, so they are only named.
+_IDS_OF = {IMAGE: "trainlane.data.images.stored:ids_of", TEXT: "trainlane.data.text.sample:ids_of"}
 
 
 def save_ids(dataset: Path, split: str, ids: SampleIds) -> None:
@@ -43,16 +42,6 @@ def save_names(dataset: Path, split: str, origins: Iterable[str], top: Path) -> 
     write_text(dataset / f"{split}.names", json.dumps(names))
 
 
-def _computed(samples: Samples, manifest: Manifest) -> SampleIds:
-    contents = map(samples.content, range(len(samples)))
-    if manifest.task == TEXT:
-        return np.array([sample.identify(one) for content in contents for one in sample.documents(content)], np.uint64)
-    details = ImageDetails.model_validate(manifest.details)
-    if details.raw and details.shape:
-        return codec.pixel_ids(samples.tails(math.prod(details.shape)).reshape(-1, *details.shape))
-    return np.array([codec.identify(bytes(content), details.pixel_range) for content in contents], np.uint64)
-
-
 def sample_ids(dataset: Path, split: str) -> SampleIds:
     """Each image's or document's id, in the order of `SplitReader`. Only a packed training sample has several."""
     with contextlib.suppress(FileNotFoundError):
@@ -61,9 +50,10 @@ def sample_ids(dataset: Path, split: str) -> SampleIds:
             return np.frombuffer(content[:-_CHECKSUM_BYTES], "<u8").astype(np.uint64)
     manifest, reader = Manifest.load(dataset / MANIFEST), SplitReader(dataset, split)
     count, step = reader.split.samples, _CHUNK_BYTES // reader.sample_bytes + 1
+    ids_of: Callable[[Samples, Manifest], SampleIds] = pkgutil.resolve_name(_IDS_OF[manifest.task])
 
     def from_shards(first: int) -> SampleIds:
-        return _computed(reader.read(np.arange(first, min(first + step, count))), manifest)
+        return ids_of(reader.read(np.arange(first, min(first + step, count))), manifest)
 
     return np.concatenate(list(ordered_map(from_shards, range(0, count, step), host.cpu_count())))
 

@@ -12,6 +12,10 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, JsonValue
 from xxhash import xxh3_64_intdigest
 
+from trainlane.data.shards.format import Manifest
+from trainlane.data.shards.reader import Samples
+from trainlane.data.splits import SampleIds
+
 IGNORED = -100  # the label that transformers leaves out of the loss
 
 Document = NDArray[np.int32]  # of shape (2, n): input ids and labels
@@ -69,3 +73,8 @@ def decode(content: memoryview) -> NDArray[np.int32]:
 def documents(content: memoryview) -> list[Document]:
     values = decode(content)
     return np.split(values[:2], np.flatnonzero(values[2] == 0)[1:], axis=1)
+
+
+def ids_of(samples: Samples, manifest: Manifest) -> SampleIds:
+    contents = map(samples.content, range(len(samples)))
+    return np.array([identify(document) for content in contents for document in documents(content)], np.uint64)
