@@ -31,6 +31,7 @@ RUN_ELSEWHERE = {
     "fine-tuning.md": "test_hub",
     "text-data.md": "test_hub",
     "data.md": "test_image_tars",
+    "evaluation.md": "test_evaluate",
     "own-code.md": "test_own_code",
     "migrating.md": "test_drop_in",
 }
