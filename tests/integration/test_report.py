@@ -162,6 +162,9 @@ def test_a_model_that_has_learnt_nothing_is_doubted():
     assert "base model" in learning.sanity_warning({"perplexity": 9.0, "base_perplexity": 8.0})
     assert not learning.sanity_warning({"perplexity": 7.0, "base_perplexity": 8.0})
     assert not learning.sanity_warning({"f1": 0.0})
+    unchanged = {"perplexity": 2.5, "base_perplexity": 5.4, "last_number": 0.02, "base_last_number": 0.02}
+    assert "base model's by last_number" in learning.sanity_warning(unchanged)
+    assert not learning.sanity_warning(unchanged | {"exact_match": 0.01, "base_exact_match": 0.0})
 
 
 def test_a_large_run_gives_a_small_page(space):

@@ -5,6 +5,7 @@ from typing import Any
 from trainlane.report import charts, classes, words
 from trainlane.report.charts import Chart
 from trainlane.report.facts import Facts, Points, is_number
+from trainlane.settings.sections.evaluation import METRICS
 
 _MOST_CHARTS = 12
 
@@ -43,4 +44,11 @@ def sanity_warning(evaluation: dict[str, Any]) -> str:
         )
     if is_number(perplexity) and is_number(before) and perplexity >= before:
         return "The model is no better than the base model. Lower train.learning_rate, or add data."
+    answers = {name: (evaluation.get(name), evaluation.get(f"base_{name}")) for name in METRICS}
+    gains = {name: (new, old) for name, (new, old) in answers.items() if is_number(new) and is_number(old)}
+    if gains and all(new <= old and new < 1 for new, old in gains.values()):
+        return (
+            f"The model's answers are no better than the base model's by {' and '.join(gains)}. "
+            "Train for longer or, if many answers are cut off, raise eval.max_new_tokens."
+        )
     return ""
