@@ -40,6 +40,7 @@ def model_card(name: str, version: str, made: Provenance) -> str:
     facts = {
         "Model": _code(settings.model.name),
         "Data": f"{_code(settings.data.source)}, digest {_code(made.dataset_digest)}",
+        **({"Evaluation data": _code(settings.data.eval_source)} if settings.data.eval_source else {}),
         "Run": f"{_code(made.run)}, {made.steps:,} steps",
         "Published": f"{moment(made.time)} by Trainlane {made.trainlane}",
         "Gate": _code(made.verdict.reason),

@@ -76,6 +76,7 @@ def provenance(facts: Facts) -> dict[str, str]:
     variables = first.environment.items() if first else ()
     found = {
         "Data": facts.settings.get("data.source"),
+        "Evaluation data": facts.settings.get("data.eval_source"),
         "Data digest": facts.data_digest,
         "Base model digest": basis and basis.base_model_digest,
         "Global batch": basis and basis.global_batch,
