@@ -1,16 +1,19 @@
 """The gate compares two models on samples that neither was trained on, each with its own code."""
 
+import pkgutil
 import shutil
+from unittest import mock
 
 import pytest
 from PIL import Image
 
-from tests.support import samples, steps
+from tests.support import samples, steps, tiny_models
 from trainlane import client
 from trainlane.client.cleaning import clean
 from trainlane.data.images import codec
 from trainlane.evaluation import predictions
 from trainlane.stages.task_code import TaskCode
+from trainlane.tasks.causal_lm import preparation
 from trainlane.workspace import Workspace
 
 SMALL = ["model.name=mnist-cnn", "train.batch_size=16", "train.eval_epochs=0", "train.save_epochs=0"]
@@ -127,6 +130,31 @@ def test_too_few_samples_refuse_a_model_only_where_a_confidence_is_asked_for(mov
     assert [attempt.name for attempt in result.attempts] == ["train-1", "evaluate-1"]  # the predictions were stored
 
 
+@pytest.mark.parametrize("kept", [0, 300])
+def test_predictions_that_are_lost_or_cut_are_made_again_for_the_gate(moved, resplit, kept):
+    refused = steps.run(moved, "next", *resplit, "gate.max=0", code=3)
+    refused.run.predictions.write_bytes(refused.run.predictions.read_bytes()[:kept])
+    assert steps.run(moved, "next", *resplit).result.gate.comparison.trained_on > 0
+
+
+def test_a_language_model_is_compared_only_on_prompts_like_its_own(space):
+    tiny_models.make(space.root / "base", "gpt2")
+    given = ["model.name=base", "data.source=rows.jsonl", "data.max_seq_length=32", "train.max_steps=1"]
+    given += ["train.eval_epochs=0", "gate.metric=loss", "gate.tolerance=100", "data.eval_fraction=0.3"]
+
+    def run(name, rows, *extra, code=0):
+        tiny_models.write_rows(
+            space.root / "rows.jsonl", [{"prompt": f"Say {n}", "response": "no"} for n in range(rows)]
+        )
+        with mock.patch.object(preparation, "ask", lambda question, *given: pkgutil.resolve_name(question)(*given)):
+            return steps.run(space, name, *given, *extra, recipe="lora", code=code).result
+
+    first, grown = run("first", 40), run("grown", 50, "data.eval_fraction=0.6", "data.max_seq_length=30").gate
+    assert grown.comparison.trained_on > 0 and grown.comparison.samples >= first.evaluation["samples"]
+    assert "max_seq_length has changed" in grown.reason
+    assert "data.special_tokens has changed" in run("other", 50, "data.special_tokens=text", code=3).error
+
+
 def test_a_renamed_class_is_named(moved, photos, tmp_path):
     source = shutil.copytree(photos, tmp_path / "renamed")
     (source / "c1").rename(source / "other")
@@ -190,3 +218,20 @@ def test_a_change_is_traced_to_the_model_or_to_its_score(tmp_path, change, score
     samples.write(tmp_path, {"old": TASK, "new": TASK.replace(*change)})
     old, new = (TaskCode({"mine.py": tmp_path / name}) for name in ("old", "new"))
     assert (new.scores_like(old), new.builds_like(old)) == (scores_alike, builds_alike)
+
+
+def test_a_change_reaches_the_score_through_an_attribute_that_build_sets(tmp_path):
+    text = TASK.replace("        inputs =", "        half = 0.5\n        self.weight = 2 * half\n        inputs =")
+    text = text.replace(": losses(", ": self.weight * losses(")
+    samples.write(tmp_path, {"old": text, "new": text.replace("0.5", "0.1"), "wider": text.replace(*WIDER)})
+    old, new, wider = (TaskCode({"mine.py": tmp_path / name}) for name in ("old", "new", "wider"))
+    assert wider.scores_like(old) and not new.scores_like(old)
+
+
+def test_a_score_that_reads_a_setting_has_the_same_value_of_it_for_both_models(space, photos, tmp_path):
+    text = TASK.replace(": losses(", ": self.settings.train.log_steps * losses(")
+    given = ["task=mine:Mine", f"train.code={samples.write(tmp_path / 'code', {'mine.py': text})}"]
+    given += [f"data.source={photos}", *LENIENT]
+    steps.run(space, "first", *given, "train.log_steps=9")
+    verdict = steps.run(space, "second", *given, "train.log_steps=1").result.gate
+    assert verdict.compared_value == pytest.approx(verdict.value)

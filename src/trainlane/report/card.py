@@ -58,7 +58,7 @@ def model_card(name: str, version: str, made: Provenance) -> str:
         "| | |\n|---|---|",
         *(f"| {label} | {text} |" for label, text in facts.items()),
         "\n## Evaluation\n",
-        "On held-out samples of the same source. The figures say nothing of other data.\n",
+        "On the evaluation split of the data above. The figures say nothing of other data.\n",
         "| Metric | Value |\n|---|---|",
         *(f"| {_code(metric)} | {value:.6g} |" for metric, value in made.evaluation.items()),
         *_comparison(made.verdict),

@@ -146,6 +146,8 @@ class _Judge:
         if gate.confidence:
             self._verdict.passed = found.interval is not None and min(self._shortfalls(found)) <= gate.tolerance
             sentence = self._sentence(found.value, _RELATIONS[found.finding], found.current_value)
+        if found.interval is None and self._verdict.passed:
+            console.warn(f"the comparison with {self._current.version} rests on too few samples to mean much")
         remarks = [f"{sentence} on {console.count(found.samples, 'sample')}", self._finding(found)]
         return [*remarks, f"left out: {left_out}"] if left_out else remarks
 
@@ -180,8 +182,10 @@ class _Judge:
     def _finding(self, found: Comparison) -> str:
         gate, passed, sure = self._gate, self._verdict.passed, f"{100 * found.confidence:g}%"
         if found.interval is None:
-            each = ", with some of every class" if gate.metric == "min_class_recall" else ""
-            return f"these are too few samples to tell at {sure} confidence: hold out more{each}"
+            each = ", in some class" if gate.metric == "min_class_recall" else ""
+            # A larger share alone would add only samples that the current model was trained on.
+            fix = "set data.eval_source, or hold out enough and publish once with gate.no_worse=false"
+            return f"these are too few samples to tell at {sure} confidence{each}: {fix}"
         least, most = sorted(self._shortfalls(found))
         if found.finding == "better":
             return f"it is better by {-most:.3g} to {-least:.3g}, at {sure} confidence"

@@ -10,7 +10,7 @@ from trainlane.evaluation.predictions import Row
 from trainlane.launch.registry import launcher_for
 from trainlane.launch.restarts import run_job
 from trainlane.settings import Settings
-from trainlane.stages import kept, own_code
+from trainlane.stages import kept, lineage, own_code
 from trainlane.stages.task_code import TaskCode
 from trainlane.workspace import RunFolder
 from trainlane.workspace.files import files_in
@@ -18,6 +18,7 @@ from trainlane.workspace.models import ModelFolder, Provenance
 from trainlane.workspace.records import JobSpec, scalars
 
 _PREPROCESSING = ("image_size", "crop_mode")  # the data settings that are a model's, and not a dataset's
+_PROMPTING = ("chat_template", "chat_template_kwargs", "special_tokens")
 
 
 class Incomparable(Exception):
@@ -42,13 +43,22 @@ class CurrentModel:
             raise Incomparable("their base models differ")
         if ours.model.new_tokens != theirs.model.new_tokens[: len(ours.model.new_tokens)]:
             raise Incomparable(f"{self.version} does not have this run's model.new_tokens")
-        if not self._is_same_data and (ours.train.script or theirs.train.script):
-            raise Incomparable("the data has changed, and only its own script can evaluate that model")
+        if not self._is_same_data:
+            self._check_data()
         if lost := sorted(set(made.classes) - set(new.classes)):
             shown = ", ".join(map(repr, lost[:5])) + (f" and {len(lost) - 5:,} more" if len(lost) > 5 else "")
             raise Incomparable(f"their classes differ: this run's data has lost or renamed {shown}")
         if self._is_users_task:
             self._choose_code()
+
+    def _check_data(self) -> None:
+        ours, theirs = self._settings, self._theirs
+        if ours.train.script or theirs.train.script:
+            raise Incomparable("the data has changed, and only its own script can evaluate that model")
+        for name in _PROMPTING:
+            if getattr(ours.data, name) != getattr(theirs.data, name):
+                raise Incomparable(f"data.{name} has changed, so that model would get prompts that it has not learnt")
+        self.caveats += lineage.unmatched(ours, theirs)
 
     @property
     def _is_users_task(self) -> bool:
@@ -80,7 +90,8 @@ class CurrentModel:
         ours, theirs = self._settings, self._theirs
         if ours.train.script or theirs.train.script:
             return self.made.evaluation, []
-        is_alike = ours.eval == theirs.eval and self._scores_alike and not ours.eval.functions  # which may have changed
+        # A user's metric may have changed, and a user's task may read any setting.
+        is_alike = ours.eval == theirs.eval and not ours.eval.functions and not self._is_users_task
         stored = metrics.of(self.stored_rows) if with_rows else self.made.evaluation
         if self._is_same_data and is_alike and metric in stored:
             return self.made.evaluation, self.stored_rows

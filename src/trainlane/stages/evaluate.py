@@ -5,17 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainlane import console
-from trainlane.evaluation import best
+from trainlane.evaluation import best, predictions
 from trainlane.launch.kubernetes import here
 from trainlane.launch.registry import launcher_for
 from trainlane.launch.restarts import run_job
 from trainlane.report import classes, learning
+from trainlane.settings import Settings
 from trainlane.settings.fields import IMAGE
 from trainlane.stages import results, stored
 from trainlane.stages.pointers import Artifact, DatasetPointer, ModelPointer
 from trainlane.stages.step import Step, step
+from trainlane.workspace import RunFolder
 from trainlane.workspace.files import stamp_of
-from trainlane.workspace.records import DatasetUse, JobSpec, Outcome, scalars
+from trainlane.workspace.records import DamagedRecord, DatasetUse, JobSpec, Outcome, Result, scalars
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def evaluate_model(current: Step, data: DatasetPointer, trained: ModelPointer, r
     run, settings = current.run, current.settings
     done_by = run.state().evaluated_by
     outcome = Outcome.peek(run.attempt(done_by).outcome) if done_by else None
-    if outcome is None:
+    if outcome is None or _gate_lacks_predictions(run, settings, outcome):
         files = stored.exported_files(run)
         before = stamp_of(run.model, files)
         spec = JobSpec(
@@ -73,6 +75,18 @@ def evaluate_model(current: Step, data: DatasetPointer, trained: ModelPointer, r
     ):
         console.warn(warning)
     return scores(outcome.evaluation, outcome.test)
+
+
+def _gate_lacks_predictions(run: RunFolder, settings: Settings, outcome: Outcome) -> bool:
+    """Without them it could compare only totals. A model that it has published is not judged again."""
+    verdict = earlier.gate if (earlier := Result.peek_brief(run.result)) else None
+    is_published = verdict and (verdict.published or "").startswith(f"models/{settings.gate.name}/")
+    if not settings.gate.metric or settings.train.script or is_published:
+        return False
+    try:
+        return bool(len(predictions.read(run.predictions)) != outcome.evaluation.get("samples"))
+    except DamagedRecord:
+        return True
 
 
 def announce(outcome: Outcome) -> None:

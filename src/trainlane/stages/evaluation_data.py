@@ -10,7 +10,7 @@ from trainlane.data.shards import identity, store
 from trainlane.data.shards.reader import SplitReader
 from trainlane.errors import InputError
 from trainlane.settings import Settings
-from trainlane.stages import download, shard
+from trainlane.stages import download, lineage, shard
 from trainlane.stages.evaluation_plan import EvaluationPlan
 from trainlane.stages.pointers import Downloads
 from trainlane.stages.trained_model import TrainedModel
@@ -71,7 +71,7 @@ def check_classes(dataset: store.Dataset, known: list[str], settings: Settings) 
     console.warn(f"the model {what}; they count as mistakes, and leave the evaluation without a loss")
 
 
-def trained_samples(dataset: Path, model: TrainedModel) -> int:
+def trained_samples(dataset: Path, model: TrainedModel, settings: Settings) -> int:
     """How many of the samples to score the model was trained on. It warns of any."""
     trained, ids = model.trained_on(), identity.sample_ids(dataset, "eval")
     if seen := int(np.isin(ids, trained.ids).sum()):
@@ -79,4 +79,6 @@ def trained_samples(dataset: Path, model: TrainedModel) -> int:
     if trained.unknown and seen < len(ids):
         names = " and ".join(sorted(trained.unknown))
         console.warn(f"the training data of {names} is gone, so some of these samples may have been in it")
+    for caveat in lineage.unmatched(settings, Settings.model_validate(model.settings)):
+        console.warn(caveat)
     return seen

@@ -88,7 +88,7 @@ def _score(model: TrainedModel, settings: Settings, run: RunFolder, dataset: sto
     evaluation_data.check_classes(dataset, spec.classes, settings)
     if not is_own_data and not trained and manifest.classes and not settings.spec.can_predict:
         console.warn(f"the dataset of {model.name} is gone, so nothing checks that these images are sized as those")
-    seen = 0 if is_own_data else evaluation_data.trained_samples(dataset.path, model)
+    seen = 0 if is_own_data else evaluation_data.trained_samples(dataset.path, model, settings)
     files = list(files_in(model.folder))
     before = stamp_of(model.folder, files)
     attempt, outcome = run_job(launcher_for(settings), run, spec)

@@ -9,6 +9,7 @@ import numpy as np
 from trainlane.data.shards import identity
 from trainlane.data.shards.format import MANIFEST, Manifest
 from trainlane.errors import TrainlaneError
+from trainlane.settings import Settings
 from trainlane.workspace import RunFolder, Workspace
 from trainlane.workspace.files import sha256_of
 from trainlane.workspace.models import KEPT, PROVENANCE, Kept, ModelFolder, Provenance
@@ -24,6 +25,15 @@ class Trained:
 
     def __or__(self, other: "Trained") -> "Trained":
         return Trained(np.union1d(self.ids, other.ids), self.unknown | other.unknown)
+
+
+def unmatched(ours: Settings, theirs: Settings) -> list[str]:
+    """Caveats for the settings under which the same text has another id, which is a digest of its tokens."""
+    return [
+        f"data.{name} has changed, so training samples that now have other tokens are not recognised"
+        for name in ("max_seq_length", "chat_template_kwargs", "special_tokens")
+        if getattr(ours.data, name) != getattr(theirs.data, name)
+    ]
 
 
 class Lineage:

@@ -5,8 +5,25 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 
+def _attributes(method: ast.FunctionDef) -> Iterator[tuple[str, ast.stmt]]:
+    """Each attribute's assignment, and the assignments of the local variables that go into it."""
+    assignments = [node for node in ast.walk(method) if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign)]
+
+    def names(node: ast.stmt, context: type[ast.expr_context]) -> set[str]:
+        return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name) and isinstance(inner.ctx, context)}
+
+    for node in assignments:
+        sources = [node]
+        for source in sources:  # which grows
+            used = names(source, ast.Load)
+            sources += [other for other in assignments if other not in sources and names(other, ast.Store) & used]
+        for inner in ast.walk(node):
+            if isinstance(inner, ast.Attribute) and isinstance(inner.ctx, ast.Store):
+                yield from ((inner.attr, source) for source in sources)
+
+
 def _definitions(body: list[ast.stmt]) -> Iterator[tuple[str, ast.stmt]]:
-    """The functions, classes and constants of a module and of its classes, by name."""
+    """The functions, classes and constants of a module and of its classes, and the attributes they set, by name."""
     for node in body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             yield node.name, node
@@ -14,7 +31,9 @@ def _definitions(body: list[ast.stmt]) -> Iterator[tuple[str, ast.stmt]]:
             yield from _definitions(node.body)
         elif isinstance(node, ast.Import | ast.ImportFrom):
             yield from ((alias.asname, ast.Expr(ast.Name(alias.name))) for alias in node.names if alias.asname)
-        elif not isinstance(node, ast.FunctionDef):
+        elif isinstance(node, ast.FunctionDef):
+            yield from _attributes(node)
+        else:
             names = (inner for inner in ast.walk(node) if isinstance(inner, ast.Name))
             yield from ((name.id, node) for name in names if isinstance(name.ctx, ast.Store))
 
