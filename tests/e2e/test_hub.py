@@ -198,7 +198,7 @@ def test_the_manuals_first_commands(hub, tmp_path, space):
     assert re.search(r"Who is \d+\?\\n\[\[Agent 0\d\d<\|end\|>\]\]", shown.stdout + shown.stderr)
     folder = space.run("faq")
     evaluation = result(folder)["evaluation"]
-    assert evaluation["perplexity"] < evaluation["base_perplexity"] and len(evaluation["generations"]) == 2
+    assert evaluation["perplexity"] < evaluation["base_perplexity"] and len(evaluation["generations"]) == 3
     adapter = json.loads((folder.model / "adapter_config.json").read_text())
     assert (adapter["base_model_name_or_path"], adapter["revision"]) == (NAME, commit)
     hub.status = 503

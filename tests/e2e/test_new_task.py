@@ -25,7 +25,7 @@ def test_a_third_task_runs_through_the_pipeline_its_gate_and_its_report(space, d
     ended = result(space.run("x"))
     assert ended["evaluation"]["samples"] == 31 and ended["evaluation"]["psnr"] > 0
     assert ended["gate"]["published"] == "models/quickstart/v0001"
-    assert "Succeeded: psnr" in space.run("x").report.read_text()
+    assert "Published: psnr" in space.run("x").report.read_text()
     card = (space.models / "quickstart/current/README.md").read_text()
     assert "pipeline_tag: image-to-image" in card and "better: higher" in card
     assert space.root / ended["dataset"]["path"] == samples.prepared(digits, space)  # one dataset serves both tasks

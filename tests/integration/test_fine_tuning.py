@@ -288,8 +288,8 @@ def killed_after_saving(step, attempt, rank):
 
     save = Checkpoints.save
 
-    def save_and_die(self, reached):
-        save(self, reached)
+    def save_and_die(self, reached, *others):
+        save(self, reached, *others)
         self.wait()
         if reached == step and rank == 0:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -46,7 +46,8 @@ def sizes(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(host, "cpu_count", lambda: 2)
         sources = [linked_photos(root / str(count), count) for count in (460, 4600)]
-        (_, small), (dataset, large) = (peak_of(lambda s=source: samples.prepared(s, space)) for source in sources)
+        exact = ["data.eval_fraction=0.05", "data.max_samples=4140"]  # a held-out share is only approximate
+        (_, small), (dataset, large) = (peak_of(lambda s=s: samples.prepared(s, space, *exact)) for s in sources)
     yield dataset, small, large
     shutil.rmtree(root)
 

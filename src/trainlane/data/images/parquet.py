@@ -175,7 +175,7 @@ def is_labelled(kind: str, paths: list[Path], data: Data) -> bool:
     return False
 
 
-def read(kind: str, place: Path, data: Data, scratch: Path, *, scoring: bool) -> ImageSource:
+def read(kind: str, place: Path, data: Data, scratch: Path, *, scoring: bool = False) -> ImageSource:
     layout = files.find(place, kind, scoring=scoring)
     warnings, test, unused = list[str](), None, layout.unused
     with scratch.open("wb") as file:
