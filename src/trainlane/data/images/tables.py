@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trainlane import console
-from trainlane.data.images import columns, folders, label_files, other_tasks, parquet, splits
+from trainlane.data.images import columns, folders, label_files, other_tasks, splits, table_search
 from trainlane.data.images.label_files import Entry, LabelFile
 from trainlane.data.images.source import ImageSource, class_name, in_order, is_image, labelled, named, optional_test
 from trainlane.data.sources.local import walk
@@ -17,60 +17,7 @@ from trainlane.settings.sections.data import Data
 
 Labels = dict[str, str]  # each image's class
 
-_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # the datasets library takes these in any folder
-_FOLDERS_OF_TABLES = ("annotations", "labels", "meta", "metadata")
-_MANY_FILES = 100  # of a kind in one folder, where each belongs to an image and none is a table
 _PROBED_ROWS = 1000
-
-
-def _is_table(path: Path) -> bool:
-    kind = label_files.kind_of(path)
-    if not kind or not path.is_file():
-        return False
-    if kind == label_files.PARQUET:
-        try:
-            return not parquet.holds_images(path)
-        except InputError:  # the reader of Parquet images says so, if the file is needed
-            return False
-    return True
-
-
-def _tables_in(folder: Path) -> list[Path]:
-    with os.scandir(folder) as scan:
-        names = [entry.name for entry in scan if not is_image(entry.name) and not entry.name.startswith(".")]
-    found = [folder / name for name in sorted(names) if "submission" not in name.lower()]
-    found = [path for path in found if label_files.kind_of(path)]
-    return [
-        path
-        for path in found
-        if label_files.kind_of(path) in (label_files.CSV, label_files.PARQUET)
-        or label_files.is_named_for_labels(path)
-        or (label_files.kind_of(path) == label_files.JSON and len(found) < _MANY_FILES)
-        if _is_table(path)
-    ]
-
-
-def _levels(place: Path) -> Iterator[list[Path]]:
-    """The tables at the top of a folder; those in its splits' folders; and those further down."""
-    if not place.is_dir():
-        yield [place] if _is_table(place) else []
-        return
-    yield _tables_in(place)
-    inner = folders.subfolders(place)
-    of_splits = [folder for folder in inner if splits.role(folder.name)]
-    yield [table for folder in of_splits for table in _tables_in(folder)]
-    below = [path for folder in of_splits for path in _subfolders(folder)]
-    holders = [folder for folder in inner if folder.name.lower() in _FOLDERS_OF_TABLES]
-    others = [folder for folder in inner + below if folder not in of_splits + holders]
-    yield [table for folder in holders for table in _tables_in(folder) if label_files.is_named_for_labels(table)] + [
-        folder / name for folder in others for name in _METADATA if _is_table(folder / name)
-    ]
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    """Quickly, as the folder may hold a million images."""
-    with os.scandir(folder) as scan:
-        return sorted(Path(entry.path) for entry in scan if entry.is_dir() and not entry.name.startswith("."))
 
 
 class _Finder:
@@ -131,7 +78,7 @@ class Tables:
 
     @functools.cached_property
     def _offered(self) -> list[list[LabelFile]]:
-        levels = list(_levels(self.place))
+        levels = list(table_search.levels(self.place))
         if not self.place.is_dir() and self._data.format == "csv":  # whatever its name
             levels = [[self.place]]
         return [[LabelFile(path, self._data) for path in level] for level in levels]
@@ -191,9 +138,8 @@ class Tables:
     def _one_of(self, tables: list[LabelFile]) -> list[LabelFile]:
         """Of the tables for one split, the one to read, or one for each folder that has its own."""
         best = min(tables, key=lambda table: label_files.KINDS.index(table.kind))
-        if all(table.path.name in _METADATA for table in tables) and len({t.path.parent for t in tables}) == len(
-            tables
-        ):
+        are_apart = len({table.path.parent for table in tables}) == len(tables)
+        if are_apart and all(table.path.name in table_search.METADATA for table in tables):
             return tables
         for other in (table for table in tables if table is not best):
             if other.kind == best.kind or not same_classes(self._labels(other), self._labels(best)):
