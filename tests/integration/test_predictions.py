@@ -84,3 +84,15 @@ def test_a_score_that_depends_on_its_batch_keeps_its_value_and_has_no_rows(space
 def test_a_vector_for_each_class_is_refused_before_training(space, source, code):
     ran = with_task(space, source, code, "labels.bincount(minlength=7)", code=2)
     assert "7 values as 'mine'" in ran.said("error") and not ran.run.checkpoint_steps()
+
+
+def test_two_classes_of_one_name_are_scored_apart(space):
+    """ImageNet has two called crane."""
+
+    def run(name, classes):
+        given = [f"data.classes=[{','.join(classes)}]", "data.max_samples=12", "data.max_eval_samples=100"]
+        return steps.run(space, name, *given, *BRIEF).result.evaluation
+
+    shared, apart = run("shared", "aaaaafghij"), run("apart", "abcdefghij")
+    assert [row["class"] for row in shared.pop("per_class")][:3] == ["a", "a (2)", "a (3)"]
+    assert shared.items() <= apart.items()

@@ -9,6 +9,15 @@ from trainlane.evaluation.predictions import Row
 _MAX_MATRIX_CLASSES = 1000
 
 
+def told_apart(classes: Sequence[str]) -> list[str]:
+    """The names for predictions, which go by name. A repeated one gets a number, as ImageNet's second crane does."""
+    seen, names = Counter[str](), []
+    for name in classes:
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return names
+
+
 def tables(rows: Sequence[Row], classes: Sequence[str]) -> dict[str, Any]:
     """`per_class` and `confusion_matrix`, for `classes` and then any others that the rows name."""
     pairs = Counter((row["label"], row["prediction"]) for row in rows)

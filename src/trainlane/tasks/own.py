@@ -20,6 +20,7 @@ from trainlane import console
 from trainlane.data.shards.reader import Samples
 from trainlane.errors import InputError
 from trainlane.evaluation import metrics
+from trainlane.evaluation.classes import told_apart
 from trainlane.evaluation.predictions import Row
 from trainlane.settings import Settings
 from trainlane.tasks import base
@@ -82,8 +83,9 @@ class Adapted:
         self._batches, self._task = base.plain_batches(context), self.own()
         self._task.settings, self._task.classes = context.settings, list(context.classes or context.manifest.classes)
         # A sample of a class that the model does not know gets any label, as the gate leaves it out.
-        numbers = {name: number for number, name in enumerate(context.classes)}
-        self._labels = np.array([numbers.get(name, 0) for name in context.manifest.classes]) if numbers else None
+        numbers = {name: number for number, name in enumerate(told_apart(context.classes))}
+        labels = [numbers.get(name, 0) for name in told_apart(context.manifest.classes)]
+        self._labels = np.array(labels) if numbers else None
         self._task.shape, self._task.base_model = self._batches.shape, context.base_model
 
     def build(self) -> nn.Module:

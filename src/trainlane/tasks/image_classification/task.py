@@ -61,6 +61,7 @@ class ImageClassification:
         self._details = details
         self._known = pretraining.find(settings.model.name, context.base_model) if context.base_model else None
         self._continues = False
+        self._labels = classes.told_apart(context.manifest.classes)
         config = Config(
             model=settings.model.name,
             pretrained=bool(context.base_model),
@@ -73,7 +74,8 @@ class ImageClassification:
     def _adopt(self, config: Config) -> None:
         settings = self._context.settings
         self._config = config
-        self._numbers = {name: number for number, name in enumerate(config.classes)}
+        self._names = classes.told_apart(config.classes)
+        self._numbers = {name: number for number, name in enumerate(self._names)}
         self._batcher = Batcher(config.preprocessing, self._details, settings.data, self._context.device)
         self.collates_at_once = self._batcher.at_once
         self.normalise = Normalise(config.preprocessing, channels_last=settings.train.channels_last)
@@ -128,19 +130,19 @@ class ImageClassification:
     def measure(self, model: nn.Module, batch: Batch) -> list[Row]:
         """The model may know other classes than the data has. A label that it does not know has no finite loss."""
         log_chances = model(self.normalise(batch["pixels"])).float().log_softmax(1).cpu()
-        labels = [self._context.manifest.classes[label] for label in batch["labels"].tolist()]
+        labels = [self._labels[label] for label in batch["labels"].tolist()]
         own = torch.tensor([self._numbers.get(label, -1) for label in labels])[:, None]
         losses = torch.where(own >= 0, -log_chances.gather(1, own.clamp(min=0)), torch.inf)[:, 0]
         in_top5 = (log_chances.topk(min(5, log_chances.shape[1])).indices == own).any(1)
         highest, best = log_chances.max(1)
         columns = (column.tolist() for column in (best, highest.exp(), losses, in_top5))
         return [
-            {"label": label, "prediction": self._config.classes[said], "confidence": sure, "loss": loss, "in_top5": top}
+            {"label": label, "prediction": self._names[said], "confidence": sure, "loss": loss, "in_top5": top}
             for label, said, sure, loss, top in zip(labels, *columns, strict=True)
         ]
 
     def summarize(self, rows: list[Row]) -> dict[str, Any]:
-        return {"samples": len(rows), **metrics.values(rows), **classes.tables(rows, self._config.classes)}
+        return {"samples": len(rows), **metrics.values(rows), **classes.tables(rows, self._names)}
 
     def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
         save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / "model.safetensors")
