@@ -45,10 +45,9 @@ def recalls(evaluation: dict[str, Any]) -> list[Recall]:
 def never_right_warning(evaluation: dict[str, Any]) -> str:
     if not (missed := [recall for recall in recalls(evaluation) if recall.share == 0]):
         return ""
-    more = f" and {len(missed) - _NAMED:,} more" if len(missed) > _NAMED else ""
     return (
         f"The model is never right on {console.count(len(missed), 'class', 'classes')}: "
-        f"{', '.join(map(str, missed[:_NAMED]))}{more}. Check those labels, or train on more such samples."
+        f"{console.some(list(map(str, missed)), _NAMED)}. Check those labels, or train on more such samples."
     )
 
 

@@ -14,7 +14,7 @@ from trainlane import host
 from trainlane.data.parallel import ordered_map
 from trainlane.data.shards.format import MANIFEST, Manifest
 from trainlane.errors import InputError
-from trainlane.evaluation import intervals, metrics, predictions
+from trainlane.evaluation import best, intervals, metrics, predictions
 from trainlane.evaluation.predictions import Row
 from trainlane.redaction import masked
 from trainlane.settings import Settings
@@ -117,8 +117,7 @@ class Facts:
         """Each metric by step. The final evaluation is that of the exported step."""
         rows = list(self.metric_rows)
         if self.result and self.result.steps and not self.run.is_evaluation:
-            final = {f"eval_{name}": value for name, value in self.scores.items() if isinstance(value, float)}
-            rows.append({"step": self.exported_step or self.result.steps, **final})
+            rows.append({"step": self.exported_step or self.result.steps, **best.eval_columns(self.scores)})
         by_step: dict[str, dict[float, float]] = {}
         for row in rows:
             for name, value in self._numbers(row).items():

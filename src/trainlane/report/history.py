@@ -4,6 +4,7 @@ import contextlib
 import os
 
 from trainlane import console
+from trainlane.data.splits import SPLIT_NAMES
 from trainlane.report import words
 from trainlane.report.facts import Facts, flattened
 from trainlane.report.words import Table
@@ -14,7 +15,6 @@ from trainlane.workspace.records import Failure, JobSpec
 
 _LOG_BYTES = 12_000
 _LOG_LINES = 40
-_SPLITS = {"train": "training", "eval": "evaluation"}
 
 
 def attempts(facts: Facts) -> Table:
@@ -61,9 +61,8 @@ def data_notes(facts: Facts) -> list[tuple[str, str]]:
     if not (manifest := facts.manifest):
         return []
     source = str(facts.settings.get("data.source", "the source")).rstrip("/")
-    *others, last = [f"{split.samples:,} {_SPLITS.get(name, name)}" for name, split in manifest.splits.items()] or [
-        "no"
-    ]
+    counts = [f"{split.samples:,} {SPLIT_NAMES.get(name, name)}" for name, split in manifest.splits.items()]
+    *others, last = counts or ["no"]
     sizes = f"{', '.join(others)} and {last}" if others else last
     stored = console.size(sum(split.bytes for split in manifest.splits.values()))
     classes = f" in {len(manifest.classes):,} classes" if manifest.classes else ""

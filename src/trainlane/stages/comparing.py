@@ -7,6 +7,7 @@ import numpy as np
 from trainlane import console
 from trainlane.data.shards.reader import SplitReader
 from trainlane.evaluation import metrics, paired, predictions
+from trainlane.evaluation.classes import told_apart
 from trainlane.evaluation.predictions import Row
 from trainlane.settings import Settings
 from trainlane.settings.sections.gate import Gate
@@ -71,7 +72,8 @@ class _Judge:
     ) -> None:
         self._run, self._new, self._current, self._trained = run, new, current, trained
         self._gate, self._verdict = gate, verdict
-        self._added = set(new.classes) - set(current.made.classes)
+        self._classes = told_apart(new.classes)
+        self._added = set(self._classes) - set(told_apart(current.made.classes))
 
     def decide(self) -> None:
         metric, ours = self._gate.metric, predictions.read(self._run.predictions)
@@ -85,8 +87,7 @@ class _Judge:
         remarks = self._by_samples(list(zip(ours, theirs, strict=True))) if is_paired else self._by_totals(figures)
         caveats = self._current.caveats
         if is_paired and self._trained.unknown:
-            names = " and ".join(sorted(self._trained.unknown))
-            caveats.append(f"the training data of {names} is gone, so some of these samples may have been in it")
+            caveats.append(self._trained.caveat)
         if caveats:
             console.warn(*caveats)
         self._verdict.reason = ". ".join([*remarks[:1], *(t[0].upper() + t[1:] for t in (*remarks[1:], *caveats))])
@@ -156,7 +157,7 @@ class _Judge:
         metric, new = self._gate.metric, self._new
         if self._added and "label" not in pairs[0][0]:  # a user's task does not name them
             numbers = SplitReader(self._run.workspace.root / new.dataset, "eval").labels()
-            labels = [new.classes[number] for number in numbers.tolist()]
+            labels = [self._classes[number] for number in numbers.tolist()]
         else:
             labels = [ours.get("label", "") for ours, _ in pairs]
         of_added = {ours["id"] for (ours, _), label in zip(pairs, labels, strict=True) if label in self._added}

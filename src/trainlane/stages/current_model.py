@@ -13,7 +13,6 @@ from trainlane.settings import Settings
 from trainlane.stages import kept, lineage, own_code
 from trainlane.stages.task_code import TaskCode
 from trainlane.workspace import RunFolder
-from trainlane.workspace.files import files_in
 from trainlane.workspace.models import ModelFolder, Provenance
 from trainlane.workspace.records import JobSpec, scalars
 
@@ -46,7 +45,7 @@ class CurrentModel:
         if not self._is_same_data:
             self._check_data()
         if lost := sorted(set(made.classes) - set(new.classes)):
-            shown = ", ".join(map(repr, lost[:5])) + (f" and {len(lost) - 5:,} more" if len(lost) > 5 else "")
+            shown = console.some(list(map(repr, lost)))
             raise Incomparable(f"their classes differ: this run's data has lost or renamed {shown}")
         if self._is_users_task:
             self._choose_code()
@@ -64,16 +63,9 @@ class CurrentModel:
     def _is_users_task(self) -> bool:
         return ":" in self._theirs.task and not self._theirs.task.startswith("trainlane.")
 
-    def _own_code(self) -> tuple[Path | None, dict[str, Path]]:
-        if folder := self._models.kept(self.version, kept.CODE):
-            names = (name for name in files_in(folder) if "__pycache__" not in name)
-            return folder, {name: folder / name for name in names}
-        run = kept.run_of(self._run.workspace, self.made)
-        return (run.code, files) if run and (files := own_code.copied(run)) else (None, {})
-
     def _choose_code(self) -> None:
         """Its weights need the code that built them, and a metric must mean the same for both models."""
-        folder, files = self._own_code()
+        folder, files = kept.code(self._models, self.version, self.made)
         if folder is None:
             return
         ours, theirs = TaskCode(own_code.copied(self._run)), TaskCode(files)

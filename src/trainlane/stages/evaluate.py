@@ -79,9 +79,10 @@ def evaluate_model(current: Step, data: DatasetPointer, trained: ModelPointer, r
 
 def _gate_lacks_predictions(run: RunFolder, settings: Settings, outcome: Outcome) -> bool:
     """Without them it could compare only totals. A model that it has published is not judged again."""
+    if not settings.gate.metric or settings.train.script:
+        return False
     verdict = earlier.gate if (earlier := Result.peek_brief(run.result)) else None
-    is_published = verdict and (verdict.published or "").startswith(f"models/{settings.gate.name}/")
-    if not settings.gate.metric or settings.train.script or is_published:
+    if verdict and (verdict.published or "").startswith(f"models/{settings.gate.name}/"):
         return False
     try:
         return bool(len(predictions.read(run.predictions)) != outcome.evaluation.get("samples"))

@@ -16,8 +16,6 @@ from trainlane.stages.pointers import Downloads
 from trainlane.stages.trained_model import TrainedModel
 from trainlane.workspace import Workspace
 
-_NAMED = 5
-
 
 def _shard(plan: EvaluationPlan, settings: Settings, workspace: Workspace, downloads: Downloads) -> store.Dataset:
     """A source that the user names is only scored. The model's own is split as in its run."""
@@ -45,10 +43,6 @@ def prepare(plan: EvaluationPlan, settings: Settings, workspace: Workspace, base
     return dataset
 
 
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")
-
-
 def check_classes(dataset: store.Dataset, known: list[str], settings: Settings) -> None:
     """Classes go by name, so their number and their order do not matter."""
     names = dataset.manifest.classes
@@ -59,13 +53,13 @@ def check_classes(dataset: store.Dataset, known: list[str], settings: Settings) 
     if len(unknown) == len(counts):
         raise InputError(
             f"The model knows none of the classes in {settings.data.source}, and classes are matched by name.",
-            f"The data has {_listed(unknown)}. The model has {_listed(known)}.",
+            f"The data has {console.some(unknown)}. The model has {console.some(known)}.",
             "Rename the data's classes or, where it has only numbers, name them with data.classes or data.class_map.",
         )
     if not unknown:
         return
     samples = console.count(sum(counts[name] for name in unknown), "sample")
-    what = f"does not know {_listed(unknown)} ({samples} of {counts.total():,})"
+    what = f"does not know {console.some(unknown)} ({samples} of {counts.total():,})"
     if not settings.spec.can_predict:
         raise InputError(f"The model {what}, so the task {settings.task} has no label for them. Take them out.")
     console.warn(f"the model {what}; they count as mistakes, and leave the evaluation without a loss")
@@ -77,8 +71,7 @@ def trained_samples(dataset: Path, model: TrainedModel, settings: Settings) -> i
     if seen := int(np.isin(ids, trained.ids).sum()):
         console.warn(f"the model was trained on {seen:,} of these {len(ids):,} samples, so its scores flatter it")
     if trained.unknown and seen < len(ids):
-        names = " and ".join(sorted(trained.unknown))
-        console.warn(f"the training data of {names} is gone, so some of these samples may have been in it")
+        console.warn(trained.caveat)
     for caveat in lineage.unmatched(settings, Settings.model_validate(model.settings)):
         console.warn(caveat)
     return seen

@@ -10,7 +10,7 @@ from trainlane.errors import InputError
 from trainlane.stages import own_code, stored
 from trainlane.stages.lineage import IDS, Trained
 from trainlane.workspace import RunFolder, Workspace, digests
-from trainlane.workspace.files import seal, staged
+from trainlane.workspace.files import files_in, seal, staged
 from trainlane.workspace.models import KEPT, Kept, ModelFolder, Provenance
 
 CODE = "code"
@@ -24,6 +24,18 @@ def run_of(workspace: Workspace, made: Provenance) -> RunFolder | None:
         return run if stored.recorded_files(run) == made.files else None
     except InputError:
         return None
+
+
+def code_in_run(workspace: Workspace, made: Provenance) -> tuple[Path | None, dict[str, Path]]:
+    run = run_of(workspace, made)
+    return (run.code, files) if run and (files := own_code.copied(run)) else (None, {})
+
+
+def code(models: ModelFolder, version: str, made: Provenance) -> tuple[Path | None, dict[str, Path]]:
+    """The folder of the user's code that a version was trained with, and its files by name."""
+    if folder := models.kept(version, CODE):
+        return folder, {name: folder / name for name in files_in(folder) if "__pycache__" not in name}
+    return code_in_run(Workspace(models.path.parent.parent), made)
 
 
 def manifest(models: ModelFolder, version: str, made: Provenance) -> Manifest | None:

@@ -23,6 +23,12 @@ class Trained:
     ids: identity.SampleIds = field(default_factory=lambda: np.empty(0, np.uint64))
     unknown: frozenset[str] = frozenset()  # the models whose samples are missing from the ids
 
+    @property
+    def caveat(self) -> str:
+        """For where some are unknown."""
+        names = " and ".join(sorted(self.unknown))
+        return f"the training data of {names} is gone, so some of these samples may have been in it"
+
     def __or__(self, other: "Trained") -> "Trained":
         return Trained(np.union1d(self.ids, other.ids), self.unknown | other.unknown)
 

@@ -12,7 +12,6 @@ from trainlane.errors import InputError
 from trainlane.stages import kept, own_code, stored
 from trainlane.stages.lineage import Lineage, Trained
 from trainlane.workspace import RunFolder, Workspace, digests
-from trainlane.workspace.files import files_in
 from trainlane.workspace.models import PROVENANCE, ModelFolder, Provenance
 from trainlane.workspace.records import JobSpec, Plan
 
@@ -89,9 +88,7 @@ def of_version(folder: Path, workspace: Workspace) -> TrainedModel:
         raise InputError(f"The model cannot be used: {problem}. Copy it again.")
 
     def code() -> dict[str, Path]:
-        if not is_copy and (root := models.kept(version, kept.CODE)):
-            return {name: root / name for name in files_in(root)}
-        return own_code.copied(run) if (run := kept.run_of(workspace, made)) else {}
+        return (kept.code_in_run(workspace, made) if is_copy else kept.code(models, version, made))[1]
 
     lineage = Lineage(workspace)
     return TrainedModel(

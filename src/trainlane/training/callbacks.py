@@ -3,10 +3,8 @@
 import math
 import time
 from dataclasses import dataclass
-from typing import Any
 
 import psutil
-import torch.distributed as dist
 
 from trainlane import console
 from trainlane.evaluation import best
@@ -19,7 +17,7 @@ from trainlane.training.loader import BatchLoader
 from trainlane.training.monitor import RankMonitor
 from trainlane.training.parallel import Parallel
 from trainlane.training.trackers import Trackers
-from trainlane.training.world import World
+from trainlane.training.world import World, broadcast_object
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.records import Phase
 
@@ -164,7 +162,7 @@ class Evaluation(Callback):
 
     def on_train_start(self, state: TrainState) -> None:
         earlier = state.trackers.earlier_evaluations if state.trackers else None
-        state.checkpoints.evaluations = _broadcast(earlier, state.world)
+        state.checkpoints.evaluations = broadcast_object(earlier)
         if not state.step or state.is_finished:
             return
         values = state.history().values
@@ -211,7 +209,7 @@ class BestWeights(Callback):
     def on_train_end(self, state: TrainState) -> None:
         if not state.is_finished:
             return
-        step = _broadcast(self._choose(state) if state.world.rank == 0 else None, state.world)
+        step = broadcast_object(self._choose(state) if state.world.rank == 0 else None)
         if step != state.step:
             state.monitor.enter(Phase.EXPORTING, slow=True)
             state.checkpoints.load_best(step)
@@ -228,12 +226,6 @@ class BestWeights(Callback):
         among = f"the best of {count:,} evaluated steps" if count > 1 else "as no other step was evaluated by that"
         console.note(f"exporting {history.describe(step)}, {among}")
         return step
-
-
-def _broadcast(value: Any, world: World) -> Any:
-    values = [value]
-    dist.broadcast_object_list(values, device=world.device)
-    return values[0]
 
 
 def default_callbacks() -> list[Callback]:

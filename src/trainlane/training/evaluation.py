@@ -13,7 +13,8 @@ from trainlane.tasks.base import Heartbeat, SupportsGeneration, Trainer
 from trainlane.training.loader import BatchLoader
 from trainlane.training.monitor import RankMonitor
 from trainlane.training.parallel import Function, Parallel
-from trainlane.workspace.records import Phase
+from trainlane.training.world import broadcast_object
+from trainlane.workspace.records import Phase, scalars
 
 
 def gathered(rows: list[Row]) -> list[Row]:
@@ -88,6 +89,5 @@ def evaluate(
     if with_answers and isinstance(task, SupportsGeneration):
         rows = joined(rows, answer(task, parallel, loader, heartbeat(monitor, Phase.EVALUATING)))
     metrics = task.summarize(rows) if rows else {}
-    shared = [{name: value for name, value in metrics.items() if isinstance(value, int | float)}]
-    dist.broadcast_object_list(shared)
-    return shared[0]
+    shared: dict[str, Any] = broadcast_object(scalars(metrics))
+    return shared

@@ -48,14 +48,9 @@ class BatchLoader:
             max(task.collates_at_once // batch_size, 1) if isinstance(task, SupportsBulkCollate) and not repeat else 1
         )
 
-    def first(self, count: int) -> MicroBatch:
-        """The split's first samples, the same on every rank."""
-        samples = self.reader.read(np.arange(min(count, self.order.samples)))
-        return replace(self._make(samples, None), is_real=False)
-
     def padding_batch(self) -> MicroBatch:
         if self._padding_batch is None:
-            self._padding_batch = self.first(1)
+            self._padding_batch = replace(self._make(self.reader.read(np.arange(1)), None), is_real=False)
         return self._padding_batch
 
     def steps(self, steps: range) -> Iterator[list[MicroBatch]]:

@@ -1,6 +1,5 @@
 """What a rank needs in either stage, and its part in training: the pieces are put together here."""
 
-import dataclasses
 import os
 
 import torch.distributed as dist
@@ -35,9 +34,16 @@ class Stages:
         self.manifest = Manifest.load(self.dataset / MANIFEST)
         if self.settings.spec.has_base_model:
             os.environ["HF_HUB_OFFLINE"] = "1"  # for a model's own code too
-        classes = tuple(self.spec.classes)
-        context = Context(self.settings, self.manifest, base_model, world.device, world.dtype, classes, attempt.run)
-        context = dataclasses.replace(context, trained_details=self.spec.trained_details)
+        context = Context(
+            self.settings,
+            self.manifest,
+            base_model,
+            world.device,
+            world.dtype,
+            classes=tuple(self.spec.classes),
+            run=attempt.run,
+            trained_details=self.spec.trained_details,
+        )
         code = root / self.spec.code if self.spec.code else attempt.run.code
         self.task = trainer_class(self.settings.spec.trainer, code)(context)
 

@@ -78,6 +78,13 @@ class World:
             dist.broadcast(tensor, 0)
 
 
+def broadcast_object(value: Any) -> Any:
+    """Rank 0's value, on every rank."""
+    values = [value]
+    dist.broadcast_object_list(values)
+    return values[0]
+
+
 def _device(accelerator: str, place: int, neighbours: int) -> torch.device:
     if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")

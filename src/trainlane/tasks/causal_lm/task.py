@@ -32,8 +32,6 @@ from trainlane.tasks.causal_lm.models import Model
 from trainlane.tasks.causal_lm.network import Network
 from trainlane.workspace import RunFolder
 
-_NAMED_TOKENS = 5
-
 
 class Layout(BaseModel):
     """Which weights a run trains, as far as its settings do not say. Its checkpoints keep this."""
@@ -90,10 +88,9 @@ class CausalLanguageModelling:
         return self._layout.trained_tokens or []
 
     def _tell_of(self, tokens: list[int]) -> None:
-        shown = ", ".join(self._tokenizer().convert_ids_to_tokens(tokens[:_NAMED_TOKENS]))
-        more = f" and {len(tokens) - _NAMED_TOKENS:,} more" if len(tokens) > _NAMED_TOKENS else ""
+        shown = console.some(self._tokenizer().convert_ids_to_tokens(tokens))
         advice = "" if self._settings.lora.merge else ". For a server that takes only plain LoRA, set lora.merge=true"
-        self._note(f"also training the embeddings of {shown}{more}, which the base model has not learnt{advice}")
+        self._note(f"also training the embeddings of {shown}, which the base model has not learnt{advice}")
 
     def _balancing(self, model: Model) -> float:
         own, given = experts.balancing_coefficient(model), self._settings.model.router_aux_loss_coef
