@@ -4,6 +4,7 @@ import re
 
 import yaml
 
+from trainlane import console
 from trainlane.escaping import printable
 from trainlane.redaction import safe_line
 from trainlane.report.words import moment
@@ -49,9 +50,7 @@ def model_card(name: str, version: str, made: Provenance) -> str:
     if made.verdict.conditions:
         facts["Conditions met"] = ", ".join(_code(condition.text) for condition in made.verdict.conditions)
     if made.classes:
-        more = len(made.classes) - _SHOWN_CLASSES
-        shown = ", ".join(map(_code, made.classes[:_SHOWN_CLASSES]))
-        facts["Classes"] = f"{shown} and {more:,} more" if more > 0 else shown
+        facts["Classes"] = console.some(list(map(_code, made.classes)), _SHOWN_CLASSES)
     lines = [
         f"---\n{yaml.safe_dump(front)}---\n",
         f"# {name} {version}\n",

@@ -23,7 +23,7 @@ from trainlane import console
 from trainlane.errors import InputError
 from trainlane.training import metadata
 from trainlane.training.parallel import Parallel, local
-from trainlane.training.world import World
+from trainlane.training.world import World, broadcast_object
 from trainlane.workspace import AttemptFolder, RunFolder
 from trainlane.workspace.files import carry_over, files_in, flush, remove, xxh128_of
 from trainlane.workspace.layout import is_of_checkpoint
@@ -42,12 +42,12 @@ class Complete(Record):
 
 def stored_layout(run: RunFolder, world: World) -> dict[str, Any] | None:
     """That of the run's checkpoints, if it has any, as rank 0 sees them."""
-    found: list[dict[str, Any] | None] = [None]
+    found = None
     if world.rank == 0:
         records = (Complete.peek(run.checkpoint(step) / _COMPLETE) for step in reversed(run.checkpoint_steps()))
-        found = [next((record.layout for record in records if record), None)]
-    dist.broadcast_object_list(found, device=world.device)
-    return found[0]
+        found = next((record.layout for record in records if record), None)
+    layout: dict[str, Any] | None = broadcast_object(found)
+    return layout
 
 
 def _fingerprint(path: Path) -> tuple[int, str]:
