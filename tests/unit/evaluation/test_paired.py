@@ -42,7 +42,8 @@ def test_a_real_difference_is_found_and_lies_in_the_interval(metric):
     pairs = verdicts.classifiers(np.random.default_rng(0), 2000, disagree=0.2, gain=0.15)
     found, mirrored = judged(pairs, metric), judged([pair[::-1] for pair in pairs], metric)
     assert (found.finding, mirrored.finding) == ("better", "worse") and found == judged(pairs, metric)
-    assert 0 < found.interval[0] < 0.15 < found.interval[1] < 0.35
+    highest = 0.35 if metric == "min_class_recall" else 0.3  # Bonferroni's correction widens it
+    assert 0 < found.interval[0] < 0.15 < found.interval[1] < highest
 
 
 @pytest.mark.parametrize(("gained", "lost"), [(0, 0), (3, 0), (4, 0), (8, 0), (8, 3), (14, 3), (30, 20), (45, 20)])
