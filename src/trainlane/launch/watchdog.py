@@ -23,7 +23,7 @@ class Watchdog:
         if self._asked is not None:
             return self._blame(self._asked - self._moved) if now - self._asked > _ANSWER_SECONDS else None
         heartbeat = Heartbeat.peek(folder.heartbeat(0))
-        if self._counter != (counter := heartbeat.counter if heartbeat else 0):
+        if self._counter != (counter := heartbeat.counter + heartbeat.progress if heartbeat else 0):
             self._counter, self._moved = counter, now
         if now - self._moved > (heartbeat.timeout if heartbeat else _START_SECONDS) or folder.stack_request.exists():
             folder.stack_request.touch()

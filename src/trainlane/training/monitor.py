@@ -66,6 +66,10 @@ class RankMonitor:
             self.publish()
         self.on_enter(phase)
 
+    def report_progress(self) -> None:
+        """A long phase is moving: a file, a block or a tensor is done. Any thread may say so."""
+        self.heartbeat.progress += 1
+
     def learn(self, seconds: float) -> None:
         """Take note of how long a step or an evaluation batch took."""
         self._paces.append(seconds)
@@ -74,9 +78,9 @@ class RankMonitor:
         self._step_timeout = self._spec.settings["cluster"]["hang_seconds"] or learnt
 
     def publish(self) -> None:
-        if self._published != self.heartbeat.counter and (self._rank == 0 or self._stack_requested):
+        counter = self.heartbeat.counter + self.heartbeat.progress
+        if self._published != counter and (self._rank == 0 or self._stack_requested):
             with self._publishing, contextlib.suppress(OSError):  # a full disk is for the next checkpoint to report
-                counter = self.heartbeat.counter
                 self.heartbeat.save(self._attempt.heartbeat(self._rank), durable=False)
                 self._published = counter
 

@@ -29,18 +29,20 @@ def run(attempt: AttemptFolder, monitor: RankMonitor) -> None:
             tensorboard.add_evaluation(attempt.run, outcome.evaluation, outcome.exported_step)
         monitor.publish()
         outcome.save(attempt.outcome)
-    dist.barrier()  # a rank that ends before the outcome exists counts as lost
+    world.wait_for_all()  # a rank that ends before the outcome exists counts as lost
     dist.destroy_process_group()
 
 
 def _work(stages: Stages, spec: JobSpec) -> Outcome:
-    if stages.world.device.type == "cuda":  # here, so that a user's script keeps torch's defaults
+    # Here, so that a user's script keeps torch's defaults. What mixed precision leaves in fp32, such as rotary
+    # positions, needs all its bits.
+    if stages.world.device.type == "cuda" and stages.world.dtype == torch.float32:
         torch.set_float32_matmul_precision("high")  # TF32, which cuDNN's convolutions use already
     if spec.stage == "evaluate":
         return Scoring(stages).run()
     outcome = stages.train()
     if spec.then_evaluate and outcome.finished:
-        dist.barrier()  # for the export
+        stages.world.wait_for_all()  # for the export
         gc.collect()
         scored = Scoring(stages).run()
         outcome.evaluation, outcome.test = scored.evaluation, scored.test

@@ -72,6 +72,10 @@ class World:
         random.seed(seed)
         np.random.seed(seed % 2**32)
 
+    def wait_for_all(self) -> None:
+        """A barrier for where some rank may be long in coming."""
+        dist.barrier()
+
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         """Overwrite them with rank 0's."""
         for tensor in tensors:

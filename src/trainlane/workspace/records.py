@@ -140,7 +140,8 @@ class Heartbeat(Record):
     first_step: int = 0
     phase: str = Phase.STARTING  # a later release may write one that we do not know
     counter: int = Field(default=0, alias="ticks")  # rises with each phase entered
-    timeout: float = Field(default=0, alias="patience")  # seconds for which the counter may stand still
+    progress: int = 0  # rises within a long phase, and not alike on all ranks
+    timeout: float = Field(default=0, alias="patience")  # seconds for which both may stand still
     step_seconds: float = 0
 
 
