@@ -107,7 +107,7 @@ def test_text_is_sharded_for_evaluation_alone(shard, tmp_path, splits, expected)
 
 def test_the_releases_datasets_have_the_ids_that_their_sources_get_today(tmp_path):
     with tarfile.open(ROOT / "tests/fixtures/release-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+        samples.extract(archive, tmp_path)
     root, runs = tmp_path / "workspace", json.loads((tmp_path / "release.json").read_text())["runs"]
     for name in ("second", "lora"):
         old = root / json.loads((root / "runs" / name / "logs/train-1/job.json").read_text())["dataset"]

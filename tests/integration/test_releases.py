@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from tests.support import steps
+from tests.support import samples, steps
 from tests.support.command import ROOT, trainlane
 from tests.support.ranks import largest_difference, without_dropout
 from tests.support.release import fake_commands
@@ -52,7 +52,7 @@ def release(request, tmp_path, monkeypatch):
         age = time.time() - max(member.mtime for member in archive)
         for member in archive:  # as if just made, since a run's status depends on its age
             member.mtime += age
-        archive.extractall(tmp_path, filter="data")
+        samples.extract(archive, tmp_path)
     commands = fake_commands(
         tmp_path / "bin",
         squeue="exit 0",

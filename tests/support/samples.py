@@ -63,6 +63,12 @@ def tar_bytes(files, mode="w:gz"):
     return stream.getvalue()
 
 
+def extract(archive, folder):
+    """Later Pythons warn unless a filter is named, and Debian's 3.11.2 has none."""
+    archive.extraction_filter = getattr(tarfile, "data_filter", None)
+    archive.extractall(folder)
+
+
 def files_of(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
 
