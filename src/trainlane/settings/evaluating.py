@@ -23,6 +23,7 @@ _ALLOWED = {
     *_READING,
     *(f"data.{name}" for name in ("seed", "shard_size", "pixel_range", "max_seq_length", "special_tokens")),
     *(f"train.{name}" for name in ("batch_size", "precision", "parallelism", "cpu_offload", "code", "files")),
+    "data.max_side",
     "data.chat_template_kwargs",
     "model.secret",
 }

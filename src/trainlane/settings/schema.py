@@ -29,6 +29,7 @@ _KEYED_WHEN_SET = (
     "data.encoding",
     "data.pixel_range",
     "data.crop_mode",
+    "data.max_side",
     "data.chat_template_kwargs",
     "data.special_tokens",
     "data.sample_by",

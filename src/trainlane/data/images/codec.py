@@ -2,7 +2,7 @@
 
 A JPEG passes through untouched. Any other small image is stored as raw PGM or PPM, which a whole
 batch can be cut from without decoding. A large one passes through if it is a plain PNG or WebP, and
-is otherwise stored as PNG.
+is otherwise stored as PNG. One that is shrunk to `max_side` becomes a JPEG, unless it would have been raw.
 
 An image's id is a hash of a JPEG's bytes, or else of its pixels. Splits follow from it, so it must not change.
 """
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
-from trainlane.data.images import depth, jpeg
+from trainlane.data.images import depth, jpeg, shrink
 from trainlane.data.images.depth import PixelRange
 from trainlane.data.images.source import Pixels, Unreadable
 from trainlane.data.splits import SampleIds
@@ -41,6 +41,7 @@ class Encoded:
     shape: Shape
     id: int
     levels: depth.Levels | None = None  # of an image that had more than 8 bits
+    original_side: int = 0  # the longer side of an image that was shrunk
 
     @property
     def is_raw(self) -> bool:
@@ -155,24 +156,61 @@ def decode(
         return np.array(image if image.mode == mode else image.convert(mode)).reshape(image.height, image.width, -1)
 
 
-def encode(content: bytes, name: object, *, in_place: bool = False, pixel_range: PixelRange | None = None) -> Encoded:
+def _shape(image: Image.Image) -> Shape:
+    return image.height, image.width, len(image.mode)
+
+
+def _shrunk(image: Image.Image, original: Encoded) -> Encoded:
+    """The stored form of `image`, which is `original` made smaller."""
+    shape, side = _shape(image), max(original.shape[:2])
+    if original.is_raw:
+        extension, header = raw_header(shape)
+        content = header.replace(b"\n", b"\n# %s\n" % shrink.comment(original.id), 1) + image.tobytes()
+    else:
+        is_photo = original.extension == "jpg" and min(image.size) > SMALL
+        extension, content = "jpg", shrink.as_jpeg(image, original.id, is_photo=is_photo)
+    return Encoded(extension, content, shape, original.id, original.levels, side)
+
+
+def shrink_pixels(pixels: Pixels, max_side: int) -> Encoded:
+    """For an image of an array, which has no file."""
+    original = Encoded(raw_header(pixels.shape)[0], b"", pixels.shape, int(pixel_ids(pixels[None])[0]))
+    return _shrunk(shrink.resized(shrink.from_pixels(pixels), max_side), original)
+
+
+def encode(
+    content: bytes,
+    name: object,
+    *,
+    in_place: bool = False,
+    pixel_range: PixelRange | None = None,
+    max_side: int | None = None,
+) -> Encoded:
     """Check an image, and give its stored form. One that stays `in_place` is only checked."""
     head = plain_header(content)
     if head and jpeg.is_whole(content, head):
-        return Encoded("jpg", content, (*head.upright, head.channels), _jpeg_id(content))
+        whole = Encoded("jpg", content, (*head.upright, head.channels), _jpeg_id(content))
+        if not max_side or max(head.upright) <= max_side:
+            return whole
+        if small := shrink.resized_jpeg(content, head, max_side):
+            return _shrunk(small, whole)
     with _opened(content, name) as original:
         image = _upright(original)
         values = _deep_values(image, content)
         image = _as_seen(image, values, pixel_range)
     levels = None if values is None else depth.levels_of(values)
-    shape, kind = (image.height, image.width, len(image.mode)), str(original.format).lower()
+    shape, kind = _shape(image), str(original.format).lower()
+    small = shrink.resized(image, max_side) if max_side and max(image.size) > max_side else None
     if kind in ("jpeg", "mpo"):
-        return Encoded("jpg", content, shape, _jpeg_id(content))
+        whole = Encoded("jpg", content, shape, _jpeg_id(content))
+        return _shrunk(small, whole) if small else whole
     (extension, header), pixels = raw_header(shape), image.tobytes()
     unscaled = pixels if values is None else values.astype("<f4").tobytes()  # the range may change as data grows
     encoded = functools.partial(
         Encoded, shape=shape, id=xxh3_64_intdigest(unscaled) ^ xxh3_64_intdigest(header), levels=levels
     )
+    if small:
+        return _shrunk(small, encoded(extension if max(image.size) <= SMALL else "png", b""))
     if max(image.size) <= SMALL and (not in_place or header + pixels == content):
         return encoded(extension, header + pixels)
     if in_place:

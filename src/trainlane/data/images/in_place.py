@@ -1,4 +1,4 @@
-"""Indexes WebDataset tars where they lie. Only the index is written."""
+"""Indexes WebDataset tars where they lie. Only the index is written, unless their images are to be shrunk."""
 
 import json
 import math
@@ -111,8 +111,9 @@ def _stride(labels: Ids) -> int:
 class Tars(Sequence[File]):
     """The readable images of several tars, numbered through."""
 
-    def __init__(self, scanned: list[_Scanned]) -> None:
+    def __init__(self, scanned: list[_Scanned], data: Data) -> None:
         self._scanned = scanned
+        self.stay_in_place = not data.max_side
         self._firsts = np.cumsum([0, *(len(tar.rows) for tar in scanned)])
         self.ids: SampleIds = np.concatenate([tar.ids for tar in scanned])
         self.seen = Survey()
@@ -156,6 +157,10 @@ class Tars(Sequence[File]):
         return Split(samples=len(chosen), shards=shards, stride=stride, selection=key_of(selection))
 
 
+def tars_in_place(split: Labelled) -> Tars | None:
+    return split.images if isinstance(split.images, Tars) and split.images.stay_in_place else None
+
+
 def parts_of(place: Path, *, scoring: bool) -> tuple[Parts, list[Path]]:
     if place.is_dir():
         files = [Path(file) for file in walk(str(place)) if file.lower().endswith(tars.NAMES)]
@@ -190,14 +195,17 @@ def read(place: Path, data: Data, *, scoring: bool) -> ImageSource:
     if not data.class_map:
         other_tasks.refuse_tags(names, place)
     classes, warnings, test = classes_of(names), list[str](), None
-    train = Tars(scanned[: len(used.train)]).labelled(classes)
-    evaluation = Tars(scanned[len(used.train) :]).labelled(classes) if used.eval else None
+    train = Tars(scanned[: len(used.train)], data).labelled(classes)
+    evaluation = Tars(scanned[len(used.train) :], data).labelled(classes) if used.eval else None
     if used.test:
         with optional_test(warnings):
             tested, own = _scan_all(used.test, data)
-            test = Named(Tars(tested).labelled(classes_of(own)), classes_of(own))
+            test = Named(Tars(tested, data).labelled(classes_of(own)), classes_of(own))
     count = len(scanned) + (len(used.test) if test else 0)
-    notes = [f"{console.count(count, 'tar')} indexed in place, which must stay where they are"]
+    how = (
+        "copied into shards, for data.max_side" if data.max_side else "indexed in place, which must stay where they are"
+    )
+    notes = [f"{console.count(count, 'tar')} {how}"]
     if unused:
         notes.append(f"not used: {console.count(len(unused), 'tar')}, such as {unused[0].name}")
     return ImageSource(train, evaluation, classes, warnings, notes, test=test, eval_is_test=used.eval_is_test)

@@ -95,7 +95,12 @@ def _has_good_tables(start: bytes) -> bool:
     return True
 
 
-def _turned(pixels: Pixels, orientation: int) -> Pixels:
+def scale_within(ratio: float) -> int:
+    """The largest factor by which `decode` can shrink that is at most `ratio`, or else 1."""
+    return next((factor for factor in (8, 4, 2) if factor <= ratio), 1)
+
+
+def turned(pixels: Pixels, orientation: int) -> Pixels:
     if orientation > 4:
         pixels = pixels.swapaxes(0, 1)
     return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
@@ -116,4 +121,4 @@ def decode(
         pixels = simplejpeg.decode_jpeg(content, colours, fastupsample=not exact, strict=False, **smallest)
     except ValueError:
         return None
-    return _turned(pixels, head.orientation)
+    return turned(pixels, head.orientation)

@@ -9,7 +9,7 @@ import numpy as np
 from trainlane import console
 from trainlane.data import splits
 from trainlane.data.images.classes import Naming, review, some_classes
-from trainlane.data.images.in_place import Tars
+from trainlane.data.images.in_place import tars_in_place
 from trainlane.data.images.origin import Origin
 from trainlane.data.images.source import ImageSource, Labelled, Named
 from trainlane.data.order import Ids, permutation
@@ -38,7 +38,7 @@ class Selection:
 
 
 def _shuffled(split: Labelled, rows: Ids, seed: int) -> Chosen:
-    return Chosen(split, np.sort(rows) if isinstance(split.images, Tars) else rows[permutation(len(rows), seed)])
+    return Chosen(split, np.sort(rows) if tars_in_place(split) else rows[permutation(len(rows), seed)])
 
 
 def _by_content(split: Labelled, rows: Ids, ids: SampleIds, limit: int | None, seed: int) -> Chosen:

@@ -13,7 +13,7 @@ import numpy as np
 from trainlane import console, host
 from trainlane.data.images import codec, depth, survey
 from trainlane.data.images.depth import PixelRange
-from trainlane.data.images.in_place import Tars
+from trainlane.data.images.in_place import Tars, tars_in_place
 from trainlane.data.images.selection import Chosen, Selection
 from trainlane.data.images.source import File, Labelled, Pixels, Unreadable, read_file
 from trainlane.data.images.survey import Survey, Written
@@ -37,6 +37,7 @@ class _Chunk:
     first: int
     content: Labelled
     pixel_range: PixelRange | None
+    max_side: int | None
 
 
 def _pack_pixels(first: int, images: Pixels, labels: Ids) -> tuple[Packed, Survey]:
@@ -49,10 +50,13 @@ def _pack_pixels(first: int, images: Pixels, labels: Ids) -> tuple[Packed, Surve
 
 
 def _pack(chunk: _Chunk) -> tuple[Packed | None, Survey]:
-    images, seen = chunk.content.images, Survey(pixel_range=chunk.pixel_range)
-    if isinstance(images, np.ndarray):
+    images, seen = chunk.content.images, Survey(pixel_range=chunk.pixel_range, max_side=chunk.max_side)
+    if not isinstance(images, np.ndarray):
+        examined = [seen.examine(partial(read_file, file), file) for file in images]
+    elif chunk.max_side and max(images.shape[1:3]) > chunk.max_side:
+        examined = [seen.add(codec.shrink_pixels(pixels, chunk.max_side), pixels.nbytes) for pixels in images]
+    else:
         return _pack_pixels(chunk.first, images, chunk.content.labels)
-    examined = [seen.examine(partial(read_file, file), file) for file in images]
     encoded = [image for image in examined if image]
     labels = [label for image, label in zip(examined, chunk.content.labels.tolist(), strict=True) if image]
     main = Members([image.extension for image in encoded], [image.content for image in encoded])
@@ -60,17 +64,17 @@ def _pack(chunk: _Chunk) -> tuple[Packed | None, Survey]:
     return pack(chunk.first, [main, classes], labels) if labels else None, seen
 
 
-def _probe(file: File, pixel_range: PixelRange | None) -> tuple[int, bool]:
-    """A file's stored size, and whether it is a JPEG."""
+def _probe(file: File, pixel_range: PixelRange | None, max_side: int | None) -> tuple[int, bool]:
+    """A file's stored size before any shrinking, and whether it is a JPEG that passes through."""
     try:
         image = codec.encode(read_file(file), file, pixel_range=pixel_range)
     except Unreadable:
         return 0, True
-    return len(image.content), image.extension == "jpg"
+    return len(image.content), image.extension == "jpg" and not (max_side and max(image.shape[:2]) > max_side)
 
 
 def _packed(
-    split: Labelled, rows: Ids, pixel_range: PixelRange | None = None
+    split: Labelled, rows: Ids, pixel_range: PixelRange | None, max_side: int | None
 ) -> Iterator[tuple[Packed | None, Survey]]:
     """In pieces of a few megabytes, on all cores."""
     images = split.images
@@ -79,14 +83,14 @@ def _packed(
     if isinstance(images, np.ndarray):
         size, passes_through = images[0].nbytes, True
     else:
-        sizes, jpegs = zip(*(_probe(images[row], pixel_range) for row in rows[:_PROBED]), strict=True)
+        sizes, jpegs = zip(*(_probe(images[row], pixel_range, max_side) for row in rows[:_PROBED]), strict=True)
         size, passes_through = sum(sizes) // len(sizes), all(jpegs)
     step = min(max(_CHUNK_BYTES // (size + 2048), 1), 1024 if passes_through else 256)
 
     def chunk(first: int) -> _Chunk:
         part = rows[first : first + step]
         chosen = images.take(part, axis=0) if isinstance(images, np.ndarray) else [images[row] for row in part.tolist()]
-        return _Chunk(first, Labelled(chosen, split.labels[part]), pixel_range)
+        return _Chunk(first, Labelled(chosen, split.labels[part]), pixel_range, max_side)
 
     firsts, workers = range(0, len(rows), step), host.cpu_count()
     # Threads would spend their time on passing the interpreter lock. Arrays, and a few photos, are not worth a process.
@@ -109,12 +113,12 @@ class _Writer:
 
     def _store(self, name: str, seen: Survey, allowed: float) -> _Stored:
         (split, rows), before = self._chosen[name], len(seen.digests)
-        if isinstance(tars := split.images, Tars):
+        if tars := tars_in_place(split):
             indexed = tars.write(name, rows, split.labels, self._workspace, self._into)
             return _Stored(indexed, Chosen(split, rows), tars.ids[rows])
 
         def records() -> Iterator[Packed]:
-            for packed, part in _packed(split, rows, seen.pixel_range):
+            for packed, part in _packed(split, rows, seen.pixel_range, seen.max_side):
                 seen.extend(part)
                 self._done += len(part.digests)
                 self._progress.update(self._done, "images")
@@ -129,12 +133,15 @@ class _Writer:
     def splits(
         self, names: list[str], pixel_range: PixelRange | None, tolerance: float
     ) -> tuple[dict[str, _Stored], Survey]:
-        seen, parts = Survey(pixel_range=pixel_range), [self._chosen[name] for name in names]
-        total = sum(len(rows) for split, rows in parts if not isinstance(split.images, Tars))
+        seen, parts = (
+            Survey(pixel_range=pixel_range, max_side=self._data.max_side),
+            [self._chosen[name] for name in names],
+        )
+        total = sum(len(rows) for split, rows in parts if not tars_in_place(split))
         stored = {name: self._store(name, seen, survey.allowed(tolerance, total)) for name in names}
         survey.check_unreadable(seen.unreadable, tolerance, total)
         for tars in dict.fromkeys(split.images for split, _ in parts if isinstance(split.images, Tars)):
-            seen.extend(tars.seen)
+            seen.extend(tars.seen if tars.stay_in_place else Survey(unreadable=tars.seen.unreadable))
         return stored, seen
 
     def fitted(self, names: list[str]) -> tuple[dict[str, _Stored], Survey]:
@@ -176,6 +183,9 @@ def write(selection: Selection, data: Data, workspace: Workspace, into: Path) ->
             stored |= test
             details.raw &= tested.raw and tested.shapes <= seen.shapes
         warnings += survey.of_test(tested, _twins(test["test"], train))
+        seen.shrunk += tested.shrunk
+    if data.max_side:
+        notes.append(seen.shrunk.note(sum(part.split.samples for part in stored.values()), data.max_side))
     for name, (split, _, ids) in stored.items():
         identity.save_ids(into, name, ids[np.arange(len(ids)) * split.stride % len(ids)])
     held_out = {name: part.chosen for name, part in stored.items() if name != "train"}

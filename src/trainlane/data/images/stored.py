@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainlane.data.images import codec
+from trainlane.data.images import codec, shrink
 from trainlane.data.images.source import Pixels
 from trainlane.data.images.survey import ImageDetails
 from trainlane.data.shards.format import Manifest
@@ -33,7 +33,12 @@ def some_sizes(folder: Path, count: int = 64) -> list[tuple[int, int]]:
 
 def ids_of(samples: Samples, manifest: Manifest) -> SampleIds:
     details = ImageDetails.model_validate(manifest.details)
-    if details.raw and details.shape:
+    if details.raw and details.shape and not details.max_side:
         return codec.pixel_ids(samples.tails(math.prod(details.shape)).reshape(-1, *details.shape))
     contents = (bytes(samples.content(row)) for row in range(len(samples)))
-    return np.array([codec.identify(content, details.pixel_range) for content in contents], np.uint64)
+
+    def identify(content: bytes) -> int:
+        original = shrink.original_id(content) if details.max_side else None
+        return original or codec.identify(content, details.pixel_range)
+
+    return np.array(list(map(identify, contents)), np.uint64)

@@ -28,10 +28,17 @@ class ImageDetails(BaseModel):
     longest_side: int
     channels: int
     pixel_range: PixelRange | None = None  # of images that have more than 8 bits; None is all of 16
+    max_side: int | None = None  # to which larger images were shrunk, in every split
+    original_side: int = 0  # the longest side of those before
     skipped: int = 0
     skipped_files: list[str] = Field(default_factory=list)
     in_both_splits: int = 0  # evaluation images that are also training images
     in_both_splits_files: list[tuple[str, str]] = Field(default_factory=list)
+
+    @property
+    def is_small(self) -> bool:
+        """As they came, so that shrinking does not change how photos are cropped."""
+        return max(self.longest_side, self.original_side) <= codec.SMALL
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,32 @@ class Written:
     origins: dict[str, list[str]]  # of each held-out split's samples
 
 
+@dataclass(frozen=True)
+class Shrunk:
+    """Totals of the images that `data.max_side` made smaller."""
+
+    images: int = 0
+    bytes_before: int = 0
+    bytes_after: int = 0
+    original_side: int = 0
+
+    def __add__(self, other: "Shrunk") -> "Shrunk":
+        return Shrunk(
+            self.images + other.images,
+            self.bytes_before + other.bytes_before,
+            self.bytes_after + other.bytes_after,
+            max(self.original_side, other.original_side),
+        )
+
+    def note(self, total: int, max_side: int) -> str:
+        if not self.images:
+            return f"no image is larger than data.max_side={max_side}, so none was shrunk"
+        return (
+            f"shrank {self.images:,} of {console.count(total, 'image')} to {max_side} px, "
+            f"from {console.size(self.bytes_before)} to {console.size(self.bytes_after)}"
+        )
+
+
 @dataclass
 class Survey:
     """Of a run of images."""
@@ -54,14 +87,22 @@ class Survey:
     unreadable: list[str] = field(default_factory=list)
     pixel_range: PixelRange | None = None
     levels: list[depth.Levels] = field(default_factory=list)
+    max_side: int | None = None
+    shrunk: Shrunk = Shrunk()
 
     def examine(self, read: Callable[[], bytes], name: object, *, in_place: bool = False) -> codec.Encoded | None:
         try:
-            image = codec.encode(read(), name, in_place=in_place, pixel_range=self.pixel_range)
+            content = read()
+            image = codec.encode(content, name, in_place=in_place, pixel_range=self.pixel_range, max_side=self.max_side)
         except Unreadable as error:
             self.digests.append(0)
             self.unreadable.append(str(error))
             return None
+        return self.add(image, len(content))
+
+    def add(self, image: codec.Encoded, source_bytes: int) -> codec.Encoded:
+        if image.original_side:
+            self.shrunk += Shrunk(1, source_bytes, len(image.content), image.original_side)
         self.shapes.add(image.shape)
         self.raw &= image.is_raw
         if image.levels:
@@ -75,6 +116,7 @@ class Survey:
         self.digests += other.digests
         self.unreadable += other.unreadable
         self.levels += other.levels
+        self.shrunk += other.shrunk
 
 
 def allowed(tolerance: float, total: int) -> int:
@@ -112,6 +154,8 @@ def conclude(survey: Survey, shared: Iterable[tuple[str, str]]) -> tuple[ImageDe
         longest_side=max(max(shape[:2]) for shape in survey.shapes),
         channels=max(shape[2] for shape in survey.shapes),
         pixel_range=survey.pixel_range,
+        max_side=survey.max_side,
+        original_side=survey.shrunk.original_side,
         skipped=len(skipped),
         skipped_files=skipped[:_LISTED],
         in_both_splits=len(pairs),

@@ -78,6 +78,14 @@ class Data(Section):
         free=True,
         keyed=True,
     )
+    max_side: int | None = setting(
+        None,
+        "Shrink larger images while sharding, so that their longer side is this. They then load faster.",
+        only=IMAGE,
+        ge=4,
+        le=65500,  # the most that a JPEG can hold
+        keyed=True,
+    )
     shard_size: Size = setting(10**9, "The size at which a new shard begins.", ge=1024, keyed=True)
     eval_fraction: float = setting(
         0.1, "The share held out when the source has no evaluation split.", gt=0, lt=1, keyed=True

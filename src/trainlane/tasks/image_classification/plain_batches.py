@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from trainlane.data.images.codec import SMALL
 from trainlane.data.images.survey import ImageDetails
 from trainlane.data.shards.reader import Samples
 from trainlane.data.sources import SYNTHETIC
@@ -16,7 +15,7 @@ class Images:
         # A trained model gets any data in the size and with the channels that it knows.
         data = context.settings.data
         details = ImageDetails.model_validate(context.trained_details or context.manifest.details)
-        is_large = details.longest_side > SMALL or data.source == SYNTHETIC
+        is_large = not details.is_small or data.source == SYNTHETIC
         # This model takes any size and any number of channels, as the user's has to be assumed to.
         settings = context.settings.replace(
             model={"name": "resnet8"},

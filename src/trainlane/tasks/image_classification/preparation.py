@@ -13,6 +13,7 @@ from trainlane.data.sources import Source, fetch, hub, settle_path, tell
 from trainlane.data.sources.local import entries
 from trainlane.errors import InputError
 from trainlane.settings import Settings
+from trainlane.settings.sections.data import Data
 from trainlane.tasks.ask import ask
 from trainlane.tasks.image_classification import BUILT_IN_MODELS, CONFIG, WEIGHT_FILES, review
 from trainlane.workspace import Workspace
@@ -47,8 +48,17 @@ def _refuse_another_resnet(name: str, weights: str) -> None:
         )
 
 
+def _refuse_a_small_max_side(data: Data) -> None:
+    if data.max_side and data.image_size and data.max_side < data.image_size:
+        raise InputError(
+            f"data.max_side is {data.max_side}, less than the data.image_size of {data.image_size}, so images would "
+            f"be shrunk and then scaled up again. Raise it, to about {2 * data.image_size} for photos, or remove it."
+        )
+
+
 def check_model(settings: Settings, workspace: Workspace | None) -> Settings:
     """Refuse an unknown model or weights that do not fit it. torchvision's name for weights becomes their address."""
+    _refuse_a_small_max_side(settings.data)
     name, is_built_in = settings.model.name, settings.model.name in BUILT_IN_MODELS
     if _is_torchvision_name(settings.model.weights):
         if is_built_in:
@@ -86,6 +96,7 @@ def dataset(
     *,
     evaluation_only: bool = False,
 ) -> ImageWriter:
+    _refuse_a_small_max_side(settings.data)  # `prepare` and `evaluate` make no plan
     return _ReviewedWriter(source, settings, workspace, eval_source, evaluation_only=evaluation_only)
 
 

@@ -1,5 +1,6 @@
 """Warnings of settings that would keep a model from seeing what tells a dataset's classes apart."""
 
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,14 +24,14 @@ _MUCH_SMALLER = 8
 
 def augmentation(data: Data, details: ImageDetails) -> str:
     """Small grey images are mostly digits and letters, which a flip would turn into others."""
-    is_small_grey = details.longest_side <= SMALL and details.channels == 1 and data.source != SYNTHETIC
+    is_small_grey = details.is_small and details.channels == 1 and data.source != SYNTHETIC
     return data.augment if data.augment != "auto" else "none" if is_small_grey else "crop-flip"
 
 
 def _of_sizes(settings: Settings, details: ImageDetails, folder: Path) -> Iterator[str]:
     data = settings.data
     shorter, longer = np.array(stored.some_sizes(folder)).T
-    is_large = details.longest_side > SMALL
+    is_large = not details.is_small
     elongated = longer / shorter >= _ELONGATED
     if data.crop_mode == "auto" and is_large and elongated.mean() >= 0.25:
         ratio = np.median((longer / shorter)[elongated])
@@ -38,11 +39,20 @@ def _of_sizes(settings: Settings, details: ImageDetails, folder: Path) -> Iterat
             f"{'the' if elongated.all() else 'many'} images have sides of about {ratio:.2g} to 1, so cropping to a "
             f"square cuts off {1 - _CROP_SHARE / ratio:.0%} of their length. data.crop_mode=squash keeps all of it"
         )
+    is_built_in = settings.model.name in BUILT_IN_MODELS and not settings.has_own_code
+    if details.original_side and (data.image_size or is_large):
+        side, shrunk = data.image_size or (32 if is_built_in else 224), longer == details.max_side
+        if (too_small := shrunk & (shorter < side)).mean() >= 0.25:
+            narrow = int(np.median(shorter[too_small]))
+            yield (
+                f"data.max_side={details.max_side} leaves {'the' if too_small.all() else 'many'} images a shorter side "
+                f"of about {narrow} px, so they are scaled up again to {side}, and blurred. "
+                f"Raise it to {math.ceil(longer.max() * side / _CROP_SHARE / narrow)}"
+            )
     if data.image_size:
         return
     typical = int(np.median(longer))
-    is_built_in = settings.model.name in BUILT_IN_MODELS and not settings.has_own_code
-    if is_large and typical <= SMALL and data.crop_mode == "auto":
+    if is_large and typical <= SMALL and typical != details.max_side and data.crop_mode == "auto":
         yield (
             f"most images have up to {typical} px, but as one has {details.longest_side}, all are cropped as "
             f"photos. data.image_size={typical} data.crop_mode=squash treats them as small"

@@ -38,6 +38,7 @@ class Config(Record):
     classes: list[str]
     preprocessing: Preprocessing
     pixel_range: PixelRange | None = None  # as which images of more than 8 bits were scaled
+    max_side: int | None = None  # to which larger images were shrunk first
 
     def create(self) -> nn.Module:
         shape = self.preprocessing
@@ -68,6 +69,7 @@ class ImageClassification:
             classes=context.manifest.classes,
             preprocessing=Preprocessing.choose(settings, details, self._known),
             pixel_range=details.pixel_range,
+            max_side=details.max_side,
         )
         self._adopt(config)
 
@@ -100,6 +102,10 @@ class ImageClassification:
         console.note(
             f"the weights expect {known.size[1]}x{known.size[0]} px, mean {mean} and std {std}, {known.origin}"
         )
+        if self._details.original_side and self._details.longest_side < max(steps.size):
+            console.warn(
+                f"data.max_side={self._details.max_side} is less than that, so the images are blurred. Raise it"
+            )
         if steps.size != known.size and not self._context.settings.data.image_size:
             console.note(
                 f"these small images stay at {steps.size[1]}x{steps.size[0]} px; "
@@ -163,6 +169,8 @@ class ImageClassification:
             if path.is_dir():
                 raise InputError(f"{name} is a folder. Name image files, as in {name}/*.jpg.")
             content, channels = read_file(str(path)), config.preprocessing.channels
+            if config.max_side:  # so that the answer is the one that evaluation gives
+                content = codec.encode(content, name, pixel_range=config.pixel_range, max_side=config.max_side).content
             image = codec.decode(content, name, channels, is_checked=False, pixel_range=config.pixel_range)
             pixels = config.preprocessing.fit(image)
             chances, labels = (

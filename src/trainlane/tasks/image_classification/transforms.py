@@ -41,7 +41,7 @@ class Preprocessing(BaseModel):
     def choose(cls, settings: Settings, details: ImageDetails, known: Pretraining | None = None) -> Self:
         """`known` is what the starting weights were trained with."""
         name, wanted, mode = settings.model.name, settings.data.image_size, settings.data.crop_mode
-        is_small = details.longest_side <= SMALL and settings.data.source != SYNTHETIC
+        is_small = details.is_small and settings.data.source != SYNTHETIC
         smallest = models.smallest_input(name)
         if wanted and wanted < smallest:
             raise InputError(f"data.image_size is {wanted}, but {name} needs at least {smallest}.")

@@ -1,0 +1,45 @@
+"""The memory that an image classifier takes."""
+
+import functools
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from trainlane.settings import Settings
+from trainlane.tasks.footprint import Footprint, Saved, saved_for_backward
+from trainlane.tasks.image_classification import BUILT_IN_MODELS, models, pretraining
+
+_LIBRARIES = 800 << 20
+_CLASSES = 1000
+_BACKWARD_SHARE = 0.1  # of the activations: the gradients of the widest layers, and their kernels' workspace
+_EVALUATION_SHARE = 0.2
+
+
+@functools.cache
+def _traced(name: str, classes: int, side: int, dtype: torch.dtype, on_gpu: bool) -> tuple[nn.Module, Saved]:
+    with torch.device("cpu" if name.startswith(("regnet", "maxvit")) else "meta"):  # these compute as they are built
+        model = models.create(name, 3, classes, (side, side), pretrained=False).to("meta")
+    saved, _ = saved_for_backward(model, lambda samples: torch.empty(samples, 3, side, side), dtype, on_gpu=on_gpu)
+    return model, saved
+
+
+def footprint(settings: Settings, folder: Path, samples: int, dtype: torch.dtype) -> Footprint:
+    name, data = settings.model.name, settings.data
+    is_built_in, known = name in BUILT_IN_MODELS, pretraining.find(name, folder / settings.model.weights)
+    usual = known.size[0] if known and settings.model.weights else 32 if is_built_in else 224
+    side = max(data.image_size or usual, models.smallest_input(name))
+    classes = len(data.classes) or (10 if is_built_in else _CLASSES)
+    model, saved = _traced(name, classes, side, dtype, settings.cluster.has_gpus)
+    weights = 4 * sum(weight.numel() for weight in model.parameters())
+    return Footprint(
+        model,
+        activations=saved.at(samples),
+        temporary=int(_BACKWARD_SHARE * saved.at(samples)),
+        evaluation=int(_EVALUATION_SHARE * saved.at(settings.train.batch_size)),
+        batch=samples * 3 * side * side,
+        libraries=_LIBRARIES,
+        base_files=weights if settings.model.weights else 0,
+        export_files=weights,
+        notes=[] if data.image_size else [f"images are taken to be {side}x{side} px; data.image_size says otherwise"],
+    )

@@ -1,0 +1,28 @@
+"""An image model's part in an estimate, as far as it needs no torch."""
+
+from pathlib import Path
+
+from trainlane.settings import Settings
+from trainlane.tasks.image_classification import BUILT_IN_MODELS
+from trainlane.workspace import Workspace
+
+_LARGEST_ON_A_GPU = 6 << 30  # twice the weights of torchvision's largest
+_BUILT_IN_BYTES_A_PIXEL = 8000  # the activations of the deepest
+
+
+def configuration(settings: Settings, workspace: Workspace, *, may_fetch: bool) -> Path:
+    """The name says all. Local starting weights, which may name their images' size, are found from here."""
+    return workspace.root
+
+
+def host_bytes_at_most(settings: Settings, folder: Path | None) -> int | None:
+    is_built_in = settings.model.name in BUILT_IN_MODELS
+    if settings.cluster.has_gpus:
+        return 0 if is_built_in else _LARGEST_ON_A_GPU
+    pixels = settings.train.batch_size * (settings.data.image_size or 32) ** 2
+    return _BUILT_IN_BYTES_A_PIXEL * pixels if is_built_in else None
+
+
+def shard_bytes(settings: Settings, source_bytes: int) -> int:
+    """Images are stored as they are."""
+    return source_bytes
