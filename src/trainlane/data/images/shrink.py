@@ -30,12 +30,13 @@ def resized(image: Image.Image, max_side: int) -> Image.Image:
 
 def resized_jpeg(content: bytes, head: jpeg.Header, max_side: int) -> Image.Image | None:
     """Upright, and decoded no finer than it needs to be."""
-    factor = jpeg.scale_within(max(head.height, head.width) / max_side / _DCT_MARGIN)
+    width, height = _size(head.width, head.height, max_side)
+    factor = jpeg.scale_within(min(head.width / width, head.height / height) / _DCT_MARGIN)
     pixels = jpeg.decode(content, head._replace(orientation=1), head.channels, shrink=factor)
     if pixels is None:
         return None
     box = (0, 0, head.width / factor, head.height / factor)  # the last row and column may lie partly outside
-    small = from_pixels(pixels).resize(_size(head.width, head.height, max_side), _RESAMPLE, box)
+    small = from_pixels(pixels).resize((width, height), _RESAMPLE, box)
     return Image.fromarray(jpeg.turned(np.asarray(small), head.orientation))
 
 

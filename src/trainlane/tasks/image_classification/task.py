@@ -1,6 +1,7 @@
 """Image classification as a `Trainer`."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -150,7 +151,7 @@ class ImageClassification:
     def summarize(self, rows: list[Row]) -> dict[str, Any]:
         return {"samples": len(rows), **metrics.values(rows), **classes.tables(rows, self._names)}
 
-    def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
+    def export(self, model: nn.Module, weights: Mapping[str, Tensor], folder: Path) -> None:
         save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / "model.safetensors")
         self._config.save(folder / CONFIG)
 
