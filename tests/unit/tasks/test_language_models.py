@@ -32,6 +32,12 @@ def llama(tmp_path_factory):
     return tiny_models.make(tmp_path_factory.mktemp("llama"), attention_bias=True)
 
 
+@pytest.fixture(scope="module")
+def mistral(tmp_path_factory):
+    options = {"sliding_window": 4, "head_dim": 256, "initializer_range": 0.05}
+    return tiny_models.make(tmp_path_factory.mktemp("mistral"), "mistral", **options)
+
+
 def rows():
     chance = np.random.default_rng(1)
     for length in LENGTHS:
@@ -71,12 +77,15 @@ def stock_loss(model):
 
 def assert_agrees_with_stock(model, tolerance=1e-5, device="cpu", dtype=None):
     stock, network = copy.deepcopy(model), Network(model, 64, verbose=True).to(device)
+    stock.set_attn_implementation("eager")
     with torch.autocast(device, dtype, enabled=dtype is not None):
         ours = network(pack(device))
     expected = stock_loss(stock)
     assert ours.item() == pytest.approx(expected.item(), tolerance)
     found, wanted = gradient(model, ours), gradient(stock, expected)
     assert (found - wanted).norm() < tolerance * wanted.norm()
+    with torch.no_grad(), torch.autocast(device, dtype, enabled=dtype is not None):
+        assert network(pack(device), each=True).sum().item() == pytest.approx(expected.item(), tolerance)
     return network
 
 
@@ -88,21 +97,82 @@ def assert_agrees_with_stock(model, tolerance=1e-5, device="cpu", dtype=None):
         ("gpt2", "lora", {}, "", True),
         ("gpt2", "full", {}, "", True),
         ("phi", "full", {}, "", True),  # its head has a bias
-        ("granite", "lora", {"logits_scaling": 4.0}, "", False),
-        ("mistral", "lora", {"sliding_window": 16}, "sliding_window of 16", True),
+        ("granite", "lora", {"logits_scaling": 4.0}, "", True),
+        ("mistral", "lora", {"sliding_window": 16}, "", True),
         ("bloom", "lora", {}, "no attention that can be kept within documents", True),
     ],
 )
 def test_a_pack_has_the_loss_and_gradient_of_its_documents(
     tmp_path, monkeypatch, architecture, method, options, obstacle, chunks
 ):
-    monkeypatch.setitem(loss._CHUNK_LOGITS, "cpu", 20 * 320)
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 20 * 320)
     said = []
     with console.sent_to(said.append):
         network = assert_agrees_with_stock(trainable(tiny_models.make(tmp_path, architecture, **options), method))
     assert (network.packs, network.chunks) == (not obstacle, chunks)
     warnings = [event.text for event in said if event.kind == "warning"]
     assert len(warnings) == bool(obstacle) and all("unpacked" in text and obstacle in text for text in warnings)
+
+
+SLIDING = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"] * 2}
+CAPPED = SLIDING | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 1.5}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "packs"),
+    [
+        ("gemma2", CAPPED, True),
+        ("gemma3_text", SLIDING, True),
+        ("qwen2_moe", SLIDING | {"use_sliding_window": True}, True),  # only its masks know of the window
+        ("gpt_oss", SLIDING, True),  # it has sinks
+        ("cohere2", SLIDING, True),
+        ("minicpm3", {}, True),  # it scales the head's input
+        ("llama4_text", {"attention_chunk_size": 9}, False),
+    ],
+)
+def test_windows_caps_and_scales_are_those_of_the_stock_model(tmp_path, monkeypatch, kind, options, packs):
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 20 * 336)
+    model = trainable(architectures.make(tmp_path, kind, initializer_range=0.2, **options), "full")
+    network = assert_agrees_with_stock(model, 1e-4)
+    assert (network.packs, network.chunks) == (packs, True)
+
+
+def test_a_window_that_the_self_check_cannot_move_is_not_packed(tmp_path):
+    model, said = trainable(tiny_models.make(tmp_path, "mistral", sliding_window=9), "lora"), []
+
+    def own_mask(layer, arguments, options):
+        """As a model's own code might: from a window that it noted at the start, and only where that is reached."""
+        if (length := arguments[0].shape[1]) > 16:
+            mask = torch.zeros(length, length).masked_fill(~attention._visible(length, 9, "cpu"), -torch.inf)
+        else:
+            mask = torch.full((length, length), -torch.inf).triu(1) if "documents" not in options else None
+        return arguments, options | {"attention_mask": None if mask is None else mask[None, None]}
+
+    for block in models.blocks(model):
+        block.register_forward_pre_hook(own_mask, with_kwargs=True)
+    with console.sent_to(said.append):
+        assert not assert_agrees_with_stock(model).packs
+    assert "sliding_window of 9 cannot be shown to hold" in said[0].text
+
+
+def test_a_change_to_only_the_large_logits_is_noticed(llama):
+    model = trainable(llama, "full")
+    assert loss.scaling_of(model, model.model, pack().ids[None]) == loss.Scaling()
+    model.register_forward_hook(lambda _, __, output: setattr(output, "logits", output.logits.clamp(-40, 40)))
+    assert not assert_agrees_with_stock(model).chunks
+
+
+@pytest.mark.parametrize("lengths", [[900] + [10] * 30, [40, 40, 40], list(range(2, 200, 7)), [5]])
+def test_padded_rows_hold_little_more_than_their_tokens(tmp_path, lengths):
+    model, seen = trainable(tiny_models.make(tmp_path, "bloom"), "lora"), []
+    places = np.concatenate([np.arange(length) for length in lengths])
+    documents = Documents.of(collate(np.stack([places % 300, np.where(places, 7, -100), places])))
+    network = Network(model, 1024)
+    network(pack())
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, given: seen.append(given[0].shape))
+    network(documents)
+    assert sum(shape[0] for shape in seen) == len(lengths) and len(seen) <= 4
+    assert sum(shape.numel() for shape in seen) <= 1.25 * sum(lengths)
 
 
 def test_a_model_that_mixes_tokens_outside_attention_is_trained_unpacked(llama):
@@ -198,30 +268,36 @@ def test_dropout_reaches_only_the_adapters(llama):
 
 
 @pytest.mark.parametrize("short", [512, 0])
-def test_bf16_stays_close_to_fp32(llama, monkeypatch, short):
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_bf16_stays_close_to_fp32(request, monkeypatch, name, short):
     monkeypatch.setattr(attention, "_SHORT", short)
-    assert assert_agrees_with_stock(trainable(llama, "lora"), 0.03, dtype=torch.bfloat16).packs
+    assert assert_agrees_with_stock(trainable(request.getfixturevalue(name), "lora"), 0.03, dtype=torch.bfloat16).packs
 
 
-def test_the_gpus_kernel_is_asked_for_causal_attention_within_documents(llama, monkeypatch):
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_the_gpus_kernel_is_asked_for_causal_attention_within_documents(request, monkeypatch, name):
     """torch's own function is called. Only the GPU kernel under it is a fake."""
     calls = []
 
-    def kernel(query, key, value, starts, _, longest, __, is_causal, scale, *rest):
+    def kernel(query, key, value, starts, _, longest, __, is_causal, scale, window, *rest):
         calls.append((starts.dtype, starts.tolist(), longest, query.dtype))
         parts = zip(*(t.transpose(0, 1).split(starts.diff().tolist(), 1) for t in (query, key, value)), strict=True)
-        options = {"is_causal": is_causal, "scale": scale, "enable_gqa": True}
-        outputs = [functional.scaled_dot_product_attention(*part, **options) for part in parts]
+        outputs, (left, right) = [], window
+        for part in parts:  # flash attention's rule: query i sees the keys from i - left to i + right
+            ahead = torch.arange(part[0].shape[1]) - torch.arange(part[0].shape[1])[:, None]
+            mask = (ahead <= right) & ((ahead >= -left) | (left < 0))
+            outputs.append(functional.scaled_dot_product_attention(*part, mask, scale=scale, enable_gqa=True))
         return torch.cat(outputs, 1).transpose(0, 1), None, None
 
     monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", kernel)
     known = set(inspect.signature(torch.nn.attention.varlen.varlen_attn).parameters)  # torch 2.11 has no enable_gqa
-    monkeypatch.setattr(attention, "_kernel_options", lambda _: known)
-    assert assert_agrees_with_stock(trainable(llama, "lora"), 0.03, dtype=torch.bfloat16).packs
+    monkeypatch.setattr(attention, "_kernel_options", lambda *_: known)
+    assert assert_agrees_with_stock(trainable(request.getfixturevalue(name), "lora"), 0.03, dtype=torch.bfloat16).packs
     assert calls[-1] == (torch.int32, [0, 31, 34, 51], 31, torch.bfloat16)
 
 
-def test_no_pass_uses_an_operation_that_makes_the_host_wait(llama):
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_no_pass_uses_an_operation_that_makes_the_host_wait(request, name):
     used = set()
 
     class Watch(TorchDispatchMode):
@@ -229,7 +305,7 @@ def test_no_pass_uses_an_operation_that_makes_the_host_wait(llama):
             used.add(operation)
             return operation(*arguments, **options or {})
 
-    network, documents = Network(trainable(llama, "lora"), 64), pack()
+    network, documents = Network(trainable(request.getfixturevalue(name), "lora"), 64), pack()
     network(documents)  # the trials, which happen once
     with Watch():
         network(documents).backward()

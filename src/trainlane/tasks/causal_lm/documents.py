@@ -1,5 +1,6 @@
 """A batch of text is one run of tokens without padding, cut into documents."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Self
 
@@ -49,6 +50,29 @@ class Documents:
         """The document of each token."""
         return (self.positions == 0).cumsum(0) - 1
 
-    def padded(self) -> Tensor:
-        """A row for each document. The padding follows it, so a causal model needs no mask."""
-        return pad_sequence(list(self.ids.split(self.lengths)), batch_first=True)
+    def padded(self, group: list[int] | None = None) -> Tensor:
+        """A row for each document, or each of a group. The padding follows it, so a causal model needs no mask."""
+        rows = self.ids.split(self.lengths)
+        return pad_sequence([rows[at] for at in group or range(len(rows))], batch_first=True)
+
+    def groups(self, budget: float) -> list[list[int]]:
+        """Few groups of documents of like length, which have at most `budget` tokens in all once each is padded."""
+        order = sorted(range(len(self.lengths)), key=lambda at: -self.lengths[at])
+        lengths, cuts = [self.lengths[at] for at in order], [0, len(order)]
+        excess = len(lengths) * lengths[0] - max(budget, sum(lengths))
+        while excess > 0:
+            spans = itertools.pairwise(cuts)
+            saved, cut = max(((lengths[a] - lengths[at]) * (b - at), at) for a, b in spans for at in range(a + 1, b))
+            excess, cuts = excess - saved, sorted([*cuts, cut])
+        return [order[a:b] for a, b in itertools.pairwise(cuts)]
+
+    def places(self, groups: list[list[int]]) -> Tensor:
+        """Where each token lies when the groups' padded rows are laid end to end."""
+        starts, end = [0] * len(self.lengths), 0
+        for group in groups:
+            width = max(self.lengths[at] for at in group)
+            for at in group:
+                starts[at], end = end, end + width
+        return (
+            torch.tensor(starts).to(self.ids.device, non_blocking=True).index_select(0, self.owners()) + self.positions
+        )

@@ -14,9 +14,9 @@ from trainlane.tasks.causal_lm.linear import compute_dtype
 from trainlane.tasks.causal_lm.lockstep import device_of
 from trainlane.tasks.causal_lm.models import Model
 
-_MAX_ROWS = 64
-_MAX_TOKENS = 1 << 14  # of a batch, with its padding and its longest answers
-_MAX_CACHE_BYTES = 1 << 31
+MAX_ROWS = 64
+MAX_TOKENS = 1 << 14  # of a batch, with its padding and its longest answers
+MAX_CACHE_BYTES = 1 << 31
 _DROP_EVERY = 8  # tokens
 
 
@@ -85,7 +85,7 @@ class Generator:
         share = (getattr(config, "num_key_value_heads", None) or heads) / heads
         weight = self._model.get_input_embeddings().weight
         values = 2 * getattr(config, "num_hidden_layers", 1) * weight.shape[1] * share  # a token's keys and values
-        return int(min(_MAX_TOKENS, _MAX_CACHE_BYTES / (values * compute_dtype(weight).itemsize)))
+        return int(min(MAX_TOKENS, MAX_CACHE_BYTES / (values * compute_dtype(weight).itemsize)))
 
     def batches(self, lengths: Sequence[int], limit: int) -> list[list[int]]:
         """Indices of prompts, the longest first, so that too little memory shows at once."""
@@ -97,7 +97,7 @@ class Generator:
         batches, budget = [], self._token_budget()
         for _, group in itertools.groupby(sorted(range(len(lengths)), key=lambda index: -lengths[index]), kind):
             for first in group:
-                rows = min(_MAX_ROWS, budget // min(lengths[first] + limit, self._context))
+                rows = min(MAX_ROWS, budget // min(lengths[first] + limit, self._context))
                 batches.append([first, *itertools.islice(group, max(rows - 1, 0))])  # noqa: B031
         return batches
 
