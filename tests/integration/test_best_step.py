@@ -152,12 +152,12 @@ def _kill_before_the_next_checkpoint(monitor, attempt):
 
     write, step = Checkpoints._write, monitor.heartbeat.step + 1
 
-    def dying(self, complete, ranking):
+    def dying(self, complete, *others):
         if complete.step == step:
             while step not in losses(attempt.run):
                 time.sleep(0.02)
             mishaps.kill()
-        write(self, complete, ranking)
+        write(self, complete, *others)
 
     Checkpoints._write = dying
 

@@ -140,7 +140,7 @@ def test_added_tokens_need_embeddings_and_stay_out_of_the_adapter(tune, tmp_path
 def always_scatter(attempt, rank):
     from trainlane.training import sharded
 
-    sharded._WHOLE_GRADIENTS = 0
+    sharded.WHOLE_GRADIENTS = 0
 
 
 def test_hybrid_sharding_and_offload_agree_with_one_process(tune):

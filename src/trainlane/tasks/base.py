@@ -1,7 +1,7 @@
 """The protocol between the one training loop and a kind of model."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -34,6 +34,8 @@ class Context:
     classes: tuple[str, ...] = ()  # of a model that is to be loaded, where they are not the data's
     run: RunFolder | None = None
     trained_details: dict[str, Any] | None = None  # of the dataset that a model to be loaded was trained on
+    report_progress: Callable[[], None] = lambda: None  # to be called often in long work, which is otherwise a hang
+    may_defer: bool = False  # models go to `Parallel` before any use, so their weights may be `deferred` ones
 
 
 class Trainer(Protocol):
@@ -58,8 +60,9 @@ class Trainer(Protocol):
     def summarize(self, rows: list[Row]) -> dict[str, Any]:
         """A split's metrics, `loss` and `samples` among them. Only rank 0 is asked."""
 
-    def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
-        """Write the model in a standard form. Only rank 0 is asked, and `weights` are whole tensors."""
+    def export(self, model: nn.Module, weights: Mapping[str, Tensor], folder: Path) -> None:
+        """Write the model in a standard form. Only rank 0 is asked, and `weights` are whole tensors. Each
+        is fetched when it is read, and takes memory only while the task keeps it."""
 
     def load(self, folder: Path) -> nn.Module:
         """Read what `export` wrote."""
@@ -111,6 +114,14 @@ class SupportsBulkCollate(Protocol):
     """What a task may add if each tensor of its batches has a row for each sample, whatever the others are."""
 
     collates_at_once: int  # samples. Tiny ones cost less than the calls for a batch, so several batches share those
+
+
+@runtime_checkable
+class SupportsFlops(Protocol):
+    """What a task may add if the work of a batch is not in proportion to its samples."""
+
+    def flops(self, model: nn.Module) -> Callable[[Batch], float]:
+        """A function for a batch's model FLOPs, forwards and backwards. It is called on a loader thread."""
 
 
 @runtime_checkable

@@ -1,4 +1,4 @@
-"""How much of a node's memory saving and exporting take. The ranks follow these rules, and the estimate counts by them."""
+"""How much of a node's memory saving and exporting take. The ranks and the estimate share these rules."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar

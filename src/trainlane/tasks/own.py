@@ -139,9 +139,9 @@ class Adapted:
     def summarize(self, rows: list[Row]) -> dict[str, Any]:
         return {**metrics.values(rows), "samples": sum(row["samples"] for row in rows)}
 
-    def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
+    def export(self, model: nn.Module, weights: Mapping[str, Tensor], folder: Path) -> None:
         has_frozen = any(not parameter.requires_grad for parameter in model.parameters())
-        self._task.export((self.build().state_dict() if has_frozen else {}) | weights, folder)
+        self._task.export((self.build().state_dict() if has_frozen else {}) | dict(weights), folder)
 
     def load(self, folder: Path) -> nn.Module:
         return self._task.load(folder)

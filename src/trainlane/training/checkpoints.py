@@ -1,9 +1,11 @@
 """Checkpoints in torch.distributed.checkpoint's format, which any number of ranks can read.
 
-Training waits only while the state is copied. A thread then writes the copy under a temporary name, and
-rank 0 gives it its final name once every file is on the disk and listed with its checksum.
+Where the nodes have room for a copy of the state, training waits only while that is made, and a thread writes it.
+Otherwise training waits while the state itself is written. Either goes under a temporary name, and rank 0 gives it its
+final name once every file is on the disk and listed with its checksum.
 """
 
+import os
 import shutil
 import time
 import warnings
@@ -19,14 +21,17 @@ from pydantic import Field
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
-from trainlane import console
+from trainlane import console, host
 from trainlane.errors import InputError
-from trainlane.training import metadata
+from trainlane.settings.sections.cluster import Cluster
+from trainlane.tasks import host_memory
+from trainlane.training import checkpoint_io, metadata
+from trainlane.training.host_group import new_host_group
 from trainlane.training.parallel import Parallel, local
 from trainlane.training.world import World, broadcast_object
 from trainlane.workspace import AttemptFolder, RunFolder
 from trainlane.workspace.files import carry_over, files_in, flush, remove, xxh128_of
-from trainlane.workspace.layout import is_of_checkpoint
+from trainlane.workspace.layout import SHARED_HOST, is_of_checkpoint
 from trainlane.workspace.records import Record
 
 _COMPLETE = "complete.json"
@@ -50,8 +55,9 @@ def stored_layout(run: RunFolder, world: World) -> dict[str, Any] | None:
     return layout
 
 
-def _fingerprint(path: Path) -> tuple[int, str]:
-    return path.stat().st_size, xxh128_of(path)
+def _node_memory(cluster: Cluster) -> int:
+    found = host.memory_limit() // (cluster.nodes if SHARED_HOST in os.environ else 1)
+    return min(found, cluster.node_memory) if cluster.memory or cluster.on_kubernetes else found
 
 
 def _reader(folder: Path) -> dcp.FileSystemReader:
@@ -75,7 +81,9 @@ class Checkpoints:
         self._attempt, self._run, self._world, self._keep = attempt, attempt.run, world, keep
         self._parallel, self._optimizer, self._scaler, self._layout = parallel, optimizer, scaler, layout
         # On the training group, the writer's collectives would be mixed up with the gradients'.
-        self._group: Any = dist.new_group(backend="gloo")
+        self._group: Any = new_host_group()
+        self._memory = _node_memory(parallel.settings.cluster)
+        self._is_blocking: bool | None = None  # decided at the first save, when the optimizer has its state
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
         self._copies: dict[str, Tensor] = {}
@@ -99,15 +107,40 @@ class Checkpoints:
         for name, parameter in self._parallel.model.named_parameters():
             for key, value in self._optimizer.state.get(parameter, {}).items():
                 state[f"optimizer/{name}/{key}"] = value
+        self.step = step
+        scaler = self._scaler.state_dict()
+        complete = Complete(step=step, files={}, scaler=scaler, layout=self._layout, evaluations=[*self.evaluations])
+        if self._is_blocking is None:
+            self._is_blocking = self._lacks_room(state)
+        if self._is_blocking:
+            self._write(complete, ranking, state)
+            self._gather(None)  # rank 0 may take long to remove an old one
+            return
         for key, value in state.items():  # the copies are kept, as fresh memory costs more than filling it
             if key in self._copies:
                 local(self._copies[key]).copy_(local(value))
             else:
                 self._copies[key] = value.detach().to("cpu", copy=True)
-        self.step = step
-        scaler = self._scaler.state_dict()
-        complete = Complete(step=step, files={}, scaler=scaler, layout=self._layout, evaluations=[*self.evaluations])
-        self._pending = self._writer.submit(self._write, complete, ranking)
+        self._pending = self._writer.submit(self._write, complete, ranking, self._copies)
+
+    def _lacks_room(self, state: dict[str, Tensor]) -> bool:
+        """Whether any node does. A rank that went on alone would wait for the others within a step."""
+        settings, size = self._parallel.settings, sum(local(tensor).nbytes for tensor in state.values())
+        processes, on_host = settings.cluster.processes, self._world.device.type == "cpu" or settings.train.cpu_offload
+        if all(self._gather(host_memory.saves_in_background(size, processes, self._memory, on_host=on_host))):
+            return False
+        if self._world.rank == 0:
+            console.note(
+                f"training waits for each save, as a node has too little memory to spare for a copy of its "
+                f"{console.size(size * processes)} of state. More cluster.memory lets saves run in the background"
+            )
+        return True
+
+    def close(self) -> None:
+        """Finish the last save, and free what saving takes."""
+        self.wait()
+        self._writer.shutdown()
+        self._copies.clear()
 
     def wait(self) -> None:
         pending, self._pending = self._pending, None
@@ -119,15 +152,16 @@ class Checkpoints:
         if self._pending and self._pending.done():
             self.wait()
 
-    def _write(self, complete: Complete, ranking: Sequence[int]) -> None:
+    def _write(self, complete: Complete, ranking: Sequence[int], state: dict[str, Tensor]) -> None:
         target = self._run.checkpoint(complete.step)
         staging = target.with_name(f".{target.name}.{self._attempt.name}.partial")
         try:
-            dcp.save(self._copies, storage_writer=dcp.FileSystemWriter(staging), process_group=self._group)
+            writer = checkpoint_io.Writer(staging, self._world.rank, self._parallel.report_progress)
+            dcp.save(state, storage_writer=writer, process_group=self._group)
             mine = list(staging.glob(f"__{self._world.rank}_*"))
             if self._world.rank == 0:
                 mine.append(staging / ".metadata")
-            parts = self._gather({path.name: _fingerprint(path) for path in mine})
+            parts = self._gather({path.name: self._fingerprint(path) for path in mine})
             if self._world.rank == 0:
                 complete.files = {name: value for part in parts for name, value in part.items()}
                 complete.save(staging / _COMPLETE)
@@ -142,6 +176,9 @@ class Checkpoints:
             if self._world.rank == 0:
                 shutil.rmtree(staging, ignore_errors=True)
 
+    def _fingerprint(self, path: Path) -> tuple[int, str]:
+        return path.stat().st_size, xxh128_of(path, self._parallel.report_progress)
+
     def _prune(self, ranking: Sequence[int]) -> None:
         """Called only just after a good one was written, and that one always stays."""
         steps = self._run.checkpoint_steps()
@@ -149,6 +186,7 @@ class Checkpoints:
         for step in steps[: -self._keep]:
             if step != best and all(map(is_of_checkpoint, files_in(self._run.checkpoint(step)))):
                 remove(self._run.checkpoint(step))
+                self._parallel.report_progress()
 
     def restore(self) -> int:
         """Load the newest sound checkpoint, and give its step. That is 0 where there is none."""
@@ -178,7 +216,11 @@ class Checkpoints:
                 f"The checkpoint of the best step, {folder}, is damaged: {problem}. Restore it, or run again with "
                 "train.export=last, or remove that folder to export the best of the others."
             )
-        dcp.load(self._model_state(), storage_reader=_reader(folder), process_group=self._group)
+        self._read(self._model_state(), _reader(folder))
+
+    def _read(self, state: dict[str, Tensor], reader: dcp.FileSystemReader) -> None:
+        planner = checkpoint_io.LoadPlanner(self._parallel.report_progress)
+        dcp.load(state, storage_reader=reader, planner=planner, process_group=self._group)
 
     def _damage(self, folder: Path) -> str | None:
         return next(filter(None, self._gather(self._find_damage(folder))), None)
@@ -191,7 +233,7 @@ class Checkpoints:
         for name, expected in sorted(complete.files.items())[self._world.rank :: self._world.size]:
             if not (folder / name).exists():
                 return f"{name} is missing"
-            if _fingerprint(folder / name) != expected:
+            if self._fingerprint(folder / name) != expected:
                 return f"{name} has the wrong size or checksum"
         return None
 
@@ -209,7 +251,7 @@ class Checkpoints:
                 else:
                     state[key] = torch.zeros_like(parameter, dtype=dtype)
                 self._optimizer.state[parameter][item] = state[key]
-        dcp.load(state, storage_reader=reader, process_group=self._group)
+        self._read(state, reader)
         complete = Complete.load(folder / _COMPLETE)
         self.evaluations = complete.evaluations
         if complete.scaler:

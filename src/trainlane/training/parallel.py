@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainlane.settings import Settings
+from trainlane.tasks import deferred
 from trainlane.tasks.base import Batch
+from trainlane.training.whole_state import WholeState
 from trainlane.training.world import World
 
 Function = Callable[[nn.Module, Batch], Any]
@@ -36,8 +38,17 @@ class _Applied(nn.Module):
 class Parallel(abc.ABC):
     needs_all_ranks = False  # even for a pass that exchanges no gradients
 
-    def __init__(self, model: nn.Module, world: World, settings: Settings, *, training: bool) -> None:
-        self.model, self._world, self._settings = model.train(training), world, settings
+    def __init__(
+        self,
+        model: nn.Module,
+        world: World,
+        settings: Settings,
+        *,
+        training: bool,
+        report_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.model, self._world, self.settings = model.train(training), world, settings
+        self.report_progress = report_progress
         self.root = _Applied(self.model)  # FSDP gathers the weights outside the blocks here
         self._wrapped = self._parallelize()
         self._trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
@@ -58,7 +69,8 @@ class Parallel(abc.ABC):
                 dtype = torch.float32
             else:
                 dtype = self._world.dtype
-            parameter.data = parameter.data.to(self._world.device).to(dtype)
+            parameter.data = deferred.take_reader(parameter)().to(self._world.device).to(dtype)
+            self.report_progress()
 
     def __call__(self, function: Function, batch: Batch) -> Any:
         with self._world.autocast():
@@ -78,7 +90,7 @@ class Parallel(abc.ABC):
 
     def scaler(self) -> torch.GradScaler:
         # The loop's passes divide by samples, and a sample of text has a term for each token.
-        terms = self._settings.spec.loss_terms(self._settings)
+        terms = self.settings.spec.loss_terms(self.settings)
         start = 2.0 ** (17 - terms.bit_length())
         return torch.GradScaler(self._world.device.type, start, enabled=self._world.dtype == torch.float16)
 
@@ -98,16 +110,9 @@ class Parallel(abc.ABC):
         self._world.broadcast(buffers.values())
         return {name: p.detach() for name, p in self.model.named_parameters() if p.requires_grad} | buffers
 
-    def _whole(self, tensor: Tensor) -> Tensor:
-        return tensor
-
-    def whole_state(self) -> dict[str, Tensor]:
-        """The state in host memory, with a tied weight under each of its names. Only rank 0 is given it."""
-        wholes = ((name, self._whole(tensor)) for name, tensor in self.state().items())
-        state = {name: tensor.cpu() for name, tensor in wholes if self._world.rank == 0}
-        firsts = {parameter: name for name, parameter in self.model.named_parameters()}
-        names = self.model.named_parameters(remove_duplicate=False)
-        return state | {name: state[firsts[parameter]] for name, parameter in names if firsts[parameter] in state}
+    def whole_state(self) -> WholeState:
+        """Every rank must ask for it."""
+        return WholeState(self.model, self.state(), self.report_progress)
 
 
 class Replicated(Parallel):

@@ -1,6 +1,5 @@
 """A rank's part in the evaluate stage: it scores an exported model, and keeps the predictions."""
 
-import gc
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,10 +75,9 @@ class Scoring:
         if settings.model.method == "qlora" and world.device.type == "cuda":
             size = sum(weight.numel() for weight in model.parameters() if weight.is_cpu) * world.dtype.itemsize
             if size > _GPU_SHARE * torch.cuda.get_device_properties(world.device).total_memory:
-                from trainlane.training.sharded import Sharded  # FSDP is slow to import
-
-                return Sharded(model, world, settings.replace(train={"cpu_offload": True}), training=False)
-        return self._stages.parallelize(model, training=False)
+                sharding = "fsdp" if settings.train.parallelism == "ddp" else settings.train.parallelism
+                settings = settings.replace(train={"parallelism": sharding, "cpu_offload": True})
+        return self._stages.parallelize(model, training=False, settings=settings)
 
     def _of_model(self, model: nn.Module, splits: list[str], which: str) -> dict[str, _Scored]:
         parallel, task = self._parallelize(model), self._task
@@ -140,7 +138,7 @@ class Scoring:
         )
 
     def _make_room(self) -> None:
-        gc.collect()  # there may be room for only one model
+        self._stages.free_memory()  # there may be room for only one model
         self._monitor.enter(Phase.LOADING_BASE_MODEL, slow=True)
 
     def _add_baseline(self, task: SupportsBaseline, scored: dict[str, _Scored]) -> None:

@@ -13,9 +13,10 @@ from torch.distributed.tensor import DTensor
 
 from trainlane.tasks.norms import batch_norms
 from trainlane.training.parallel import Parallel
+from trainlane.training.whole_state import GatheredState, WholeState
 
 # Up to this many gradients are kept whole between a step's passes. More would undo the sharding.
-_WHOLE_GRADIENTS = 1 << 28
+WHOLE_GRADIENTS = 1 << 28
 
 
 def _repeated(module: nn.Module) -> Iterator[nn.Module]:
@@ -27,7 +28,7 @@ def _repeated(module: nn.Module) -> Iterator[nn.Module]:
             yield from _repeated(child)
 
 
-def _blocks(model: nn.Module) -> list[nn.Module]:
+def blocks_of(model: nn.Module) -> list[nn.Module]:
     """The outermost items of the model's lists, which are a transformer's layers. One that shares a weight
     with another part stays with the rest of the model."""
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
@@ -38,9 +39,9 @@ class Sharded(Parallel):
     needs_all_ranks = True
 
     def _parallelize(self) -> nn.Module:
-        world, train = self._world, self._settings.train
+        world, train = self._world, self.settings.train
         if train.parallelism == "hybrid":
-            nodes = self._settings.cluster.nodes
+            nodes = self.settings.cluster.nodes
             mesh = init_device_mesh(world.device.type, (nodes, world.size // nodes), mesh_dim_names=("copy", "shard"))
         else:
             mesh = init_device_mesh(world.device.type, (world.size,), mesh_dim_names=("shard",))
@@ -49,8 +50,8 @@ class Sharded(Parallel):
         travelling = None if batch_norms(self.model) else world.dtype
         precision = MixedPrecisionPolicy(travelling, torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if train.cpu_offload else OffloadPolicy()
-        # Weights that are mapped from a file take no memory until they are cast, so only one block is ever whole.
-        for module in (*_blocks(self.model), self.root):
+        # Weights that are mapped or deferred take no memory until they are placed, so only one block is ever whole.
+        for module in (*blocks_of(self.model), self.root):
             parameters = [parameter for parameter in module.parameters() if not isinstance(parameter, DTensor)]
             self._place(parameters)
             for parameter in parameters:
@@ -65,7 +66,7 @@ class Sharded(Parallel):
 
     @contextlib.contextmanager
     def accumulating(self, active: bool) -> Iterator[None]:
-        if sum(parameter.numel() for parameter in self._trained) <= _WHOLE_GRADIENTS:
+        if sum(parameter.numel() for parameter in self._trained) <= WHOLE_GRADIENTS:
             self._fsdp.set_requires_gradient_sync(not active)
         else:  # they are scattered in each pass, but a hybrid's nodes still meet only in the last
             self._fsdp.set_requires_all_reduce(not active)
@@ -82,6 +83,9 @@ class Sharded(Parallel):
     def state(self) -> dict[str, Tensor]:
         self._fsdp.reshard()  # an evaluation leaves the weights outside the blocks gathered
         return super().state()
+
+    def whole_state(self) -> WholeState:
+        return GatheredState(self.model, self.state(), self.report_progress, self._whole)
 
     def _whole(self, tensor: Tensor) -> Tensor:
         moved = tensor.to(self._world.device)

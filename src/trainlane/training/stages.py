@@ -1,7 +1,9 @@
 """What a rank needs in either stage, and its part in training: the pieces are put together here."""
 
+import gc
 import os
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -17,6 +19,7 @@ from trainlane.tasks.own import trainer_class
 from trainlane.training.loader import BatchLoader
 from trainlane.training.monitor import RankMonitor
 from trainlane.training.parallel import Parallel, Replicated
+from trainlane.training.whole_state import NotFinite
 from trainlane.training.world import World
 from trainlane.workspace import AttemptFolder, digests, ownership
 from trainlane.workspace.files import seal, staged
@@ -24,9 +27,9 @@ from trainlane.workspace.records import JobSpec, Outcome, Phase
 
 
 class Stages:
-    def __init__(self, attempt: AttemptFolder, monitor: RankMonitor, world: World) -> None:
+    def __init__(self, attempt: AttemptFolder, monitor: RankMonitor, world: World, spec: JobSpec | None = None) -> None:
         self.attempt, self.monitor, self.world = attempt, monitor, world
-        self.spec = JobSpec.load(attempt.spec)
+        self.spec = spec or JobSpec.load(attempt.spec)
         self.settings = Settings.model_validate(self.spec.settings)
         root = attempt.run.workspace.root
         self.dataset = root / self.spec.dataset
@@ -43,6 +46,8 @@ class Stages:
             classes=tuple(self.spec.classes),
             run=attempt.run,
             trained_details=self.spec.trained_details,
+            report_progress=monitor.report_progress,
+            may_defer=True,
         )
         code = root / self.spec.code if self.spec.code else attempt.run.code
         self.task = trainer_class(self.settings.spec.trainer, code)(context)
@@ -60,14 +65,29 @@ class Stages:
         repeat = split == "train" and self.manifest.format == SYNTHETIC
         return BatchLoader(reader, order, self.task, self.world, batch_size, repeat=repeat)
 
-    def parallelize(self, model: nn.Module, *, training: bool) -> Parallel:
-        if self.settings.train.parallelism == "ddp":
-            return Replicated(model, self.world, self.settings, training=training)
-        from trainlane.training.sharded import Sharded  # FSDP is slow to import
+    def parallelize(self, model: nn.Module, *, training: bool, settings: Settings | None = None) -> Parallel:
+        settings = settings or self.settings
+        kind: type[Parallel] = Replicated
+        if settings.train.parallelism != "ddp":
+            from trainlane.training.sharded import Sharded  # FSDP is slow to import
 
-        return Sharded(model, self.world, self.settings, training=training)
+            kind = Sharded
+        return kind(model, self.world, settings, training=training, report_progress=self.monitor.report_progress)
+
+    def free_memory(self) -> None:
+        """That of models which are no longer referred to. DDP, FSDP and compiled code keep them in cycles."""
+        if self.settings.train.compile:
+            torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def train(self) -> Outcome:
+        """Leaves no model in memory, as there may be room for only one."""
+        outcome = self._train()
+        self.free_memory()
+        return outcome
+
+    def _train(self) -> Outcome:
         # Their imports take seconds that evaluation can save.
         from trainlane.training.callbacks import TrainState, default_callbacks
         from trainlane.training.checkpoints import stored_layout
@@ -90,6 +110,8 @@ class Stages:
         loaders = self.loader("train"), self.loader("eval")
         state = TrainState(self.settings, self.task, parallel, *loaders, world, self.attempt, self.monitor)
         Loop(state, default_callbacks()).run()
+        state.checkpoints.close()
+        state.optimizer.state.clear()  # the export needs room for whole tensors
         if not state.is_finished:
             return Outcome(finished=False, step=state.step)
         step = state.loaded_step or state.step
@@ -100,14 +122,17 @@ class Stages:
         self.monitor.enter(Phase.EXPORTING, slow=True)
         weights = parallel.whole_state()
         if self.world.rank != 0:
+            weights.serve()
             return None
-        if broken := [name for name, tensor in weights.items() if not tensor.isfinite().all()]:
-            raise TrainlaneError(f"{broken[0]} is not finite after step {step}. Lower train.learning_rate.")
         earlier = self.attempt.run.state().model_files
         with staged(self.attempt.run.model, lambda name: ownership.is_exported(name, earlier)) as folder:
-            self.task.export(parallel.model, weights, folder)
+            try:
+                self.task.export(parallel.model, weights, folder)
+            except NotFinite as name:
+                raise TrainlaneError(f"{name} is not finite after step {step}. Lower train.learning_rate.") from None
+            weights.close()
             seal(folder)
             self.monitor.enter(Phase.CHECKSUMMING, slow=True)
-            files = digests.of_model(folder)
+            files = digests.of_model(folder, self.monitor.report_progress)
             self.attempt.check_lease()
         return files

@@ -1,7 +1,7 @@
 """The SHA-256 of each file of a model, taken when it is exported and checked whenever it is used."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,10 +11,14 @@ CARD = "README.md"  # a published version gets its own
 OF_EMPTY_FILE = hashlib.sha256().hexdigest()
 
 
-def _hashed(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    names = list(names)
+def _hashed(folder: Path, names: Iterable[str], report_progress: Callable[[], None] = lambda: None) -> dict[str, str]:
+    def hashed(name: str) -> tuple[str, str]:
+        digest = sha256_of(folder / name)
+        report_progress()
+        return name, digest
+
     with ThreadPoolExecutor(8) as pool:
-        return dict(zip(names, pool.map(sha256_of, (folder / name for name in names)), strict=True))
+        return dict(pool.map(hashed, names))
 
 
 def _followed(folder: Path) -> Iterator[str]:
@@ -26,8 +30,8 @@ def _followed(folder: Path) -> Iterator[str]:
             yield from (f"{name}/{inner}" for inner in files_in(path) if (path / inner).is_file())
 
 
-def of_model(folder: Path) -> dict[str, str]:
-    return _hashed(folder, (name for name in _followed(folder) if name != CARD))
+def of_model(folder: Path, report_progress: Callable[[], None] = lambda: None) -> dict[str, str]:
+    return _hashed(folder, (name for name in _followed(folder) if name != CARD), report_progress)
 
 
 def damage(folder: Path, expected: Mapping[str, str]) -> str:

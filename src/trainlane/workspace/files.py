@@ -25,12 +25,13 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def xxh128_of(path: Path) -> str:
+def xxh128_of(path: Path, report_progress: Callable[[], None] = lambda: None) -> str:
     """For noticing changes, with a hash that keeps up with the disk."""
     digest = xxh3_128()
     with path.open("rb", buffering=0) as file:
         while block := file.read(1 << 20):
             digest.update(block)
+            report_progress()
     return digest.hexdigest()
 
 

@@ -1,7 +1,9 @@
 """The model's folder: what stock peft or transformers loads, the tokenizer, and a record of our own."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +15,10 @@ from trainlane.data.text.sample import TextDetails
 from trainlane.data.text.tokenizer import Tokenizer
 from trainlane.errors import InputError
 from trainlane.settings.fields import TEXT
-from trainlane.tasks.causal_lm import embeddings, models, portable
+from trainlane.tasks.causal_lm import embeddings, merging, models, portable
 from trainlane.tasks.causal_lm.models import Model
 from trainlane.tasks.causal_lm.targets import LINEAR_EXPERTS
+from trainlane.tasks.causal_lm.weight_files import Reader, WeightFiles
 from trainlane.workspace.records import Record
 
 CARD = "trainlane.json"
@@ -74,11 +77,8 @@ def _set_stops(model: Model, tokenizer: Tokenizer, data: TextDetails) -> None:
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(ends[0])
 
 
-def _write_whole(
-    model: Model, weights: dict[str, Tensor] | None, tokenizer: Tokenizer, card: Card, base: Path, folder: Path
-) -> None:
-    _set_stops(model, tokenizer, card.data)
-    model.save_pretrained(folder, state_dict=weights)
+def _write_beside_weights(model: Model, tokenizer: Tokenizer, base: Path, folder: Path) -> None:
+    """After `save_pretrained`, whose configuration this corrects."""
     portable.rewrite_config(model.config, base, folder)
     portable.save_tokenizer(tokenizer, folder)
     for name in PROCESSOR_FILES:
@@ -86,7 +86,8 @@ def _write_whole(
             shutil.copyfile(base / name, folder / name)
 
 
-def _write_adapter(model: Model, weights: dict[str, Tensor], tokenizer: Tokenizer, card: Card, folder: Path) -> None:
+def write_adapter(model: Model, weights: dict[str, Tensor], tokenizer: Tokenizer, card: Card, folder: Path) -> None:
+    card.save(folder / CARD)
     config, core = model.peft_config["default"], models.unwrapped(model)
     config.base_model_name_or_path, config.revision = card.base_model, card.revision
     model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
@@ -114,32 +115,50 @@ def _write_adapter(model: Model, weights: dict[str, Tensor], tokenizer: Tokenize
     portable.save_tokenizer(tokenizer, folder)
 
 
-def write(model: Model, weights: dict[str, Tensor], tokenizer: Tokenizer, card: Card, base: Path, folder: Path) -> None:
+def write_full(
+    model: Model,
+    read: Reader,
+    dtypes: dict[str, torch.dtype],
+    tokenizer: Tokenizer,
+    card: Card,
+    base: Path,
+    folder: Path,
+) -> None:
+    """`dtypes` are those of the base's weights. Without them the model is written as it was trained, in fp32."""
     card.save(folder / CARD)
-    if card.method == "full":
-        _write_whole(model, weights, tokenizer, card, base, folder)
-    else:
-        _write_adapter(model, weights, tokenizer, card, folder)
+    _set_stops(model, tokenizer, card.data)
+    of_base = model.config.dtype
+    WeightFiles(model, dtypes).write(read, folder)
+    if dtypes:
+        model.config.dtype = of_base
+        model.config.save_pretrained(folder)
+    _write_beside_weights(model, tokenizer, base, folder)
 
 
-def _base_of(card: Card, base: Path, four_bit: tuple[torch.device, torch.dtype] | None = None) -> Model:
-    model = models.load(base, trusted=card.trust_remote_code, four_bit=four_bit, text_only=not card.model_class)
+def _base_of(card: Card, base: Path, **options: Any) -> Model:
+    model = models.load(base, trusted=card.trust_remote_code, text_only=not card.model_class, **options)
     embeddings.grow(model, card.embeddings)
     return model
 
 
-def write_merged(base: Path, tokenizer: Tokenizer, card: Card, folder: Path) -> None:
+def write_merged(
+    base: Path, tokenizer: Tokenizer, card: Card, folder: Path, report_progress: Callable[[], None]
+) -> None:
     """Into the weights as published, also after training on their 4-bit form."""
-    model = _base_of(card, base)
-    if not getattr(model, "is_quantized", False):
-        model.float()  # much of what adapters learn is less than a step of bf16, and rounding would undo it
-    merged = models.with_saved_adapters(model, folder).merge_and_unload()
-    _write_whole(merged, None, tokenizer, card, base, folder / MERGED)
+    model = _base_of(card, base, defer=True, report_progress=report_progress)
+    _set_stops(model, tokenizer, card.data)
+    if getattr(model, "is_quantized", False):  # its quantiser saves it, and only whole
+        models.with_saved_adapters(model, folder).merge_and_unload().save_pretrained(folder / MERGED)
+    else:
+        merging.widen(model)
+        WeightFiles(model, {}).write(merging.reader(model, folder, report_progress), folder / MERGED)
+    _write_beside_weights(model, tokenizer, base, folder / MERGED)
 
 
-def read(folder: Path, device: torch.device, dtype: torch.dtype) -> Model:
+def read(folder: Path, device: torch.device, dtype: torch.dtype, **options: Any) -> Model:
+    """The options are those of `models.load`."""
     card = Card.load(folder / CARD)
     if card.method == "full":
-        return models.load(folder, trusted=card.trust_remote_code)
+        return models.load(folder, trusted=card.trust_remote_code, **options)
     four_bit = (device, dtype) if card.method == "qlora" else None
-    return models.with_saved_adapters(_base_of(card, card.find_base(folder), four_bit), folder)
+    return models.with_saved_adapters(_base_of(card, card.find_base(folder), four_bit=four_bit, **options), folder)

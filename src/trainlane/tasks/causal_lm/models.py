@@ -4,7 +4,7 @@ import copy
 import logging
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from trainlane.data.text.model_folder import read_config
 from trainlane.errors import InputError, explain
 from trainlane.settings.sections.model import Lora
-from trainlane.tasks.causal_lm import experts, targets
+from trainlane.tasks.causal_lm import conversions, experts, targets
 
 Model = Any  # a transformers model, or peft's wrapper around one
 
@@ -103,15 +103,21 @@ def _check_takes_text(model: Model) -> None:
             ) from None
 
 
+def without_weights(folder: Path) -> Model:
+    """On the meta device, from its configuration alone."""
+    config = _config(folder, trusted=False)
+    try:
+        with torch.device("meta"):
+            return _auto_class(config, False).from_config(config, trust_remote_code=False)
+    except Exception as error:  # such as a library that only this model needs
+        raise InputError(f"transformers cannot build the model in {folder}: {error!s:.300}") from None
+
+
 def check(folder: str | Path, wanted: Sequence[str], method: str = "lora", recomputes: bool = False) -> list[str]:
     """Judge a model by its configuration, before its weights are fetched. Gives warnings."""
-    config = _config(Path(folder), trusted=False)
+    model = without_weights(Path(folder))
     with torch.device("meta"):
-        try:
-            model = _auto_class(config, False).from_config(config, trust_remote_code=False)
-        except Exception as error:  # such as a library that only this model needs
-            raise InputError(f"transformers cannot build the model in {folder}: {error!s:.300}") from None
-        if type(config) not in AutoModelForCausalLM._model_mapping:
+        if type(model.config) not in AutoModelForCausalLM._model_mapping:
             _check_takes_text(model)
         if recomputes:
             recompute_activations(model)
@@ -125,9 +131,16 @@ def check(folder: str | Path, wanted: Sequence[str], method: str = "lora", recom
 
 
 def load(
-    folder: Path, *, trusted: bool, four_bit: tuple[torch.device, torch.dtype] | None = None, text_only: bool = False
+    folder: Path,
+    *,
+    trusted: bool,
+    four_bit: tuple[torch.device, torch.dtype] | None = None,
+    text_only: bool = False,
+    defer: bool = False,
+    report_progress: Callable[[], None] = lambda: None,
 ) -> Model:
     """A frozen model. Its weights keep their stored type, so they are mapped from their files and take no memory.
+    With `defer`, neither do those that transformers converts, and the caller must read them: see `deferred`.
     4-bit ones are made on the given device, one at a time. `text_only` takes the class that version 0.1 took."""
     config = _config(folder, trusted)
     auto = AutoModelForCausalLM if text_only else _auto_class(config, trusted)
@@ -141,9 +154,10 @@ def load(
     for file in folder.glob("*.safetensors"):  # that library reports a file that it may not read as missing
         file.open("rb").close()
     try:
-        loaded: Any = auto.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=trusted, output_loading_info=True, **options
-        )
+        with conversions.hooked(report_progress, defer=defer):
+            loaded: Any = auto.from_pretrained(
+                folder, local_files_only=True, trust_remote_code=trusted, output_loading_info=True, **options
+            )
     except Exception as error:  # safetensors, pickle and transformers each have their own
         if explain(error) or "memory" in f"{error!r}".lower():
             raise

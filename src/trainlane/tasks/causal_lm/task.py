@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,17 @@ from trainlane.evaluation import answers, metrics
 from trainlane.evaluation.predictions import Row
 from trainlane.tasks.ask import MAX_TOKENS
 from trainlane.tasks.base import Batch, Context, Heartbeat, Seeds
-from trainlane.tasks.causal_lm import answering, documents, embeddings, experts, exported, harness, lockstep, models
+from trainlane.tasks.causal_lm import (
+    answering,
+    documents,
+    embeddings,
+    experts,
+    exported,
+    flops,
+    harness,
+    lockstep,
+    models,
+)
 from trainlane.tasks.causal_lm.documents import Documents
 from trainlane.tasks.causal_lm.exchanges import Exchanges
 from trainlane.tasks.causal_lm.exported import CARD, MERGED, Card
@@ -49,6 +60,8 @@ class CausalLanguageModelling:
         self._details = TextDetails.model_validate(context.manifest.details)
         self._trusted = context.settings.model.trust_remote_code
         self._layout = Layout(first_release=False)
+        self._loading: dict[str, Any] = {"defer": context.may_defer, "report_progress": context.report_progress}
+        self._export_dtypes: dict[str, torch.dtype] = {}
         self._verbose = os.environ.get("RANK", "0") == "0"
         config = read_config(self._base)
         self._vocabulary = (config.get("text_config") or config).get("vocab_size", math.inf)
@@ -70,7 +83,8 @@ class CausalLanguageModelling:
     def _base_model(self, *, as_published: bool = False) -> Model:
         is_quantised = self._settings.model.method == "qlora" and not as_published
         four_bit = (self._context.device, self._context.dtype) if is_quantised else None
-        model = models.load(self._base, trusted=self._trusted, four_bit=four_bit, text_only=self._layout.first_release)
+        text_only = self._layout.first_release
+        model = models.load(self._base, trusted=self._trusted, four_bit=four_bit, text_only=text_only, **self._loading)
         embeddings.grow(model, self._grown)
         return model
 
@@ -118,6 +132,8 @@ class CausalLanguageModelling:
         model, settings = self._base_model(), self._settings
         if settings.train.gradient_checkpointing:
             models.recompute_activations(model)
+        if self._context.dtype != torch.float32:  # the passes of a run in fp32 see what rounding would take away
+            self._export_dtypes = {name: weight.dtype for name, weight in model.named_parameters()}
         balancing, tokens = self._balancing(model), self._tokens_to_train(model)
         model = model.requires_grad_(True) if settings.model.method == "full" else self._with_adapters(model, tokens)
         embeddings.set_apart(model, tokens)
@@ -139,6 +155,10 @@ class CausalLanguageModelling:
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, int]:
         return model(Documents.of(batch), with_balancing=True), len(batch["targets"])
+
+    def flops(self, model: nn.Module) -> Callable[[Batch], float]:
+        assert isinstance(model, Network)
+        return flops.Formula(model.core)
 
     def measure(self, model: nn.Module, batch: Batch) -> list[Row]:
         documents = Documents.of(batch)
@@ -167,7 +187,7 @@ class CausalLanguageModelling:
             spread = functools.partial(lockstep.spread, core, heartbeat=heartbeat)
             return harness.score(core, self._tokenizer(), self._settings, self._context.run.workspace, spread)
 
-    def export(self, model: nn.Module, weights: dict[str, Tensor], folder: Path) -> None:
+    def export(self, model: nn.Module, weights: Mapping[str, Tensor], folder: Path) -> None:
         assert isinstance(model, Network)
         name, revision = exported.origin_of(self._base)
         card = Card(
@@ -180,22 +200,31 @@ class CausalLanguageModelling:
             model_class="" if self._layout.first_release else type(model.core).__name__.removeprefix("FSDP"),
             embeddings=self._grown if self._grown > self._vocabulary else 0,
         )
-        tokenizer, own = self._tokenizer(), {key.removeprefix("model."): tensor for key, tensor in weights.items()}
-        exported.write(model.model, own, tokenizer, card, self._base, folder)
+        if card.method == "full":
+
+            def read(name: str) -> Tensor:
+                return weights[f"model.{name}"]
+
+            exported.write_full(model.model, read, self._export_dtypes, self._tokenizer(), card, self._base, folder)
+            return
+        adapter = {key.removeprefix("model."): tensor for key, tensor in weights.items()}
+        exported.write_adapter(model.model, adapter, self._tokenizer(), card, folder)
         if self._settings.lora.merge:
-            exported.write_merged(self._base, self._tokenizer(), card, folder)
+            exported.write_merged(self._base, self._tokenizer(), card, folder, self._context.report_progress)
 
     def load(self, folder: Path) -> nn.Module:
         """The merged model where there is one. That is what gets served, and after QLoRA it has another base."""
         if (folder / MERGED).is_dir():
-            return Network(models.load(folder / MERGED, trusted=self._trusted), self._details.max_seq_length)
+            merged = models.load(folder / MERGED, trusted=self._trusted, **self._loading)
+            return Network(merged, self._details.max_seq_length)
         return self._as_trained(folder)
 
     def unmerged(self, folder: Path) -> nn.Module | None:
         return self._as_trained(folder) if (folder / MERGED).is_dir() else None
 
     def _as_trained(self, folder: Path) -> nn.Module:
-        return Network(exported.read(folder, self._context.device, self._context.dtype), self._details.max_seq_length)
+        model = exported.read(folder, self._context.device, self._context.dtype, **self._loading)
+        return Network(model, self._details.max_seq_length)
 
     @staticmethod
     def predict(folder: Path, inputs: list[str], max_tokens: int = MAX_TOKENS) -> list[dict[str, Any]]:
