@@ -144,6 +144,11 @@ def size(count: float) -> str:
     return f"{count:.1f} TB"
 
 
+def memory(count: float) -> str:
+    """Bytes in the units that memory is sold and requested in."""
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"
+
+
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from trainlane import console
+from trainlane.cli import estimate
 from trainlane.cli.options import WORKSPACE, Json, Overrides, Recipe, Run, Workspace
 from trainlane.client import inspect
 from trainlane.errors import TrainlaneError
@@ -14,6 +15,7 @@ from trainlane.stages.doctor import Diagnosis
 from trainlane.workspace.observations import merged
 
 app = typer.Typer()
+app.add_typer(estimate.app)
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 

@@ -1,6 +1,7 @@
 """The Python API. Each function does what the command of the same name does, and raises `TrainlaneError`."""
 
 from trainlane.client.cluster import compile, render, setup
+from trainlane.client.estimating import estimate
 from trainlane.client.evaluating import evaluate
 from trainlane.client.here import prepare, run
 from trainlane.client.inspect import Diagnosis, Page, compare, doctor, report
@@ -9,10 +10,12 @@ from trainlane.client.published import ModelVersion, models, rollback
 from trainlane.client.running import RunSummary, logs, runs, stop
 from trainlane.client.server import PipelineRun, Schedule, Server
 from trainlane.errors import InputError, Rejected, TrainlaneError
+from trainlane.workspace.estimates import Estimate
 from trainlane.workspace.records import Result
 
 __all__ = [
     "Diagnosis",
+    "Estimate",
     "InputError",
     "ModelVersion",
     "Page",
@@ -26,6 +29,7 @@ __all__ = [
     "compare",
     "compile",
     "doctor",
+    "estimate",
     "evaluate",
     "logs",
     "models",

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainlane.client.display import shown_on_stderr
 from trainlane.client.request import Overrides, Recipe, explained, override_items, settings_of
 from trainlane.data.sources import SYNTHETIC, credentials
 from trainlane.errors import InputError
@@ -14,7 +15,7 @@ from trainlane.launch.kubernetes.api import as_yaml
 from trainlane.launch.registry import launcher_for
 from trainlane.settings import Settings
 from trainlane.settings.load import as_parameter, find_recipe
-from trainlane.stages import gate, plan
+from trainlane.stages import gate, plan, sizing
 from trainlane.workspace import Workspace
 from trainlane.workspace.layout import DEFAULT_IMAGE, DEFAULT_VOLUME, MOUNT
 
@@ -49,7 +50,11 @@ def render(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path =
     if settings.cluster.launcher == "auto":
         settings = settings.replace(cluster={"launcher": "pytorchjob"})
     settings, _ = credentials.separate(settings)
-    return _manifest(settings, Workspace.at(workspace), plan.run_name(name, find_recipe(str(recipe))))
+    space, file = Workspace.at(workspace), find_recipe(str(recipe))
+    folders = [Path.cwd(), *([file.parent] if file else []), space.root]
+    with shown_on_stderr():
+        memory = sizing.sized(for_cluster(settings, quiet=True), space, folders, may_fetch=False).cluster.memory
+    return _manifest(settings.replace(cluster={"memory": memory}), space, plan.run_name(name, file))
 
 
 def for_pipeline(recipe: Recipe, overrides: Overrides, image: str, volume: str) -> Settings:

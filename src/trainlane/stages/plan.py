@@ -11,15 +11,15 @@ from trainlane.data.sources import credentials, is_remote
 from trainlane.escaping import KFP_SYNTAX
 from trainlane.evaluation import best
 from trainlane.launch import registry
-from trainlane.settings import dump, load
+from trainlane.settings import Settings, dump, load
 from trainlane.settings.load import find_recipe
 from trainlane.settings.text import split_overrides
-from trainlane.stages import continuation, eval_settings, gate, stored
+from trainlane.stages import continuation, eval_settings, gate, sizing, stored
 from trainlane.stages.download import secrets_of
 from trainlane.stages.locate import locate
 from trainlane.stages.pointers import Ticket
 from trainlane.stages.step import claim, reporting
-from trainlane.workspace import Workspace
+from trainlane.workspace import RunFolder, Workspace
 from trainlane.workspace.files import lock, write_text
 from trainlane.workspace.layout import new_name
 from trainlane.workspace.records import Plan
@@ -65,6 +65,8 @@ def plan_run(workspace: Workspace, recipe: str, overrides: str, name: str, form:
         stored.check(workspace, workspace.root / settings.model.weights)  # damage would pass for another model
     with secrets_of(settings, settings.model.secret):
         settings = settings.spec.preparation.check_model(settings, workspace)
+        if not _is_queued_with(run, settings):
+            settings = sizing.sized(settings, workspace, folders)
         eval_settings.fetch_lm_eval(settings, workspace)
     if run.submission.exists():  # asking a scheduler may take long, so other runs must not wait for it
         with claim(run, wait=1):
@@ -83,6 +85,12 @@ def plan_run(workspace: Workspace, recipe: str, overrides: str, name: str, form:
     what = " ".join(script[: 2 if script[:1] == ["-m"] else 1]) or settings.model.name or settings.task
     console.note(f"run {run.name}: {what} on {console.count(cluster.nodes, 'node')} x {processes}")
     return ticket
+
+
+def _is_queued_with(run: RunFolder, settings: Settings) -> bool:
+    """Such a job is attached to as it is, though the release that submitted it sized no memory."""
+    earlier = Plan.peek(run.plan) if run.submission.exists() else None
+    return earlier is not None and Settings.model_validate(earlier.settings) == settings
 
 
 def run_name(name: str, recipe_file: Path | None) -> str:

@@ -65,6 +65,20 @@ class Preparation(Protocol):
         """`model` is where the starting weights lie. With `evaluation_only`, the dataset has no training split."""
 
 
+class Sizing(Protocol):
+    """A task's part in an estimate, as far as it needs no torch. A module with these functions is one."""
+
+    def configuration(
+        self, settings: Settings, workspace: Workspace, folders: Sequence[Path], *, may_fetch: bool
+    ) -> Path | None:
+        """The folder that describes the model. None only where it is not at hand, and may not be fetched."""
+
+    def host_bytes_at_most(self, settings: Settings, folder: Path | None) -> int | None:
+        """A generous bound on what the model takes of the host in one rank. None where only an estimate can tell."""
+
+    def shard_bytes(self, source_bytes: int) -> int: ...
+
+
 @dataclass(frozen=True)
 class TaskSpec:
     """Code is named rather than imported, so that checking a recipe stays quick and needs no torch.
@@ -74,6 +88,9 @@ class TaskSpec:
         trainer: The `module:Class` that the ranks train, a `base.Trainer` or a `trainlane.api.Task`.
         preparation_module: The module that is this task's `Preparation`.
         plain_batches: The `module:Class` that gives a user's own code batches of this modality.
+        sizing_module: The module that is this task's `Sizing`. Empty if the task cannot be estimated.
+        footprint: The `module:function` from the settings, that module's folder, a micro-batch's size and the type of
+            the arithmetic to a `footprint.Footprint`.
         metrics: What the evaluation reports, the main one first, and which way is better. Empty if only the code knows.
         defaults: Given the settings so far under dotted keys, the defaults that replace the schema's.
         has_base_model: Whether `model.name` is a model that is downloaded, and without which the result means nothing.
@@ -86,6 +103,8 @@ class TaskSpec:
     trainer: str
     preparation_module: str
     plain_batches: str
+    sizing_module: str = ""
+    footprint: str = ""
     metrics: Mapping[str, Literal["higher", "lower"]] = field(default_factory=dict)
     defaults: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda given: {}
     has_base_model: bool = False
@@ -96,4 +115,9 @@ class TaskSpec:
     @property
     def preparation(self) -> Preparation:
         module: Preparation = pkgutil.resolve_name(self.preparation_module)
+        return module
+
+    @property
+    def sizing(self) -> Sizing:
+        module: Sizing = pkgutil.resolve_name(self.sizing_module)
         return module

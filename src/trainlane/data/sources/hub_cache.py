@@ -38,8 +38,12 @@ def commit(name: str, revision: str) -> str:
     return found if re.fullmatch("[0-9a-f]{40}", found) else ""
 
 
+def snapshot_of(name: str, commit: str) -> Path:
+    return _folder(name) / "snapshots" / commit
+
+
 def files(name: str, commit: str) -> list[CachedFile]:
-    snapshot = _folder(name) / "snapshots" / commit
+    snapshot = snapshot_of(name, commit)
     paths = map(Path, walk(str(snapshot), dead_links=True)) if snapshot.is_dir() else ()
     return [
         CachedFile(str(path.relative_to(snapshot)), path.stat().st_size, path.resolve())

@@ -27,6 +27,11 @@ WRITABLE = {
     "HF_HOME": "/tmp/cache/huggingface",
     "TRITON_CACHE_DIR": "/tmp/cache/triton",
 }
+# For the shard cache. A LimitRange may add a limit, so it is asked of the kubelet, which gives the node's without one.
+_STORAGE_LIMIT = {
+    "name": "TRAINLANE_STORAGE_LIMIT",
+    "valueFrom": {"resourceFieldRef": {"resource": "limits.ephemeral-storage"}},
+}
 
 
 def labels(job: LaunchJob) -> dict[str, str]:
@@ -141,7 +146,8 @@ def _variables(settings: Settings, patch: Object, container_name: str) -> list[O
     entries = next((item.get("env") for item in _containers(patch) if item.get("name") == container_name), None)
     patched = [entry.get("name") for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
     values = {name: value for name, value in WRITABLE.items() if name not in patched} | settings.cluster.env
-    return [{"name": name, "value": literal(value)} for name, value in values.items()]
+    ours = [] if _STORAGE_LIMIT["name"] in (*values, *patched) else [_STORAGE_LIMIT]
+    return [*ours, *({"name": name, "value": literal(value)} for name, value in values.items())]
 
 
 def _check_patched(pod: Object, container_name: str) -> None:

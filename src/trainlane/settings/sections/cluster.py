@@ -38,7 +38,13 @@ class Cluster(Section):
         None, "Cores for each node. Unset: 2 for each process, or 4 for each GPU.", gt=0
     )
     memory: Size | None = setting(
-        None, "Memory for each node. Unset: 4Gi for each process, or 16Gi for each GPU.", ge=1 << 20
+        None,
+        "Memory for each node. Unset: 4Gi for each process or 16Gi for each GPU, "
+        "or [more if the run needs it](fitting.md#host-memory).",
+        ge=1 << 20,
+    )
+    gpu_memory: Size | None = setting(
+        None, "Memory of one GPU. With it, a run that [cannot fit](fitting.md) is refused at once.", ge=1 << 20
     )
     image: str = setting("", "The container image. Unset: that of the pipeline's step.")
     env: dict[str, str] = setting(
@@ -140,5 +146,9 @@ class Cluster(Section):
         return self.cpus or self.processes * (4 if self.has_gpus else 2)
 
     @property
+    def default_memory(self) -> int:
+        return self.processes * (16 if self.has_gpus else 4) << 30
+
+    @property
     def node_memory(self) -> int:
-        return self.memory or self.processes * (16 if self.has_gpus else 4) << 30
+        return self.memory or self.default_memory

@@ -7,6 +7,8 @@ SPEC = TaskSpec(
     trainer=f"{__package__}.task:CausalLanguageModelling",
     preparation_module=f"{__package__}.preparation",
     plain_batches=f"{__package__}.plain_batches:Tokens",
+    sizing_module=f"{__package__}.sizing",
+    footprint=f"{__package__}.footprint:footprint",
     metrics={"perplexity": "lower", "loss": "lower"},
     # What suits small images would exhaust the memory, and wreck the weights.
     defaults=lambda given: {

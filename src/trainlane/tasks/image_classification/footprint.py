@@ -26,9 +26,9 @@ def _traced(name: str, classes: int, side: int, dtype: torch.dtype, on_gpu: bool
 
 def footprint(settings: Settings, folder: Path, samples: int, dtype: torch.dtype) -> Footprint:
     name, data = settings.model.name, settings.data
-    is_built_in, known = name in BUILT_IN_MODELS, pretraining.find(name, folder / settings.model.weights)
-    usual = known.size[0] if known and settings.model.weights else 32 if is_built_in else 224
-    side = max(data.image_size or usual, models.smallest_input(name))
+    is_built_in, smallest = name in BUILT_IN_MODELS, models.smallest_input(name)
+    known = pretraining.find(name, folder / settings.model.weights) if settings.model.weights else None
+    side = max(data.image_size or (known.size[0] if known else 32 if is_built_in else 224), smallest)
     classes = len(data.classes) or (10 if is_built_in else _CLASSES)
     model, saved = _traced(name, classes, side, dtype, settings.cluster.has_gpus)
     weights = 4 * sum(weight.numel() for weight in model.parameters())
@@ -40,6 +40,7 @@ def footprint(settings: Settings, folder: Path, samples: int, dtype: torch.dtype
         batch=samples * 3 * side * side,
         libraries=_LIBRARIES,
         base_files=weights if settings.model.weights else 0,
+        loading=2 * weights,
         export_files=weights,
         notes=[] if data.image_size else [f"images are taken to be {side}x{side} px; data.image_size says otherwise"],
     )

@@ -1,5 +1,6 @@
 """An image model's part in an estimate, as far as it needs no torch."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from trainlane.settings import Settings
@@ -10,7 +11,7 @@ _LARGEST_ON_A_GPU = 6 << 30  # twice the weights of torchvision's largest
 _BUILT_IN_BYTES_A_PIXEL = 8000  # the activations of the deepest
 
 
-def configuration(settings: Settings, workspace: Workspace, *, may_fetch: bool) -> Path:
+def configuration(settings: Settings, workspace: Workspace, folders: Sequence[Path], *, may_fetch: bool) -> Path:
     """The name says all. Local starting weights, which may name their images' size, are found from here."""
     return workspace.root
 
@@ -23,6 +24,6 @@ def host_bytes_at_most(settings: Settings, folder: Path | None) -> int | None:
     return _BUILT_IN_BYTES_A_PIXEL * pixels if is_built_in else None
 
 
-def shard_bytes(settings: Settings, source_bytes: int) -> int:
+def shard_bytes(source_bytes: int) -> int:
     """Images are stored as they are."""
     return source_bytes

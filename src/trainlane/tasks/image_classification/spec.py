@@ -7,6 +7,8 @@ SPEC = TaskSpec(
     trainer=f"{__package__}.task:ImageClassification",
     preparation_module=f"{__package__}.preparation",
     plain_batches=f"{__package__}.plain_batches:Images",
+    sizing_module=f"{__package__}.sizing",
+    footprint=f"{__package__}.footprint:footprint",
     metrics={
         "accuracy": "higher",
         "macro_f1": "higher",
