@@ -63,7 +63,7 @@ def test_a_healthy_run_passes_preflight_and_is_limited_by_compute(healthy):
 
 
 def test_the_report_renders_without_a_network_or_a_console_error(healthy, tmp_path):
-    run = hosts.pipeline(healthy[0].run.workspace, *HEALTHY, evaluated=True)  # it is trained, so this only evaluates
+    run = hosts.pipeline(healthy[0].run.workspace, *HEALTHY, evaluated=True)  # it is trained, so no job starts
     report, picture = run.report, tmp_path / "report.png"
     assert browser.render(report, picture) == []
     colours = {colour for _, colour in Image.open(picture).convert("RGB").getcolors(1 << 24)}

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trainlane import console
-from trainlane.node import caches, gpus, hardware, preflight
+from trainlane.node import caches, gpus, hardware, preflight, shard_cache
 from trainlane.node.cgroup import Cgroup
 from trainlane.node.sensors import Sensor, sensors
 from trainlane.node.sysfs import Sysfs
@@ -47,9 +47,13 @@ class Observer:
         files = self._files.hwstat(label), self._files.storage_log(label)
         sampler = hardware.Sampler(self._sensors, interval, *files) if interval else None
         is_amd = self._settings.cluster.accelerator == "amd" or Path("/dev/kfd").exists()
+        kept = caches.kept_for(self._attempt.run, self._node, self._settings, has_gpus=bool(self._survey.gpus))
         try:
-            with caches.provided(self._environment, is_amd=is_amd) as variables:
-                yield self._environment | variables
+            with (
+                shard_cache.provided(self._settings.cluster, self._environment) as handle,
+                caches.provided(self._environment, is_amd=is_amd, kept=kept) as variables,
+            ):
+                yield self._environment | variables | handle
         finally:
             self._read_logs()
             if sampler:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trainlane import console
-from trainlane.report import classes, learning, verdict, words
+from trainlane.report import classes, learning, utilisation, verdict, words
 from trainlane.report.charts import Chart
 from trainlane.report.facts import Facts
 from trainlane.report.words import Table
@@ -35,8 +35,10 @@ def _figures(facts: Facts, first: Facts) -> dict[str, str]:
     throughput = f"{words.number(rate)} {facts.unit}/s" if rate else ""
     if rate and facts is not first and first.throughput and facts.unit == first.unit:
         throughput += f" ({rate / first.throughput:.2f}x)"
+    used = utilisation.of(facts.splits)
     return {
         "throughput": throughput,
+        "MFU": f"{used.share:.1%}" if used and used.share else "",
         "speed": headlines.get("Speed", ""),
         "transport": headlines.get("Transport", ""),
         "all-reduce": f"{console.size(bandwidth)}/s" if bandwidth else "",

@@ -168,7 +168,7 @@ class Facts:
 
     @property
     def training_seconds(self) -> float:
-        return sum(attempt.ended - attempt.started for attempt in self.trainings if attempt.ended)
+        return sum(each.ended - each.started - each.evaluation_seconds for each in self.trainings if each.ended)
 
     @functools.cached_property
     def findings(self) -> list[Finding]:

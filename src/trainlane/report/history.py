@@ -28,6 +28,7 @@ def attempts(facts: Facts) -> Table:
                 attempt.name + (" (the published model)" if spec and spec.model and facts.trainings else ""),
                 words.moment(attempt.started),
                 words.duration(attempt.ended - attempt.started) if attempt.ended else "",
+                words.duration(attempt.evaluation_seconds) if attempt.evaluation_seconds else "",
                 str(attempt.world_size),
                 nccl_log.summarize(transports)[0] if transports else "",
                 f"{attempt.first_step:,} to {attempt.last_step:,}" if has_steps else "",
@@ -36,8 +37,9 @@ def attempts(facts: Facts) -> Table:
                 f"{attempt.cause}: {attempt.message}" if attempt.message else attempt.cause,
             ]
         )
-    header = ["Attempt", "Started", "Took", "Ranks", "Transport", "Steps", "Steps lost", "Useful time", "Cause"]
-    return Table(header, rows, "Useful time is the share of an attempt spent on steps that were kept.").trimmed()
+    header = ["Attempt", "Started", "Took", "Evaluating", "Ranks", "Transport", "Steps", "Steps lost", "Useful time"]
+    note = "Useful time is the share of an attempt, up to its export, spent on steps that were kept."
+    return Table([*header, "Cause"], rows, note).trimmed()
 
 
 def evidence(facts: Facts) -> dict[str, str]:

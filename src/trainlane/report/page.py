@@ -8,7 +8,19 @@ import jinja2
 
 from trainlane import __version__, console
 from trainlane.redaction import redact
-from trainlane.report import charts, classes, comparison, history, learning, machines, mistakes, scores, verdict, words
+from trainlane.report import (
+    charts,
+    classes,
+    comparison,
+    history,
+    learning,
+    machines,
+    mistakes,
+    scores,
+    utilisation,
+    verdict,
+    words,
+)
 from trainlane.report.facts import Facts
 from trainlane.workspace.observations import merged, useful_share
 
@@ -49,8 +61,11 @@ def _subtitle(facts: Facts) -> list[str]:
 
 def _tiles(facts: Facts) -> dict[str, str]:
     rate, share = facts.throughput, useful_share(facts.trainings)
+    used = utilisation.of(facts.splits)
     tiles = {
         f"{facts.unit}/s": words.number(rate) if rate else "",
+        "model FLOPs utilisation": f"{used.share:.1%}" if used and used.share else "",
+        "for each rank": utilisation.rate_text(used.achieved) if used else "",
         "steps": f"{facts.steps:,}" if facts.steps else "",
         "exported step": f"{facts.exported_step:,}" if facts.exported_step else "",
         "training time": words.duration(facts.training_seconds) if facts.training_seconds else "",

@@ -6,21 +6,35 @@ nobody, so the shortest wait is the transfer. That tells a slow network from a s
 
 import statistics
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from trainlane import console
-from trainlane.report.words import Statement, duration
+from trainlane.report.words import Statement, capitalized, duration
 from trainlane.workspace.observations import Activity, TimeSplit, numbered
 
 STEP: tuple[Activity, ...] = ("data", "compute", "communication")
 
-_LIMITING = 0.25  # of a step. Less than this is not worth a change of settings
+LIMITING = 0.25  # of a step. Less than this is not worth a change of settings
+_NOTABLE = 0.1  # of a step
 _SLOW_RANK = 1.4  # times the usual rank's work
-_FEW_STEPS = 10
+FEW_STEPS = 10
 _PAUSES: dict[Activity, str] = {
     "checkpoints": "Saving took {} of the run: raise train.save_steps or train.save_epochs.",
     "evaluation": "Evaluation took {} of the run: raise train.eval_steps or train.eval_epochs.",
 }
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Of the wait for batches."""
+
+    what: str
+    changes: list[str]  # the likeliest to help comes first
+
+    @property
+    def remedy(self) -> str:
+        return "; or ".join(self.changes)
 
 
 def per_step(split: TimeSplit, *activities: Activity) -> float:
@@ -29,6 +43,10 @@ def per_step(split: TimeSplit, *activities: Activity) -> float:
 
 def _mean(splits: Sequence[TimeSplit], *activities: Activity) -> float:
     return statistics.fmean(per_step(split, *activities) for split in splits)
+
+
+def data_share(splits: Sequence[TimeSplit]) -> float:
+    return _mean(splits, "data") / _mean(splits, *STEP)
 
 
 def _transfer(splits: Sequence[TimeSplit]) -> float:
@@ -45,37 +63,45 @@ def slow_ranks(splits: Sequence[TimeSplit]) -> list[TimeSplit]:
     """Those that keep the usual rank waiting for a good part of each step. The slowest comes first."""
     work = {split.rank: per_step(split, "data", "compute") for split in splits}
     usual, step = statistics.median_low(work.values()), _mean(splits, *STEP)
-    slow = [s for s in splits if work[s.rank] > _SLOW_RANK * usual and work[s.rank] - usual > _LIMITING * step]
+    slow = [s for s in splits if work[s.rank] > _SLOW_RANK * usual and work[s.rank] - usual > LIMITING * step]
     return sorted(slow, key=lambda split: -work[split.rank])
 
 
-def limit(splits: Sequence[TimeSplit], settings: Mapping[str, Any], *, is_tcp: bool) -> Statement:
+def limit(
+    splits: Sequence[TimeSplit], settings: Mapping[str, Any], *, is_tcp: bool, cause: Cause | None = None
+) -> Statement:
     """`is_tcp` is for TCP between machines."""
     if not splits or not (step := _mean(splits, *STEP)):
         why = "the script has its own loop" if settings.get("train.script") else "no step after the first was timed"
         return Statement("Speed", "Not measured", f"What limited speed is unavailable: {why}.")
-    data, transfer = _mean(splits, "data") / step, _transfer(splits) / step
+    data, transfer = data_share(splits), _transfer(splits) / step
     waiting = max(_mean(splits, "communication") / step - transfer, 0)
     each = f"of each {duration(step)} step"
+    mostly = f", mostly for {cause.what}" if cause else ""
     if slow := slow_ranks(splits):
         headline, text, advice = _blame(slow, splits)
-    elif data >= max(_LIMITING, transfer):
-        headline, text = "Limited by data", f"Data limited speed: ranks waited for their next batch {data:.0%} {each}."
+    elif data >= max(LIMITING, transfer):
+        headline, text = "Limited by data", f"Data limited speed: ranks waited for their next batch {data:.0%} {each}"
+        text += f"{mostly}."
         advice = "Raise train.workers and cluster.cpus, or put the workspace on faster storage."
-    elif transfer >= _LIMITING and len(splits) > 1:
+        advice = f"{capitalized(cause.remedy)}." if cause else advice
+    elif transfer >= LIMITING and len(splits) > 1:
         headline = "Limited by communication"
         text = f"Communication limited speed: exchanging tensors took {transfer:.0%} {each}."
         advice = _network_advice(settings, is_tcp)
     else:
         headline, text = "Limited by compute", f"Compute limited speed: it took {1 - data - transfer:.0%} {each}."
-        if waiting >= 0.1:
+        if waiting >= _NOTABLE:
             text += f" That includes {waiting:.0%} in which ranks waited for whichever was slowest."
         advice = _compute_advice(settings)
-    if (steps := min(split.steps for split in splits)) < _FEW_STEPS:
+        if cause and data >= _NOTABLE:
+            text += f" Ranks also waited {data:.0%} of it for their next batch{mostly}."
+            advice += f" To wait less, {cause.remedy}."
+    if (steps := min(split.steps for split in splits)) < FEW_STEPS:
         text += f" This rests on only {console.count(steps, 'timed step')}."
     total = sum(splits[0].seconds.values())
     for activity, sentence in _PAUSES.items():
-        if (spent := splits[0].seconds.get(activity, 0)) > max(_LIMITING * total, 10):
+        if (spent := splits[0].seconds.get(activity, 0)) > max(LIMITING * total, 10):
             advice += " " + sentence.format(f"{spent / total:.0%}")
     return Statement("Speed", headline, text, advice, "ok" if headline == "Limited by compute" else "warning")
 

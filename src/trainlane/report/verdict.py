@@ -1,8 +1,10 @@
 """A run in three statements: how it ended, what carried its traffic, and what limited its speed."""
 
+from dataclasses import replace
+
 from trainlane import console
 from trainlane.evaluation import best
-from trainlane.report import classes, learning, scores, speed, words
+from trainlane.report import classes, inputs, learning, scores, speed, utilisation, words
 from trainlane.report.facts import Facts
 from trainlane.report.words import Statement
 from trainlane.workspace import nccl_log
@@ -27,7 +29,10 @@ def of_machines(facts: Facts) -> list[Statement]:
     if facts.run.is_evaluation:
         return []
     is_tcp = any(t.kind == "tcp" and not t.is_loopback for t in facts.transports)
-    return [_transport(facts), speed.limit(facts.splits, facts.settings, is_tcp=is_tcp)]
+    limit = speed.limit(facts.splits, facts.settings, is_tcp=is_tcp, cause=inputs.cause(facts))
+    if used := utilisation.of(facts.splits):
+        limit = replace(limit, text=f"{limit.text} {used}")
+    return [_transport(facts), limit]
 
 
 def finding(facts: Facts) -> str:

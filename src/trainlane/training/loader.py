@@ -1,7 +1,8 @@
 """Turns steps into a rank's batches. Having no state of its own, it resumes from a step number."""
 
 import itertools
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,6 +24,17 @@ class MicroBatch:
     batch: Batch
     is_real: bool
     arrival: torch.cuda.Event | None = None  # of a batch that is on its way to a GPU
+    flops: float = 0
+
+
+@dataclass
+class Totals:
+    """Of the steps after the first, which fills the loader."""
+
+    steps: int = 0
+    flops: float = 0
+    waiting_seconds: float = 0
+    reading_seconds: float = 0  # the part of that wait in which samples had not yet been read
 
 
 class BatchLoader:
@@ -38,6 +50,8 @@ class BatchLoader:
     ) -> None:
         """With `repeat`, one batch of each size is decoded and then served again and again."""
         self.reader, self.order = reader, order
+        self.count_flops: Callable[[Batch, int], float] | None = None  # of a batch of so many samples
+        self.totals = Totals()
         self._task, self._world = task, world
         self._repeated: dict[int, MicroBatch] | None = {} if repeat else None
         self._padding_batch: MicroBatch | None = None
@@ -50,13 +64,21 @@ class BatchLoader:
 
     def padding_batch(self) -> MicroBatch:
         if self._padding_batch is None:
-            self._padding_batch = replace(self._make(self.reader.read(np.arange(1)), None), is_real=False)
+            self._padding_batch = replace(self._make(self.reader.read(np.arange(1)), None), is_real=False, flops=0)
         return self._padding_batch
 
     def steps(self, steps: range) -> Iterator[list[MicroBatch]]:
         made = ordered_map(self._collate_several, self._pieces(steps), self._world.loader_threads)
         micro_batches = itertools.chain.from_iterable(made)
-        while step := list(itertools.islice(micro_batches, self._per_step)):
+        for number in range(len(steps)):
+            began = time.perf_counter()
+            step = list(itertools.islice(micro_batches, self._per_step))
+            if number:
+                self.totals.steps += 1
+                self.totals.flops += sum(micro_batch.flops for micro_batch in step)
+                self.totals.waiting_seconds += time.perf_counter() - began
+            else:
+                self.totals = Totals()
             yield step
 
     def _read(self, window: Window) -> tuple[Window, Samples]:
@@ -64,11 +86,14 @@ class BatchLoader:
 
     def _pieces(self, steps: range) -> Iterator[_Piece]:
         windows = self.order.windows(steps, self._world.rank, self._world.size)
+        began = time.perf_counter()
         for window, samples in ordered_map(self._read, windows, workers=1):  # the next is read during this one
+            self.totals.reading_seconds += time.perf_counter() - began
             seeds = None if self.order.seed is None else mix(self.order.seed, window.epoch, window.ids, 1)
             for group in chunks(self._micro_batch_rows(window, steps), self._together):
                 rows = np.concatenate(group)
                 yield samples.take(rows), None if seeds is None else seeds[rows], list(map(len, group))
+            began = time.perf_counter()
 
     def _micro_batch_rows(self, window: Window, steps: range) -> Iterator[Ids]:
         for step in range(max(steps.start, window.steps.start), min(steps.stop, window.steps.stop)):
@@ -82,8 +107,9 @@ class BatchLoader:
         if len(sizes) == 1 or not whole.is_real:
             return [whole] * len(sizes)
         batches = zip(*(tensor.split_with_sizes(sizes) for tensor in whole.batch.values()), strict=True)
+        flops = whole.flops / len(samples)
         return [
-            MicroBatch(dict(zip(whole.batch, tensors, strict=True)), True, whole.arrival)
+            MicroBatch(dict(zip(whole.batch, tensors, strict=True)), True, whole.arrival, flops * size)
             if size
             else self.padding_batch()
             for size, tensors in zip(sizes, batches, strict=True)
@@ -102,13 +128,18 @@ class BatchLoader:
     def _make(self, samples: Samples, seeds: Seeds | None) -> MicroBatch:
         """Copies, and whatever the task does on the GPU, run on a stream of their own beside the earlier steps."""
         if self._copies is None:
-            return MicroBatch(self._task.collate(samples, seeds), is_real=True)
+            return self._on_host(samples, seeds)
         with torch.cuda.device(self._world.device), torch.cuda.stream(self._copies):
+            made = self._on_host(samples, seeds)
             batch = {
                 name: tensor if name.startswith("cpu_") or tensor.is_cuda else tensor.pin_memory()
-                for name, tensor in self._task.collate(samples, seeds).items()
+                for name, tensor in made.batch.items()
             }
-            return MicroBatch(self._moved(batch), is_real=True, arrival=torch.cuda.current_stream().record_event())
+            return replace(made, batch=self._moved(batch), arrival=torch.cuda.current_stream().record_event())
+
+    def _on_host(self, samples: Samples, seeds: Seeds | None) -> MicroBatch:
+        batch = self._task.collate(samples, seeds)
+        return MicroBatch(batch, is_real=True, flops=self.count_flops(batch, len(samples)) if self.count_flops else 0)
 
     def _moved(self, batch: Batch) -> Batch:
         return {

@@ -8,14 +8,15 @@ import contextlib
 import functools
 import os
 import socket
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import FSDPModule
 
+from trainlane.training.loader import BatchLoader
 from trainlane.training.monitor import RankMonitor
 from trainlane.training.world import World
 from trainlane.workspace import AttemptFolder
@@ -46,13 +47,21 @@ class _HostEvent:
 
 
 class Stopwatch:
-    def __init__(self, attempt: AttemptFolder, world: World, model: torch.nn.Module, unit: str) -> None:
+    def __init__(
+        self, attempt: AttemptFolder, world: World, model: torch.nn.Module, unit: str, loader: BatchLoader
+    ) -> None:
+        self._loader = loader
         self._path = Observations(attempt).split(world.rank)
         node = int(os.environ["GROUP_RANK"])
         self._split = TimeSplit(rank=world.rank, node=node, host=socket.gethostname(), unit=unit)
+        self._split.loader_threads, self._split.precision = (
+            world.loader_threads,
+            str(world.dtype).removeprefix("torch."),
+        )
         self._event: Callable[[], Any] = _HostEvent
         if world.device.type == "cuda":
             self._event = functools.partial(torch.cuda.Event, enable_timing=True)
+            self._split.device = torch.cuda.get_device_name(world.device)
         self._marks: deque[tuple[Activity, int, Any]] = deque()
         self._step = 0  # counted from this attempt's start
         self._next_save = time.monotonic() + 2
@@ -71,7 +80,7 @@ class Stopwatch:
             with contextlib.suppress(RuntimeError):  # the GPU may be what failed
                 self._mark("startup")
                 self._add_up()
-            keep(self._split, self._path)
+            self._save()
 
     def backward(self, loss: torch.Tensor) -> None:
         """The pass ends by waiting for the exchange of gradients, in a callback. Ours is queued before that one."""
@@ -81,18 +90,17 @@ class Stopwatch:
 
     def _time_sharding(self, model: torch.nn.Module) -> None:
         """FSDP also communicates inside the passes, in hooks. Ours run just before and just after each of those."""
-        for module in model.modules():
-            if isinstance(module, FSDPModule):
-                for is_first in (True, False):
-                    module.register_forward_pre_hook(functools.partial(self._on_inputs, is_first), prepend=is_first)
-                    module.register_forward_hook(functools.partial(self._on_outputs, is_first), prepend=is_first)
+        fsdp = sys.modules.get("torch.distributed.fsdp")  # it is slow to import, as is the compiler
+        for module in (module for module in model.modules() if fsdp and isinstance(module, fsdp.FSDPModule)):
+            on_inputs, on_outputs = map(torch.compiler.disable, (self._on_inputs, self._on_outputs))
+            for is_first in (True, False):
+                module.register_forward_pre_hook(functools.partial(on_inputs, is_first), prepend=is_first)
+                module.register_forward_hook(functools.partial(on_outputs, is_first), prepend=is_first)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_inputs(self, is_first: bool, _: torch.nn.Module, inputs: Any) -> None:
         self._set_waiting(is_first)  # the weights are gathered
         self._on_gradient(inputs, not is_first)  # the gradients are reduced
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_outputs(self, is_first: bool, _: torch.nn.Module, inputs: Any, outputs: Any) -> None:
         self._on_gradient(outputs, is_first)  # the weights are gathered again
 
@@ -114,7 +122,16 @@ class Stopwatch:
             self._add_up()
             if time.monotonic() > self._next_save:
                 self._next_save = time.monotonic() + _SAVE_SECONDS
-                keep(self._split, self._path)
+                self._save()
+
+    def _save(self) -> None:
+        split, totals, cache = self._split, self._loader.totals, self._loader.reader.cache
+        if totals.steps:
+            split.step_flops = totals.flops / totals.steps
+            split.reading_share = min(totals.reading_seconds / totals.waiting_seconds, 1)
+        if cache:
+            split.reads = cache.reads
+        keep(split, self._path)
 
     def _mark(self, activity: Activity) -> None:
         if self._step <= 1 and activity not in ("checkpoints", "evaluation"):

@@ -14,10 +14,12 @@ from pydantic import BaseModel, Field
 from trainlane.workspace.layout import AttemptFolder
 from trainlane.workspace.records import Attempt, Record
 
+CACHE_VARIABLE = "TRAINLANE_SHARD_CACHE"  # a folder for the nodes' shard caches, or `off`
 SHARING_FIX = "Mount one ReadWriteMany volume, or one network file system, at the same path on every node."
 
 Level = Literal["ok", "warning", "error"]
 Activity = Literal["startup", "data", "compute", "communication", "checkpoints", "evaluation"]
+CacheState = Literal["on", "full", "failed", "no disk", "off", "not needed"]  # of a node's shard cache
 Kept = TypeVar("Kept", bound=Record)
 
 
@@ -100,6 +102,14 @@ class Probe(Record):
     seconds: float = 0
 
 
+class Reads(BaseModel):
+    """Where a rank's shards came from. Bytes are counted only where they could come from the cache."""
+
+    cache: CacheState | None = None  # None where no node of ours started the rank
+    volume_bytes: int = 0
+    cache_bytes: int = 0
+
+
 class TimeSplit(Record):
     """Where one rank's time went. `communication` includes waiting for slower ranks."""
 
@@ -110,6 +120,13 @@ class TimeSplit(Record):
     steps: int = 0
     seconds: dict[Activity, float] = Field(default_factory=dict)
     recent_waits: dict[int, float] = Field(default_factory=dict)  # by step, to tell transfer from waiting
+    # Earlier releases recorded none of the rest.
+    reading_share: float | None = None  # of the wait for batches. The rest is for decoding
+    reads: Reads = Field(default_factory=Reads)
+    loader_threads: int | None = None
+    step_flops: float = 0  # the mean of this rank's model FLOPs; 0 where they are not known
+    device: str = ""  # a GPU's name
+    precision: str = ""
 
 
 class Observations:
@@ -167,7 +184,7 @@ def keep(record: Record, path: Path) -> None:
 def useful_share(attempts: Iterable[Attempt]) -> float | None:
     """Of the time that training jobs took, the part spent on steps that were kept. A script's steps are not timed."""
     ended = [attempt for attempt in attempts if attempt.stage == "train" and attempt.ended]
-    wall = sum((attempt.ended or 0) - attempt.started for attempt in ended)
+    wall = sum((attempt.ended or 0) - attempt.started - attempt.evaluation_seconds for attempt in ended)
     useful = sum(a.step_seconds * max(1 - a.steps_lost / max(a.last_step - a.first_step, 1), 0) for a in ended)
     return round(useful / wall, 4) if wall > 0 and any(attempt.step_seconds for attempt in ended) else None
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainlane.data.order import Ids
+from trainlane.data.shards import cache
 from trainlane.data.shards.format import DAMAGED, INDEX, MANIFEST, Manifest, Shard, index_path, record_checksums
 from trainlane.data.sources import tars
 from trainlane.errors import TrainlaneError
@@ -77,7 +78,7 @@ class SplitReader:
     def __init__(self, folder: Path, split: str) -> None:
         self.split = Manifest.load(folder / MANIFEST).splits[split]
         self.sample_bytes = self.split.bytes // self.split.samples
-        self._folder = folder
+        self._folder, self.cache = folder, cache.of_node()
         self._firsts = np.cumsum([0, *(shard.samples for shard in self.split.shards)])
 
     def read(self, ids: Ids, member: str = "") -> Samples:
@@ -144,7 +145,7 @@ class SplitReader:
 
     def _read(self, path: Path, pieces: Iterable[tuple[int, memoryview]]) -> None:
         try:
-            with path.open("rb", buffering=0) as file:
+            with self.cache.open(path) if self.cache else path.open("rb", buffering=0) as file:
                 for start, into in pieces:
                     file.seek(start)
                     while len(into):
