@@ -85,7 +85,7 @@ def test_a_low_memlock_limit_is_measured_and_only_an_effective_capability_lifts_
 
 
 def test_a_node_without_libibverbs_or_enough_gpus_fails_a_job_that_needs_them(roce, monkeypatch, tmp_path):
-    monkeypatch.setattr(gpus, "find", lambda _: [gpus.Gpu("nvidia", "H100", "570", {})])
+    monkeypatch.setattr(gpus, "find", lambda _: [gpus.Gpu("nvidia", "H100", "580", {})])
     monkeypatch.setattr(libraries, "has_verbs", lambda: False)
     monkeypatch.setattr(libraries, "nccl_version", lambda _: (2, 20, 5))
     settings = load("quickstart", ["network.rdma=require", "cluster.accelerator=nvidia", "cluster.procs_per_node=2"])
@@ -103,7 +103,7 @@ def as_a_gpu_node(root, lack, attempt, rank):
     sysfs.SYS, Sysfs.__init__.__defaults__ = root.resolve(), (root,)
     sysfs.live_addresses = lambda: {"net1": [ipaddress.ip_address("10.1.0.2")]}
     psutil.net_if_stats = lambda: {"net1": SimpleNamespace(isup=True)}
-    gpus.find = lambda _: [gpus.Gpu("nvidia", "H100", "570", {})]
+    gpus.find = lambda _: [gpus.Gpu("nvidia", "H100", "580", {})]
     libraries.nccl_version, libraries.has_verbs = lambda _: (2, 26, 2), lambda: lack != "libibverbs"
     preflight._raise_memlock = lambda: 8 << 20 if lack == "memlock" else resource.RLIM_INFINITY
     preflight.text = lambda _: "Uid:\t1000\nCapEff:\t0000000000000000\nCapBnd:\t0000000000004000"

@@ -5,6 +5,7 @@ import ctypes
 import importlib.metadata
 import importlib.util
 import platform
+import re
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -17,10 +18,10 @@ Version = tuple[int, int, int]
 # In a process of its own, since RCCL brings the whole GPU runtime with it. The empty name finds a preloaded one.
 _ASK = """
 import ctypes, sys
-for name in sys.argv[1:]:
+for name in sys.argv[2:]:
     try:
         code = ctypes.c_int()
-        ctypes.CDLL(name or None).ncclGetVersion(ctypes.byref(code))
+        getattr(ctypes.CDLL(name or None), sys.argv[1])(ctypes.byref(code))
     except (OSError, AttributeError):
         continue
     print(code.value)
@@ -32,16 +33,37 @@ def dotted(version: Version) -> str:
     return ".".join(map(str, version))
 
 
-def nccl_version(environment: Mapping[str, str]) -> Version | None:
-    bundled: list[Path] = []
-    for package, pattern in (("torch", "lib/lib[nr]ccl.so*"), ("nvidia", "*/lib/libnccl.so*")):
-        spec = importlib.util.find_spec(package)
-        for folder in spec.submodule_search_locations or [] if spec else []:
-            bundled += sorted(Path(folder).glob(pattern))
-    command = [sys.executable, "-I", "-S", "-c", _ASK, "", *map(str, bundled), "libnccl.so.2", "librccl.so.1"]
+def _files(package: str, pattern: str) -> list[Path]:
+    spec = importlib.util.find_spec(package)
+    folders = spec.submodule_search_locations or [] if spec else []
+    return [path for folder in folders for path in sorted(Path(folder).glob(pattern))]
+
+
+def _ask(function: str, names: list[str], environment: Mapping[str, str]) -> int | None:
+    """The version that the first of these libraries gives, as the ranks would load it."""
+    command = [sys.executable, "-I", "-S", "-c", _ASK, function, *names]
     try:
-        code = int(subprocess.run(command, env=environment, capture_output=True, timeout=20, check=False).stdout)
+        return int(subprocess.run(command, env=environment, capture_output=True, timeout=20, check=False).stdout)
     except (OSError, ValueError, subprocess.TimeoutExpired):
+        return None
+
+
+def torch_cuda() -> str:
+    """The CUDA release that torch is built for, such as 13.0. Empty for a CPU or ROCm build."""
+    found = (re.search(r"(?m)^cuda\b.*= *['\"]([\d.]+)", path.read_text()) for path in _files("torch", "version.py"))
+    return next((match[1] for match in found if match), "")
+
+
+def driver_cuda(environment: Mapping[str, str]) -> int | None:
+    """The newest major release of CUDA that the driver's library runs."""
+    code = _ask("cuDriverGetVersion", ["libcuda.so.1"], environment)
+    return code // 1000 if code else None
+
+
+def nccl_version(environment: Mapping[str, str]) -> Version | None:
+    bundled = [*_files("torch", "lib/lib[nr]ccl.so*"), *_files("nvidia", "*/lib/libnccl.so*")]
+    code = _ask("ncclGetVersion", ["", *map(str, bundled), "libnccl.so.2", "librccl.so.1"], environment)
+    if code is None:
         return None
     major, rest = divmod(code, 10_000 if code >= 10_000 else 1000)  # the encoding grew a digit in 2.9
     return major, *divmod(rest, 100)

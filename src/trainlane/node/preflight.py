@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from trainlane import console, host
-from trainlane.node import gpus, libraries
+from trainlane.node import gpus, libraries, toolchain
 from trainlane.node.cgroup import Cgroup
 from trainlane.node.discovery import Discovery
 from trainlane.node.fabric import Fabric
@@ -46,6 +46,9 @@ def survey(settings: Settings, folder: Path, environment: Mapping[str, str], sys
     # With a copy of another machine's sysfs, what this machine lacks is no proof of a fault there.
     grave: Level = "error" if sysfs.is_live else "warning"
     findings = [*_workspace(folder), *shared_memory(Path("/dev/shm")), _accelerators(settings, devices, grave)]
+    if devices:  # left to itself, torch would fall back to the CPU
+        findings += toolchain.driver(devices[0], environment, grave if cluster.has_gpus else "warning")
+    findings += toolchain.compiler(settings, environment, has_gpus=bool(devices) or cluster.has_gpus)
     findings += fabric.findings
     if fabric.ports or fabric.plugin:
         findings += _rdma_needs(fabric, has_gpus, grave if network.rdma == "require" else "warning")
