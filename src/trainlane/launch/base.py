@@ -41,11 +41,12 @@ def for_cluster(settings: Settings, *, quiet: bool = False) -> Settings:
 
 def is_same_work(stored: JobSpec | None, wanted: JobSpec) -> bool:
     """By the settings' meaning, since an earlier release's job lacks those that have been added."""
-    return (
-        stored is not None
-        and stored.model_copy(update={"hangs": wanted.hangs, "settings": wanted.settings}) == wanted
-        and Settings.model_validate(stored.settings) == Settings.model_validate(wanted.settings)
-    )
+    if stored is None:
+        return False
+    stored = stored.as_asked()
+    aside = {name: getattr(wanted, name) for name in ("settings", "hangs", "then_evaluate", "then_score")}
+    is_alike = stored.model_copy(update=aside) == wanted
+    return is_alike and Settings.model_validate(stored.settings) == Settings.model_validate(wanted.settings)
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,15 @@ import time
 
 from trainlane.errors import NO_ACCESS, NOT_SHARED, InputError, Interrupted, TrainlaneError, explain
 from trainlane.launch.base import JobStatus, LaunchJob
-from trainlane.workspace.records import Cause, Failure, Outcome
+from trainlane.workspace.records import GPU_IS_FULL, Cause, Failure, Outcome
 
 _ADVICE: dict[Cause, str] = {
-    "gpu-memory": "Lower train.batch_size, and raise train.accumulation_steps to keep the global batch.",
     "host-memory": "Raise cluster.memory, or lower train.batch_size or cluster.procs_per_node.",
     "peer": "No rank reported a fault of its own, so check the network between the nodes.",
     "hang": "If steps may take this long, set cluster.hang_seconds.",
 }
 # A cause that a restart would meet again.
-PERMANENT: tuple[Cause, ...] = ("input", "fatal", "gpu-memory", "host-memory", "stopped")
+PERMANENT: tuple[Cause, ...] = ("input", "fatal", "host-memory", "stopped")
 
 
 def evidence(job: LaunchJob, status: JobStatus | None) -> list[Failure]:
@@ -37,7 +36,10 @@ def evidence(job: LaunchJob, status: JobStatus | None) -> list[Failure]:
     if (outcome := Outcome.peek(folder.outcome)) and not outcome.finished:
         requests = [failure for failure in found if failure.cause == "preempted"]
         return requests or [Failure(cause="preempted", message="was asked to stop")]
-    return sorted(found, key=lambda f: (f.cause == "peer", f.cause != "host-memory", f.rank is None, f.time))
+    return sorted(
+        found,
+        key=lambda f: (f.cause == "peer", f.cause != "host-memory", f.cause != "gpu-memory", f.rank is None, f.time),
+    )
 
 
 def from_log(node: int, log: str) -> Failure:
@@ -45,9 +47,10 @@ def from_log(node: int, log: str) -> Failure:
     last = log.strip().rpartition("\n")[2] or "no output"
     if known := explain(RuntimeError(log[-20_000:])):
         return Failure(cause="fatal", message=str(known), node=node, code=known.code)
-    if full := re.search(r"OutOfMemoryError: .*", log):
+    if full := GPU_IS_FULL.search(log):
         ranks = re.findall(r"(?m)^rank (\d+): Traceback", log[: full.start()])
-        return Failure(cause="gpu-memory", message=full[0][:2000], node=node, rank=int(ranks[-1]) if ranks else None)
+        line = log[log.rfind("\n", 0, full.start()) + 1 :].partition("\n")[0]
+        return Failure(cause="gpu-memory", message=line[:2000], node=node, rank=int(ranks[-1]) if ranks else None)
     tagged = re.fullmatch(rf"(.*) \[({NOT_SHARED}|{NO_ACCESS})\]", last)  # as the node command prints its error
     if tagged or any(os.strerror(number) in last for number in (errno.EACCES, errno.EROFS)):
         message, code = tagged.groups() if tagged else (last, NO_ACCESS)

@@ -7,11 +7,11 @@ import time
 
 from trainlane import console
 from trainlane.errors import Interrupted
-from trainlane.launch import diagnose, lease
+from trainlane.launch import diagnose, halving, interim, lease
 from trainlane.launch.base import Delegate, LaunchJob, Scheduler, is_same_work, job_for
 from trainlane.launch.follow import Follower, remove, retry
 from trainlane.settings import Settings
-from trainlane.workspace import AttemptFolder, RunFolder
+from trainlane.workspace import AttemptFolder, RunFolder, heartbeats
 from trainlane.workspace.records import Attempt, Failure, Heartbeat, JobSpec, Outcome, Phase
 
 _OPERATOR_TIMEOUT = 200  # seconds that a PyTorchJob's workers wait for their master
@@ -32,15 +32,18 @@ def run_job(
     job = _find_live_job(launcher, run, settings, spec)
     while True:
         hangs = sum(failure.cause == "hang" for failure in failures)
-        job = job or new_job(launcher, run, settings, spec.model_copy(update={"hangs": hangs}))
+        job = job or new_job(launcher, run, settings, interim.remaining(run, spec).model_copy(update={"hangs": hangs}))
         try:
             failure = Follower(launcher, job).run()
         except Exception as error:
             close_attempt(run, Failure(cause="fatal", message=str(error)))
             raise
-        close_attempt(run, failure)
-        if failure is None:
+        is_halved = close_attempt(run, failure)
+        if failure is None or interim.is_enough(job.folder, failure):
             return job.folder, Outcome.load(job.folder.outcome)
+        if is_halved:
+            job = None
+            continue
         if failure.cause in diagnose.PERMANENT:
             raise diagnose.as_error(job, failure)
         if failure.cause == "error" and any(_is_same(failure, earlier) for earlier in failures):
@@ -50,6 +53,10 @@ def run_job(
             if not outlasts_preemption:
                 raise Preempted(diagnose.describe(failure))
             plan = "Restarting; pre-emption does not count as a failure"
+        elif failure.cause == "gpu-memory":
+            if interim.remaining(run, spec).stage == JobSpec.load(job.folder.spec).stage:
+                raise diagnose.as_error(job, failure, halving.why_not(settings, failure))
+            plan = "Evaluating in a job of its own, where training has left nothing on the GPU"
         elif failure.cause == "unstarted":
             waited += _OPERATOR_TIMEOUT
             if waited > settings.cluster.start_seconds:
@@ -104,9 +111,12 @@ def _find_live_job(launcher: Scheduler, run: RunFolder, settings: Settings, spec
 
 def mark_as_lost(run: RunFolder) -> None:
     """Close the last attempt if its follower died before it could."""
-    if any(attempt.cause == "running" for attempt in run.state().attempts[-1:]):
-        lease.revoke(run)
-        close_attempt(run, Failure(cause="lost", message="lost the step that followed it"), unattended=True)
+    for attempt in run.state().attempts[-1:]:
+        if attempt.cause == "running":
+            lease.revoke(run)
+            left = filter(None, map(Failure.peek, run.attempt(attempt.name).failures()))
+            lost = Failure(cause="lost", message="lost the step that followed it")
+            close_attempt(run, next((f for f in left if f.cause == "gpu-memory"), lost), unattended=True)
 
 
 def new_job(launcher: Scheduler | None, run: RunFolder, settings: Settings, spec: JobSpec) -> LaunchJob:
@@ -116,6 +126,7 @@ def new_job(launcher: Scheduler | None, run: RunFolder, settings: Settings, spec
     while (folder := run.attempt(f"{spec.stage}-{number}")).path.exists():
         number += 1
     folder.path.mkdir(parents=True)
+    spec = halving.applied(state, spec).model_copy(update={"is_followed": launcher is not None})
     spec.save(folder.spec)
     job = job_for(folder, settings)
     if launcher and retry(lambda: launcher.status(job)):  # of an earlier run of this name, since removed
@@ -129,14 +140,17 @@ def new_job(launcher: Scheduler | None, run: RunFolder, settings: Settings, spec
             launcher=launcher.name if launcher else "local",
             world_size=settings.cluster.world_size,
             started=time.time(),
+            batch_size=halving.batch_size(spec),
         )
     )
+    if spec.stage == "train":  # a job that we have just replaced may have exported
+        state.trained_steps = state.exported_step = None
     run.save_state(state)
     return job
 
 
-def close_attempt(run: RunFolder, failure: Failure | None, *, unattended: bool = False) -> None:
-    """Complete the record of the last attempt."""
+def close_attempt(run: RunFolder, failure: Failure | None, *, unattended: bool = False) -> bool:
+    """Complete the record of the last attempt. Gives whether the next will have a smaller micro-batch."""
     state = run.state()
     if not state.attempts:
         raise run.vanished()
@@ -153,7 +167,13 @@ def close_attempt(run: RunFolder, failure: Failure | None, *, unattended: bool =
         attempt.last_step = max(heartbeat.step, saved) if heartbeat.phase != Phase.STARTING else heartbeat.step
         if heartbeat.step_seconds:  # a script's own checkpoints are unknown to us
             attempt.steps_lost = max(attempt.last_step - saved, 0)
+    interim.record(state, folder)
+    if halved := halving.record(state, folder, failure) if failure else "":
+        console.warn(*attempt.message.splitlines(), halved)
+        attempt.message += f" {halved}"
     run.save_state(state)
+    heartbeats.remove_progress(folder)
     for stack in folder.path.glob("*.stack.txt"):
         if not stack.stat().st_size:
             stack.unlink()
+    return bool(halved)

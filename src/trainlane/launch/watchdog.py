@@ -1,20 +1,23 @@
 """Notices that a job has stopped moving, and finds the rank that holds up the others."""
 
+import functools
 import time
 from collections import Counter
 
 from trainlane.launch.base import LaunchJob
-from trainlane.workspace.records import Failure, Heartbeat
+from trainlane.workspace import heartbeats
+from trainlane.workspace.records import Failure, Heartbeat, JobSpec
 
-_START_SECONDS = 900  # until rank 0 says how long to wait
 _ANSWER_SECONDS = 4
+_LOOKS = 10  # at the other ranks, in one timeout
 
 
 class Watchdog:
     def __init__(self, job: LaunchJob) -> None:
         self._job = job
         self._counter = -1
-        self._moved = time.monotonic()
+        self._moved = self._looked = time.monotonic()
+        self._behind: list[Heartbeat] | None = None  # as last seen since rank 0 moved
         self._asked: float | None = None
 
     def check(self) -> Failure | None:
@@ -22,13 +25,29 @@ class Watchdog:
         folder, now = self._job.folder, time.monotonic()
         if self._asked is not None:
             return self._blame(self._asked - self._moved) if now - self._asked > _ANSWER_SECONDS else None
-        heartbeat = Heartbeat.peek(folder.heartbeat(0))
-        if self._counter != (counter := heartbeat.counter + heartbeat.progress if heartbeat else 0):
-            self._counter, self._moved = counter, now
-        if now - self._moved > (heartbeat.timeout if heartbeat else _START_SECONDS) or folder.stack_request.exists():
+        first = Heartbeat.peek(folder.heartbeat(0)) or self._unstarted
+        if self._counter != (counter := first.counter + first.progress):
+            self._counter, self._moved, self._looked, self._behind = counter, now, now, None
+        if now - self._looked > first.timeout / _LOOKS or now - self._moved > self._timeout(first):
+            self._look_at_others(first, now)
+        if now - self._moved > self._timeout(first) or folder.stack_request.exists():
             folder.stack_request.touch()
             self._asked = now
         return None
+
+    @functools.cached_property
+    def _unstarted(self) -> Heartbeat:
+        return Heartbeat().model_copy(update={"timeout": heartbeats.slow_seconds(JobSpec.peek(self._job.folder.spec))})
+
+    def _look_at_others(self, first: Heartbeat, now: float) -> None:
+        """Rank 0 may only be waiting for one that has further to go, and is on its way."""
+        behind = [other for other in heartbeats.progress_of_others(self._job.folder) if other.counter <= first.counter]
+        if self._behind is not None and behind != self._behind:
+            self._moved = now
+        self._behind, self._looked = behind, now
+
+    def _timeout(self, first: Heartbeat) -> float:
+        return max(heartbeat.timeout for heartbeat in (first, *(self._behind or ())))
 
     @property
     def is_investigating(self) -> bool:
@@ -36,16 +55,16 @@ class Watchdog:
 
     def _blame(self, seconds: float) -> Failure:
         folder, cluster = self._job.folder, self._job.settings.cluster
-        heartbeats = {rank: Heartbeat.peek(folder.heartbeat(rank)) for rank in range(cluster.world_size)}
-        places = {rank: self._place(rank) for rank in heartbeats}
+        answers = {rank: Heartbeat.peek(folder.heartbeat(rank)) for rank in range(cluster.world_size)}
+        places = {rank: self._place(rank) for rank in answers}
         # First those that cannot answer, then the one furthest behind, then the one whose stack is the odd one.
         same_place = Counter(places.values())
         keys = {
             rank: (bool(places[rank]), heartbeat.counter if heartbeat else -1, same_place[places[rank]])
-            for rank, heartbeat in heartbeats.items()
+            for rank, heartbeat in answers.items()
         }
         rank = min(keys, key=keys.__getitem__)
-        heartbeat = heartbeats[rank]
+        heartbeat = answers[rank]
         doing = "does not answer"
         if heartbeat and places[rank]:
             doing = f"stalled while {heartbeat.phase} in step {heartbeat.step + 1}"

@@ -6,12 +6,13 @@ import socket
 import sys
 import time
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 from trainlane.errors import InputError, explain
 from trainlane.training.monitor import RankMonitor
 from trainlane.workspace import AttemptFolder
-from trainlane.workspace.records import Cause, Failure
+from trainlane.workspace.records import GPU_IS_FULL, Cause, Failure
 
 # What gloo, NCCL and the store say when it is another rank that has gone.
 _PEER_ERRORS = ("DistBackendError", "DistNetworkError", "DistStoreError")
@@ -23,13 +24,21 @@ _PEER_TEXTS = (
 )
 
 
+def _messages(error: BaseException | None) -> Iterator[str]:
+    """Its own, and those of the errors that led to it. The compiler and FSDP's hooks raise others in their place."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield f"{type(error).__name__}: {error}".strip()
+        error = error.__cause__ or error.__context__
+
+
 def _classify(error: BaseException) -> tuple[Cause, str]:
     if known := explain(error):
         return "input" if isinstance(known, InputError) else "fatal", str(known)
-    name = type(error).__name__
-    message = f"{name}: {error}".strip()[:2000]
-    if name == "OutOfMemoryError":
-        return "gpu-memory", message
+    if full := next(filter(GPU_IS_FULL.search, _messages(error)), None):
+        return "gpu-memory", full[:2000]
+    name, message = type(error).__name__, next(_messages(error))[:2000]
     if name == "MemoryError" or "can't allocate memory" in message:
         return "host-memory", message
     return "peer" if name in _PEER_ERRORS or any(text in message for text in _PEER_TEXTS) else "error", message
@@ -57,6 +66,7 @@ def main(attempt: AttemptFolder) -> int:
             host=socket.gethostname(),
             rank=rank,
             step=monitor.heartbeat.step,
+            phase=monitor.heartbeat.phase,
             traceback=trace,
         ).leave(attempt.rank_failure(rank))
         return 1

@@ -37,10 +37,12 @@ def predict(
     monitor.enter(Phase.EVALUATING, slow=True)
     began = time.monotonic()
     for step, (micro_batch,) in enumerate(loader.steps(range(steps))):
+        monitor.note_shapes(micro_batch.batch)
         made = parallel(function, loader.to_device(micro_batch))
         if micro_batch.is_real:  # a row for a whole batch gets its first sample's index
             indices = loader.order.batch(step, rank, size).tolist()
             rows += [{"index": index, **row} for index, row in zip(indices, made, strict=False)]
+        monitor.report_progress()  # rank 0 may be done, and waiting
         monitor.learn(time.monotonic() - began)
         began = time.monotonic()
         monitor.enter(Phase.EVALUATING, slow=step + 1 == steps)  # ranks drift apart here, and meet only at the end

@@ -7,19 +7,20 @@ import time
 import torch
 import torch.distributed as dist
 
+from trainlane import console
 from trainlane.errors import TrainlaneError
 from trainlane.tasks.norms import batch_norms
-from trainlane.training import optim
+from trainlane.training import compiling, flops, optim
 from trainlane.training.callbacks import Callback, TrainState
 from trainlane.training.loader import MicroBatch
 from trainlane.training.stopwatch import Stopwatch
-from trainlane.workspace.records import Phase
+from trainlane.workspace.records import JobSpec, Phase
 
 
 class Loop:
     def __init__(self, state: TrainState, callbacks: list[Callback]) -> None:
         self._state, self._callbacks = state, callbacks
-        self._stopwatch = Stopwatch(state.attempt, state.world, state.parallel.root, state.task.unit)
+        self._stopwatch = Stopwatch(state.attempt, state.world, state.parallel.root, state.task.unit, state.loader)
         self._side_stream = torch.cuda.Stream() if state.world.device.type == "cuda" else None
         self._statistics = [buffer for norm in batch_norms(state.parallel.model) for buffer in norm.buffers()]
 
@@ -40,9 +41,23 @@ class Loop:
             callback.on_train_start(state)
         if state.is_finished:
             return
-        state.parallel.warm_up(state.task.loss, state.loader.to_device(state.loader.padding_batch()))
+        if self._statistics and state.world.rank == 0:
+            self._warn_of_halving()
+        with flops.counting(state.task, state.parallel.model, state.loader):
+            state.parallel.warm_up(state.task.loss, state.loader.to_device(state.loader.padding_batch()))
         if state.train.compile:
-            state.parallel.model.compile()
+            compiling.compile_model(state.parallel.model)
+        compiling.announce_compilations(state.monitor)
+
+    def _warn_of_halving(self) -> None:
+        state = self._state
+        if asked := JobSpec.load(state.attempt.spec).before_halving:
+            size = state.train.batch_size
+            effect = f"are now taken over {size:,} samples at a time" if size > 1 else "are no longer updated"
+            console.warn(
+                f"BatchNorm's statistics change with the micro-batch: they {effect}, "
+                f"so the result differs from that of train.batch_size={asked['batch_size']}"
+            )
 
     def _train(self) -> None:
         state, monitor = self._state, self._state.monitor
@@ -50,7 +65,7 @@ class Loop:
         while not state.is_finished and not state.is_last_step:
             began = time.monotonic()
             monitor.enter(Phase.LOADING)
-            loss, count, stop, state.save_is_due = self._step(state.step, next(batches))
+            loss, count, stop, state.save_is_due, was_slow = self._step(state.step, next(batches))
             state.step += 1
             state.is_last_step = stop or state.step == state.total
             if not math.isfinite(loss):
@@ -61,20 +76,20 @@ class Loop:
                     "or set train.precision to fp32 or bf16."
                 )
             seconds = time.monotonic() - began
-            monitor.learn(seconds)
+            monitor.learn(seconds, was_slow=was_slow)
             monitor.heartbeat.step = state.step
             monitor.heartbeat.step_seconds += seconds
             for callback in self._callbacks:
                 callback.on_step_end(state, loss, count, seconds)
 
-    def _step(self, step: int, micro_batches: list[MicroBatch]) -> tuple[float, float, bool, bool]:
-        """One update. Gives all ranks' loss sum and count, and whether any wants to stop or to save."""
+    def _step(self, step: int, micro_batches: list[MicroBatch]) -> tuple[float, float, bool, bool, bool]:
+        """One update. Gives all ranks' loss sum and count, and whether any wants to stop, to save, or was slow."""
         state = self._state
         world, train, monitor, parallel = state.world, state.train, state.monitor, state.parallel
         world.seed(train.seed, step, world.rank)
         self._share_statistics(step, len(micro_batches))
         save_is_due = time.monotonic() >= state.save_deadline
-        shared = torch.tensor([0, 0, monitor.stop_requested, save_is_due], dtype=torch.float64)
+        shared = torch.tensor([0, 0, monitor.stop_requested, save_is_due, 0], dtype=torch.float64)
         shared = shared.to(world.device, non_blocking=True)
         # The true count is known only after the last pass. Until then this keeps gradients in fp16's range.
         guess = state.loader.order.global_batch
@@ -85,17 +100,20 @@ class Loop:
                 continue
             with parallel.accumulating(number < len(micro_batches)):
                 monitor.enter(Phase.FORWARD)
+                monitor.note_shapes(micro_batch.batch)
                 loss, count = parallel(state.task.loss, state.loader.to_device(micro_batch))
                 if micro_batch.is_real:
                     shared[0] += loss.detach()
                     shared[1] += count
                 if number == len(micro_batches):
+                    if monitor.is_in_slow_step:
+                        shared[4] += 1
                     exchange = dist.all_reduce(shared, async_op=True)  # it travels during the backward pass
                 monitor.enter(Phase.BACKWARD)
                 weight = world.size / guess if micro_batch.is_real else 0.0
                 self._stopwatch.backward(state.scaler.scale(loss * weight))
         monitor.enter(Phase.UPDATING)
-        total, count, stop, save = self._read(shared, exchange)
+        total, count, stop, save, slow = self._read(shared, exchange)
         state.scaler.unscale_(state.optimizer)
         if count != guess:
             parallel.scale_gradients(guess / max(count, 1))
@@ -106,7 +124,7 @@ class Loop:
         state.scaler.step(state.optimizer)
         state.scaler.update()
         state.optimizer.zero_grad()
-        return total, count, stop > 0, save > 0
+        return total, count, stop > 0, save > 0, slow > 0
 
     def _read(self, shared: torch.Tensor, exchange: dist.Work) -> list[float]:
         """On a stream of its own this needs only the forward pass to be over. The main stream would make the host

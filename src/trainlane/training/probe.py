@@ -7,7 +7,6 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from trainlane.errors import TrainlaneError
 from trainlane.settings import Settings
 from trainlane.training import bandwidth
 from trainlane.training.world import World
-from trainlane.workspace import AttemptFolder, nccl_log
+from trainlane.workspace import AttemptFolder, heartbeats, nccl_log
 from trainlane.workspace.layout import SHARED_HOST
 from trainlane.workspace.observations import (
     SHARING_FIX,
@@ -32,7 +31,7 @@ from trainlane.workspace.observations import (
     merged,
     numbered,
 )
-from trainlane.workspace.records import Failure
+from trainlane.workspace.records import Failure, JobSpec
 
 _VISIBLE_SECONDS = 10  # a network file system may take a moment to show another client's file
 
@@ -42,8 +41,9 @@ Peer = dict[str, Any]
 def join(attempt: AttemptFolder, settings: Settings, *, strict: bool) -> World:
     """Join the other ranks and check them. When `strict`, an error ends the job, and warnings are shown."""
     files, probe = Observations(attempt), Probe()
+    timeout = heartbeats.collective_timeout(JobSpec.load(attempt.spec))
     # The store is on the pod's first network, so it works even when the fabric does not.
-    store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(minutes=30)))
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     peers = _meet(store, files, rank, size)
     began = time.monotonic()
     if rank == 0:
@@ -52,7 +52,7 @@ def join(attempt: AttemptFolder, settings: Settings, *, strict: bool) -> World:
         store.set("checked", "")
     with _deadline(attempt, settings, rank, size):
         joining = time.monotonic()
-        world = World.join(settings, dist.PrefixStore("group", store))
+        world = World.join(settings, dist.PrefixStore("group", store), timeout)
         began += time.monotonic() - joining  # a job without pre-flight would spend that too
         if size > 1:
             probe.message_bytes, probe.bus_bandwidth = bandwidth.all_reduce(world)

@@ -16,11 +16,9 @@ import sys
 import threading
 import time
 import traceback
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
 import torch.distributed as dist
 
 from trainlane import console
@@ -28,11 +26,10 @@ from trainlane.errors import InputError, TrainlaneError
 from trainlane.settings import Settings
 from trainlane.training import probe
 from trainlane.training.monitor import RankMonitor
-from trainlane.workspace import AttemptFolder, script_variables
+from trainlane.workspace import AttemptFolder, heartbeats, script_variables
 from trainlane.workspace.layout import SHARED_HOST
 from trainlane.workspace.records import JobSpec, Outcome, Phase
 
-_FOR_EVER = timedelta(days=20)
 _OUTCOME_KEY = "script/outcome"
 
 
@@ -58,7 +55,7 @@ class ScriptRunner:
         self.asks_when_to_stop = self.was_told_to_stop = False
         self._has_ended = False
         self._our_handler = signal.getsignal(signal.SIGTERM)
-        self._store = next(dist.rendezvous("env://", timeout=timedelta(minutes=30)))[0]
+        self._store = next(dist.rendezvous("env://", timeout=heartbeats.collective_timeout(spec)))[0]
         self.world = probe.join(attempt, self.settings, strict=True)
         dist.barrier()
         dist.destroy_process_group()  # the script makes its own
@@ -89,7 +86,6 @@ class ScriptRunner:
         os.environ.update(self.variables)
         if SHARED_HOST in os.environ and self.world.device.type == "cuda":  # or each local node would take GPU 0
             os.environ.update(LOCAL_RANK=str(self.world.rank), LOCAL_WORLD_SIZE=str(self.world.size))
-        torch.backends.cudnn.benchmark = False  # torch's default
         os.register_at_fork(after_in_child=self._obey_sigterm)
         if self.settings.train.code:
             os.chdir(self.attempt.run.code)
@@ -142,13 +138,13 @@ class ScriptRunner:
         self._store.set(f"script/ended/{self.world.rank}", "early" if was_cut_short else "")
         if self.world.rank == 0:
             keys = [f"script/ended/{rank}" for rank in range(self.world.size)]
-            self._store.wait(keys, _FOR_EVER)
+            self._store.wait(keys, heartbeats.FOR_EVER)
             finished = not any(self._store.multi_get(keys))
             evaluation = read_metrics(Path(self.variables[script_variables.METRICS])) if finished else {}
             self._leave(Outcome(finished=finished, step=self.monitor.heartbeat.step, evaluation=evaluation))
         else:  # rank 0 may go on for long, and meanwhile the others must not poll the shared volume
             with contextlib.suppress(dist.DistError):  # the store may end with rank 0
-                self._store.wait([_OUTCOME_KEY], _FOR_EVER)
+                self._store.wait([_OUTCOME_KEY], heartbeats.FOR_EVER)
         self._await_outcome()
 
     def _leave(self, outcome: Outcome) -> None:

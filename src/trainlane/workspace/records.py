@@ -32,6 +32,12 @@ Cause = Literal[
     "preempted",
     "stopped",
 ]
+# How torch's allocator, the runtimes, NCCL and the libraries that allocate for themselves say that a GPU is full.
+GPU_IS_FULL = re.compile(
+    r"\bOutOfMemoryError:|(?i:\b(cuda|hip)\b.{0,24}out of memory)|Error out of memory at line"
+    r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory|Failed to (CUDA|HIP) (calloc|malloc)"
+    r"|\b(CU|HIP)[A-Z_]+_(ALLOC|DEVICE_ALLOCATION)_FAILED|miopenStatusAllocFailed|rocblas_status_memory_error"
+)
 
 
 class Record(BaseModel):
@@ -105,7 +111,16 @@ class JobSpec(Record):
     trained_details: dict[str, Any] = Field(default_factory=dict)  # of the dataset that that model was trained on
     global_batch: int = 0
     hangs: int = 0
-    then_evaluate: bool = False  # in the same job, where nobody could start a second
+    is_followed: bool = True  # by a step, and so by a watchdog
+    before_halving: dict[str, Any] = Field(default_factory=dict)  # the user's train settings that were replaced
+    then_evaluate: bool = False  # the export, in the same job
+    then_score: "JobSpec | None" = None  # the published model, last, for the gate to compare with
+    model_key: str = ""  # of that model's files, as its folder may be another's by the time the gate looks
+
+    def as_asked(self) -> Self:
+        """With the user's own micro-batch."""
+        settings = self.settings | {"train": self.settings["train"] | self.before_halving}
+        return self.model_copy(update={"settings": settings, "before_halving": {}})
 
 
 class Lease(Record):
@@ -155,6 +170,7 @@ class Failure(Record):
     host: str = ""
     rank: int | None = None
     step: int | None = None
+    phase: str = ""
     traceback: str = ""
     code: str = ""  # one of those in `errors`
 
@@ -179,6 +195,7 @@ class Outcome(Record):
     test: dict[str, Any] | None = None  # like the evaluation, where the dataset has a test split
     exported_step: int | None = None
     model_files: dict[str, str] | None = None  # the SHA-256 of each file that was exported
+    published_evaluation: dict[str, Any] | None = None  # what the spec's `then_score` gave
 
 
 class Attempt(BaseModel):
@@ -195,6 +212,8 @@ class Attempt(BaseModel):
     last_step: int = 0
     steps_lost: int = 0
     step_seconds: float = 0
+    evaluation_seconds: float = 0  # of a training attempt's time, what came after its export
+    batch_size: int | None = None  # its train.batch_size, which is halved after running out of GPU memory
 
     @property
     def name(self) -> str:
@@ -247,6 +266,13 @@ class Verdict(BaseModel):
     current: str | None = None  # the version that was current when the run ended
 
 
+class Halved(BaseModel):
+    """The micro-batch that a stage has come down to by running out of GPU memory."""
+
+    key: str  # of the settings under which it did
+    batch_size: int
+
+
 class RunState(Record):
     """A run's history, kept by the steps."""
 
@@ -256,6 +282,7 @@ class RunState(Record):
     exported_step: int | None = None  # version 0.1 exported the last, and did not record it
     evaluated_by: str | None = None  # the attempt whose outcome holds the evaluation
     model_files: dict[str, str] | None = None  # as in the outcome. Version 0.1 did not record them
+    halved: dict[Stage, Halved] = Field(default_factory=dict)
 
 
 class DatasetUse(BaseModel):
