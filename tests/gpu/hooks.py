@@ -24,6 +24,25 @@ def showing_graphs(*_):
         torch.compile = functools.partial(torch.compile, backend="aot_eager")
 
 
+def with_little_memory(*_):
+    """Room for a ResNet-18 and a part of 128 photos. A CPU has no such limit, so there the error is made."""
+    import torch
+
+    from trainlane.tasks.image_classification.task import ImageClassification
+
+    if ON_GPU:
+        torch.cuda.set_per_process_memory_fraction(900e6 / torch.cuda.get_device_properties(0).total_memory)
+        return
+    loss = ImageClassification.loss
+
+    def limited(self, model, batch):
+        if len(batch["labels"]) > 64:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return loss(self, model, batch)
+
+    ImageClassification.loss = limited
+
+
 def showing_nvjpeg(*_):
     from trainlane.tasks.image_classification import on_device
 

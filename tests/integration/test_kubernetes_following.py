@@ -389,6 +389,7 @@ _TRACE = "rank 3: Traceback (most recent call last):\n  ...\ntorch.OutOfMemoryEr
 @pytest.mark.parametrize("message", ["", _TRACE], ids=["in the log", "in the termination message too"])
 def test_a_full_gpu_that_only_the_previous_log_tells_of_is_named_with_its_rank(server, space, clock, message):
     run = Run(server, space, "nodes=2", "procs_per_node=2")
+    run.settings = run.settings.replace(train={"batch_size": 1})  # or it would be halved
     (status,) = RUNNING["containerStatuses"]
     first = {"restartCount": 1, "lastState": {"terminated": {"exitCode": 1, "reason": "Error", "message": message}}}
     server.logs["worker-0", True] = _TRACE

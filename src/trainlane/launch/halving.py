@@ -1,7 +1,5 @@
 """After running out of GPU memory, a run goes on with half its micro-batch and the same global batch."""
 
-from typing import Any
-
 from trainlane import console
 from trainlane.settings import Settings
 from trainlane.workspace import AttemptFolder
@@ -27,10 +25,13 @@ def batch_size(spec: JobSpec) -> int | None:
     return spec.settings["train"]["batch_size"] if _uses_our_loop(spec) else None
 
 
+def _global_batch(spec: JobSpec, settings: Settings) -> int:
+    return spec.global_batch or settings.train.global_batch(settings.cluster.world_size)
+
+
 def _resized(spec: JobSpec, size: int) -> JobSpec:
     settings = Settings.model_validate(spec.settings)
-    global_batch = spec.global_batch or settings.train.global_batch(settings.cluster.world_size)
-    changes: dict[str, Any] = {"batch_size": size, "accumulation_steps": 1, "global_batch_size": global_batch}
+    changes = {"batch_size": size, "accumulation_steps": 1, "global_batch_size": _global_batch(spec, settings)}
     return spec.model_copy(
         update={
             "settings": spec.settings | {"train": spec.settings["train"] | changes},
@@ -60,7 +61,7 @@ def _largest_micro_batch(spec: JobSpec, stage: Stage, failure: Failure) -> int:
     settings = Settings.model_validate(spec.settings)
     if stage != "train" or failure.phase == Phase.EVALUATING:
         return settings.train.batch_size
-    share = -(-spec.global_batch // settings.cluster.world_size)
+    share = -(-_global_batch(spec, settings) // settings.cluster.world_size)
     passes = -(-share // settings.train.batch_size)
     return -(-share // passes)
 
@@ -96,7 +97,7 @@ def why_not(settings: Settings, failure: Failure) -> str:
         "lower data.max_seq_length": is_text,
         "lower data.image_size": not is_text,
     }
-    reason = "Even a micro-batch of 1 does not fit"
+    reason = "Even train.batch_size=1 does not fit"
     if failure.phase in _WITHOUT_BATCHES:
         reason = f"That was while {failure.phase}, where a lower train.batch_size does not help"
     advice = ", ".join(change for change, applies in changes.items() if applies)

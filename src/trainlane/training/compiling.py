@@ -1,5 +1,6 @@
 """What `train.compile` compiles, and how the watchdog hears of a compilation."""
 
+import functools
 import sys
 from collections import defaultdict
 from typing import Any
@@ -46,6 +47,7 @@ def _compile(module: Any) -> None:
     """`Module.compile` makes no graph of torch's own classes, such as a Sequential. It does through our function."""
     eager = module.forward
 
+    @functools.wraps(eager)
     def forward(*arguments: Any, **keywords: Any) -> Any:
         return eager(*arguments, **keywords)
 
