@@ -44,7 +44,7 @@ def main(seed: int = 0, *chosen: int) -> int:
                     ending.weights == sound.weights,
                     f"exit {ending.codes}; {causes}; {ending.error[:90]!r}",
                 )
-                if fault.action == "freeze a rank" and len(ending.attempts) > 2:
+                if fault.action == "freeze a rank" and len(ending.attempts) > 1:
                     seconds = ending.attempts[1]["started"] - ending.injected
                     story += f"; {ending.attempts[0]['message']} Replaced after {seconds:.0f} s"
                 if " to a node" in fault.action:

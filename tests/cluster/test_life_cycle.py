@@ -49,7 +49,7 @@ def test_a_run_outlives_the_deletion_of_a_worker_and_of_the_master(project, oper
     run.run()
     done = result(run.folder)
     assert (done["status"], done["steps"]) == ("succeeded", STEPS) and done["evaluation"]["accuracy"] > 0.9
-    assert run.causes() == ["preempted", "preempted", "finished", "finished"] and done["resumed_from_step"] > 0
+    assert run.causes() == ["preempted", "preempted", "finished"] and done["resumed_from_step"] > 0
     assert not any(attempt["steps_lost"] for attempt in done["attempts"]) and operator.is_clear()
 
 

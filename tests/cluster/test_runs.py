@@ -25,9 +25,9 @@ def test_the_committed_pipeline_is_as_accurate_as_a_local_run(project, operator,
     there = result(run)
     assert (there["status"], there["world_size"]) == ("succeeded", 2) and (run.model / "model.safetensors").exists()
     assert not project.private_files()
-    assert [(a["launcher"], a["cause"]) for a in there["attempts"]] == [("pytorchjob", "finished")] * 2
+    assert [(a["launcher"], a["cause"]) for a in there["attempts"]] == [("pytorchjob", "finished")]
     ends = [pod["metadata"]["name"].split("-", 2)[2] for pod in operator.seen_pods]
-    assert ends == [f"{stage}-1-{node}-0" for stage in ("train", "evaluate") for node in ("master", "worker")]
+    assert ends == ["train-1-master-0", "train-1-worker-0"]
     assert all(run.attempt("train-1").log(node).exists() for node in (0, 1)) and operator.is_clear()
     assert "[trainlane progress] training" in pipeline.steps["train"].log()
     assert {pod["status"]["qosClass"] for pod in project.pods("pipeline/runid")} == {"Burstable"}
@@ -69,8 +69,8 @@ def test_a_workbench_pod_finds_its_claim_and_runs_trainjobs(project, trainer):
     assert code == 0, log
     done = result(Workspace(project.space.root / "team/work").run(name))
     assert (done["status"], done["world_size"]) == ("succeeded", 2) and done["evaluation"]["accuracy"] > 0.9
-    assert [(a["launcher"], a["cause"]) for a in done["attempts"]] == [("trainjob", "finished")] * 2
-    assert [job["spec"]["runtimeRef"]["name"] for job in trainer.seen_jobs.values()] == ["trainlane"] * 2
+    assert [(a["launcher"], a["cause"]) for a in done["attempts"]] == [("trainjob", "finished")]
+    assert [job["spec"]["runtimeRef"]["name"] for job in trainer.seen_jobs.values()] == ["trainlane"]
     assert trainer.is_clear()
 
 

@@ -102,7 +102,7 @@ def as_launcher(**first):
 
 
 def pipeline(space, *overrides, name="run", evaluated=False):
-    """The pipeline's own steps, in this process. An evaluation would double the time, so it is optional."""
+    """The pipeline's own steps, in this process. Unless `evaluated`, the result has no scores."""
     with as_launcher(), mock.patch.dict(os.environ, {VARIABLE: str(space.root)}):
         ticket = plan.plan("quickstart", "\n".join(["cluster.max_restarts=0", *overrides]), name, {})
         downloads = download.download(ticket)

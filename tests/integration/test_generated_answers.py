@@ -47,7 +47,7 @@ metric_list: [{metric: exact_match}]
 
 
 def small_batches(attempt, rank):
-    generation._MAX_ROWS, generation._DROP_EVERY = 2, 3
+    generation.MAX_ROWS, generation._DROP_EVERY = 2, 3
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,7 @@ def first(home):
     return (
         ran.result.evaluation,
         predictions.read(ran.run.predictions),
-        ran.run.attempt("evaluate-1").log(0).read_text(),
+        ran.run.attempt("train-1").log(0).read_text(),
     )
 
 
@@ -131,7 +131,7 @@ def test_the_best_step_goes_by_a_generated_metric_and_changed_code_is_scored_aga
         ran = run(home, "best", *given, "train.best_metric=length")
         assert ran.result.evaluation["length"] == value
     assert [row["eval_length"] for row in ran.run.metric_rows() if "eval_loss" in row][:1] == [1]
-    assert [attempt.stage for attempt in ran.result.attempts] == ["train", "evaluate", "evaluate"]
+    assert [attempt.stage for attempt in ran.result.attempts] == ["train", "evaluate"]
 
 
 def test_a_conversation_is_asked_for_its_last_answer_or_its_last_call(space):

@@ -166,10 +166,7 @@ def test_a_run_without_a_result_waits_for_its_next_step_and_then_counts_as_unfin
 
 def test_logs(used):
     lines = list(client.logs("old", follow=True, workspace=used.root))
-    assert [line for line in lines if line.startswith("---")] == [
-        "--- train-1, node 0 ---",
-        "--- evaluate-1, node 0 ---",
-    ]
+    assert [line for line in lines if line.startswith("---")] == ["--- train-1, node 0 ---"]
     assert any("training 1/1" in line for line in lines)
     with pytest.raises(InputError, match="no log of a node 3"):
         list(client.logs("old", node=3, workspace=used.root))

@@ -127,7 +127,8 @@ def test_too_few_samples_refuse_a_model_only_where_a_confidence_is_asked_for(mov
     assert "too few samples" in steps.run(moved, "next", *given, "gate.confidence=0.95", code=3).result.error
     result = steps.run(moved, "next", *given).result
     assert result.gate.comparison.finding == "too few samples"
-    assert [attempt.name for attempt in result.attempts] == ["train-1", "evaluate-1"]  # the predictions were stored
+    assert [attempt.name for attempt in result.attempts] == ["train-1"]
+    assert not moved.run("next").attempt("train-1").predictions.exists()  # those of the current model were stored
 
 
 @pytest.mark.parametrize("kept", [0, 300])

@@ -78,7 +78,7 @@ def test_a_users_task_gets_a_row_for_each_sample(space, source, code):
 def test_a_score_that_depends_on_its_batch_keeps_its_value_and_has_no_rows(space, source, code):
     ran = with_task(space, source, code, "len(labels) ** 2")
     assert ran.result.evaluation["mine"] > 3 and not ran.run.predictions.exists()
-    assert "which samples share a batch" in ran.run.attempt("evaluate-1").log(0).read_text()
+    assert "which samples share a batch" in ran.run.attempt("train-1").log(0).read_text()
 
 
 def test_a_vector_for_each_class_is_refused_before_training(space, source, code):

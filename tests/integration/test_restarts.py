@@ -20,7 +20,7 @@ def test_the_group_restarts_together_whether_a_worker_or_the_master_is_lost(spac
     worker = at_step(7, mishaps.kill_once_saved, ranks=[2], attempts=["train-1"])
     master = at_step(8, mishaps.kill_once_saved, ranks=[0], attempts=["train-2"])
     ran = steps.run(space, "run", *settings, hook=together(worker, master))
-    first, second, third, _ = ran.result.attempts
+    first, second, third = ran.result.attempts
     assert "Node 2 was killed. Restart 1 of 3" in ran.said("warning") and second.message == "Node 0 was killed."
     assert (first.cause, second.first_step, second.last_step, second.steps_lost) == ("lost", 5, 8, 3)
     assert third.cause == "finished" and ran.result.resumed_from_step == 5 and 0 < ran.result.useful_time_share < 1
@@ -43,7 +43,7 @@ def test_the_same_exception_at_the_same_step_is_not_tried_a_third_time(space, gi
 
 def test_the_rank_that_ran_out_of_memory_is_named_and_the_timeouts_are_not(space, given):
     hook = together(at_step(1, mishaps.time_out, ranks=[0, 1, 2]), at_step(1, mishaps.run_out_of_memory, ranks=[3]))
-    result = steps.run(space, "run", *given[0], "cluster.nodes=4", hook=hook, code=1).result
+    result = steps.run(space, "run", *given[0], "cluster.nodes=4", "train.batch_size=1", hook=hook, code=1).result
     assert result.error.startswith("Rank 3 on node 3") and "ran out of GPU memory" in result.error
     assert "Watchdog" not in result.error and len(result.attempts) == 1
 

@@ -28,7 +28,7 @@ SETTINGS = [
 @pytest.fixture(params=sorted(path.name for path in (ROOT / "tests/fixtures").glob("workspace-*.tar.gz")))
 def stored(request, space):
     with tarfile.open(ROOT / "tests/fixtures" / request.param) as archive:
-        archive.extractall(space.root, filter="data")
+        samples.extract(archive, space.root)
     return space
 
 
@@ -50,7 +50,8 @@ def test_its_stopped_run_continues_to_the_weights_of_its_finished_one(stored):
     """Without dropout, so that neither torch's generator nor the number of ranks matters."""
     result = steps.run(stored, "stopped", *SETTINGS, "cluster.nodes=2", hook=without_dropout).result
     assert result.dataset.reused and (result.resumed_from_step, result.steps) == (6, 21)
-    # The last job scores the current model, for which the release kept no predictions.
-    assert [attempt.name for attempt in result.attempts] == ["train-1", "train-2", "evaluate-1", "evaluate-2"]
+    assert [attempt.name for attempt in result.attempts] == ["train-1", "train-2"]
+    # That job also scores the current model, for which the release kept no predictions.
+    assert stored.run("stopped").attempt("train-2").predictions.exists()
     weights = (load_file(stored.run(name).model / "model.safetensors") for name in ("finished", "stopped"))
     assert largest_difference(*weights) < 1e-4 and result.gate.compared_with == "v0001"

@@ -48,14 +48,17 @@ def test_a_job_requeues_itself_with_nobody_following_and_ends_with_the_same_weig
     wait_for(lambda: f"attaching to Slurm job {job}" in run.folder.pipeline_log.read_text())
     run.withdraw("slow")
     wait_for((run.hooks / "evaluating").exists, 400)
-    slurm("scancel", "--full", "--signal=USR1", run.job)
-    wait_for(lambda: field(run.job, "Restarts") == "1")
+    exported = (run.folder.model / "model.safetensors").stat().st_mtime_ns
+    slurm("scancel", "--full", "--signal=USR1", job)
+    wait_for(lambda: field(job, "Restarts") == "2")
     run.withdraw("hold-evaluation")
     shown = finish(terminal).stdout
     print(shown)
 
     assert f"The job is near its time limit. Requeueing Slurm job {job}." in shown
-    assert causes(run) == ["preempted", "finished"] * 2 and field(job, "Restarts") == field(run.job, "Restarts") == "1"
+    assert causes(run) == ["preempted", "preempted", "finished"] and (run.job, field(job, "Restarts")) == (job, "2")
+    assert run.attempts()[-1].name == "evaluate-1"
+    assert (run.folder.model / "model.safetensors").stat().st_mtime_ns == exported
     assert (result(run.folder)["resumed_from_step"], result(run.folder)["steps"]) == (saved, STEPS) and saved < STEPS
     assert run.saw_each_sample_once_an_epoch()
     from tests.support import ranks  # it imports torch, which the other tests can do without
@@ -115,11 +118,11 @@ def test_a_whole_run_with_modules_sharding_and_awkward_values(tmp_path):
     print(shown)
     done = result(run.folder)
     assert (done["status"], done["world_size"], done["dataset"]["reused"]) == ("succeeded", 2, False)
-    assert done["evaluation"]["accuracy"] > 0.9 and causes(run) == ["finished"] * 2
+    assert done["evaluation"]["accuracy"] > 0.9 and causes(run) == ["finished"]
     assert [python.with_suffix(f".{node}").read_text() for node in ("n1", "n2")] == [f"loaded {awkward}\n"] * 2
     (sharding,) = space.datasets.glob(".jobs/*/*.log")
     assert (field(sharding.stem, "Partition"), field(sharding.stem, "JobState")) == ("standard-g", "COMPLETED")
-    assert shown.count("submitted Slurm job") == 3 and field(run.job, "Requeue") == "1"
+    assert shown.count("submitted Slurm job") == 2 and field(run.job, "Requeue") == "1"
 
     # An evaluation gets the site's settings from the run, so it too is sharded in a job and scored on both nodes.
     given = ["cluster.launcher=slurm", "data.source=digits", "--workspace", space.root, "--json"]
@@ -164,7 +167,7 @@ def test_a_whole_run_inside_apptainer(space, bed):
     assert f"Stopped by SIGINT. Step {run.attempts()[1].last_step} is saved." in said and has_ended(run.job)
     run.withdraw("slow")
     run.run()
-    assert causes(run) == ["preempted", "stopped", "finished", "finished"] and run.saw_each_sample_once_an_epoch()
+    assert causes(run) == ["preempted", "stopped", "finished"] and run.saw_each_sample_once_an_epoch()
 
 
 def test_two_lumi_jobs_get_their_own_miopen_caches_on_every_node(space, bed, tmp_path):

@@ -177,6 +177,8 @@ def exit_code(attempt: AttemptFolder, code: int) -> int:
     if code:
         failure = _first_failure(attempt)
         print(f"error: {diagnose.describe(failure)}", file=sys.stderr)
+        if failure.cause == "gpu-memory":
+            print("Where the micro-batch can be halved, the same command continues with that.", file=sys.stderr)
         return InputError.exit_code if failure.cause == "input" else 1
     return 0
 

@@ -75,6 +75,8 @@ class Follower:
             with contextlib.suppress(TrainlaneError):
                 remove(self._launcher, self._job, _REMOVAL_SECONDS, self._relay_log)
         self._relay_log()
+        if failure and self._folder.exported.exists():
+            failure.step = 0  # as in a job that only evaluates
         return failure
 
     def _on_signal(self, number: int) -> None:
@@ -132,7 +134,8 @@ class Follower:
         if self._status is None:
             return Failure(cause="fatal", message=f"Somebody deleted the job {self._job.name}.")
         folder, is_running = self._folder, any(node.state == "running" for node in self._status.nodes)
-        may_be_saving = folder.save_request.exists() and not folder.outcome.exists() and not self._recorded()
+        has_saved = folder.outcome.exists() or folder.exported.exists()
+        may_be_saving = folder.save_request.exists() and not has_saved and not self._recorded()
         found = diagnose.evidence(self._job, self._status)
         # A pod can vanish from the scheduler's view while its ranks still save.
         if is_running and may_be_saving and waited < self._job.settings.cluster.grace_seconds:
@@ -146,10 +149,13 @@ class Follower:
 
     def _with_its_rank(self, failure: Failure) -> Failure:
         """A rank that could leave no record has still written to its node's log."""
-        if failure.cause in ("error", "gpu-memory") and failure.rank is None and failure.node is not None:
+        is_nameless = failure.cause in ("error", "gpu-memory") and failure.rank is None
+        has_aborted = failure.cause == "killed" and "SIGABRT" in failure.message  # as NCCL and ROCm do on a full GPU
+        if (is_nameless or has_aborted) and failure.node is not None:
             logged = self._from_logs(failure.node)
             if logged.cause == "gpu-memory":
-                return logged.model_copy(update={"host": failure.host})
+                rank = failure.rank if logged.rank is None else logged.rank
+                return logged.model_copy(update={"host": failure.host, "rank": rank})
         return failure
 
     def _from_logs(self, node: int) -> Failure:

@@ -118,6 +118,8 @@ class Supervisor:
             heartbeat = Heartbeat.peek(attempt.heartbeat(0))
             has_work_to_save = self._saves and heartbeat is not None and heartbeat.phase != Phase.STARTING
             self._deadline = time.monotonic() + (self._cluster.grace_seconds if has_work_to_save else 0)
+        if self._deadline is not None and attempt.exported.exists():  # an evaluation has nothing to save
+            self._deadline = time.monotonic()
 
     def _attend_to_hangs(self, torchrun: Torchrun, relay: Relay) -> None:
         if self._stacks_dumped:

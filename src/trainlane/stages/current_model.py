@@ -1,20 +1,27 @@
 """Scores the current model on a run's evaluation split, as the model that it was published as."""
 
+import contextlib
 import functools
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trainlane import console
-from trainlane.errors import Interrupted, TrainlaneError
+from trainlane.data.shards.format import MANIFEST, Manifest
+from trainlane.errors import InputError, Interrupted, TrainlaneError
 from trainlane.evaluation import metrics, predictions
 from trainlane.evaluation.predictions import Row
+from trainlane.launch.base import is_same_work
 from trainlane.launch.registry import launcher_for
 from trainlane.launch.restarts import run_job
 from trainlane.settings import Settings
 from trainlane.stages import kept, lineage, own_code
+from trainlane.stages.pointers import DatasetPointer
 from trainlane.stages.task_code import TaskCode
 from trainlane.workspace import RunFolder
+from trainlane.workspace.files import key_of
 from trainlane.workspace.models import ModelFolder, Provenance
-from trainlane.workspace.records import JobSpec, scalars
+from trainlane.workspace.records import DamagedRecord, JobSpec, Outcome, scalars
 
 _PREPROCESSING = ("image_size", "crop_mode")  # the data settings that are a model's, and not a dataset's
 _PROMPTING = ("chat_template", "chat_template_kwargs", "special_tokens")
@@ -24,8 +31,36 @@ class Incomparable(Exception):
     """Its text says why, and follows "as"."""
 
 
+@dataclass(frozen=True)
+class _Candidate:
+    """What of a new model's provenance is known before it is trained."""
+
+    settings: dict[str, Any]
+    dataset: str
+    dataset_digest: str
+    classes: list[str]
+    base_model: str
+    base_model_digest: str
+
+
+def job_in_advance(
+    run: RunFolder, settings: Settings, data: DatasetPointer, base_model: str, base_model_digest: str
+) -> JobSpec | None:
+    """The job that the gate would have to start, for the run's own job to do while it has the nodes."""
+    if not (settings.gate.metric and settings.gate.no_worse):
+        return None
+    models = ModelFolder(run.workspace, settings.gate.name)
+    with contextlib.suppress(InputError, OSError, Incomparable):  # these are for the gate to report
+        if version := models.current_version():
+            classes = Manifest.load(run.workspace.root / data.path / MANIFEST).classes
+            written = settings.model_dump(mode="json")
+            new = _Candidate(written, data.path, data.digest, classes, base_model, base_model_digest)
+            return CurrentModel(run, new, models, version).job_in_advance()
+    return None
+
+
 class CurrentModel:
-    def __init__(self, run: RunFolder, new: Provenance, models: ModelFolder, version: str) -> None:
+    def __init__(self, run: RunFolder, new: Provenance | _Candidate, models: ModelFolder, version: str) -> None:
         self._run, self._new, self._models, self.version = run, new, models, version
         self.made = models.verified(version)
         self._settings, self._theirs = (Settings.model_validate(made.settings) for made in (new, self.made))
@@ -58,6 +93,9 @@ class CurrentModel:
             if getattr(ours.data, name) != getattr(theirs.data, name):
                 raise Incomparable(f"data.{name} has changed, so that model would get prompts that it has not learnt")
         self.caveats += lineage.unmatched(ours, theirs)
+        if ours.data.max_side != theirs.data.max_side:
+            size = f"shrunk to {ours.data.max_side} px" if ours.data.max_side else "at their full size"
+            self.caveats.append(f"data.max_side has changed, and both models were scored on images {size}")
 
     @property
     def _is_users_task(self) -> bool:
@@ -82,12 +120,39 @@ class CurrentModel:
         ours, theirs = self._settings, self._theirs
         if ours.train.script or theirs.train.script:
             return self.made.evaluation, []
-        # A user's metric may have changed, and a user's task may read any setting.
-        is_alike = ours.eval == theirs.eval and not ours.eval.functions and not self._is_users_task
         stored = metrics.of(self.stored_rows) if with_rows else self.made.evaluation
-        if self._is_same_data and is_alike and metric in stored:
+        if self._was_scored_alike and metric in stored:
             return self.made.evaluation, self.stored_rows
-        return self._by_job()
+        return self._scored_in_advance() or self._by_job()
+
+    @property
+    def _was_scored_alike(self) -> bool:
+        """A user's metric may have changed, and a user's task may read any setting."""
+        ours, theirs = self._settings.eval, self._theirs.eval
+        return self._is_same_data and ours == theirs and not ours.functions and not self._is_users_task
+
+    def job_in_advance(self) -> JobSpec | None:
+        # One process cannot import two versions of a user's task.
+        if self._is_users_task or self._settings.train.script or self._theirs.train.script:
+            return None
+        self.check()
+        if self._was_scored_alike and self._settings.gate.metric in self.made.evaluation and self.stored_rows:
+            return None
+        return self._keyed_spec()
+
+    def _keyed_spec(self) -> JobSpec:
+        return self._spec().model_copy(update={"model_key": key_of(self.made.files)})
+
+    def _scored_in_advance(self) -> tuple[dict[str, float], list[Row]] | None:
+        if not (name := self._run.state().evaluated_by):
+            return None
+        attempt = self._run.attempt(name)
+        spec, outcome = JobSpec.peek(attempt.spec), Outcome.peek(attempt.outcome)
+        if spec and outcome and outcome.published_evaluation and is_same_work(spec.then_score, self._keyed_spec()):
+            with contextlib.suppress(DamagedRecord):
+                if len(rows := predictions.read(attempt.predictions)) == outcome.published_evaluation.get("samples"):
+                    return scalars(outcome.published_evaluation), rows
+        return None
 
     @functools.cached_property
     def stored_rows(self) -> list[Row]:

@@ -1,10 +1,11 @@
-"""Has the nodes evaluate the exported model, and writes the run's result."""
+"""Writes the run's result. It has the nodes evaluate the exported model only where the training job has not."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
 from trainlane import console
+from trainlane.errors import InputError
 from trainlane.evaluation import best, predictions
 from trainlane.launch.kubernetes import here
 from trainlane.launch.registry import launcher_for
@@ -12,7 +13,7 @@ from trainlane.launch.restarts import run_job
 from trainlane.report import classes, learning
 from trainlane.settings import Settings
 from trainlane.settings.fields import IMAGE
-from trainlane.stages import results, stored
+from trainlane.stages import current_model, results, stored
 from trainlane.stages.pointers import Artifact, DatasetPointer, ModelPointer
 from trainlane.stages.step import Step, step
 from trainlane.workspace import RunFolder
@@ -39,18 +40,9 @@ def evaluate_model(current: Step, data: DatasetPointer, trained: ModelPointer, r
     done_by = run.state().evaluated_by
     outcome = Outcome.peek(run.attempt(done_by).outcome) if done_by else None
     if outcome is None or _gate_lacks_predictions(run, settings, outcome):
-        files = stored.exported_files(run)
-        before = stamp_of(run.model, files)
-        spec = JobSpec(
-            stage="evaluate",
-            settings=settings.model_dump(mode="json"),
-            dataset=data.path,
-            base_model=trained.base_model,
-        )
-        attempt, outcome = run_job(launcher_for(settings), run, spec)
-        if stamp_of(run.model, files) != before:
-            stored.check_exported(run, files)
-        run.save_state(run.state().model_copy(update={"evaluated_by": attempt.name, "model_files": files}))
+        outcome = _by_job(run, settings, data, trained)
+    elif not (settings.train.script or run.result.exists()):
+        _check_what_was_scored(run)
     if not settings.train.script:
         results.log_evaluation(run, trained.steps, outcome.evaluation)
     use = DatasetUse(path=str(current.workspace.root / data.path), reused=data.reused, digest=data.digest)
@@ -77,12 +69,38 @@ def evaluate_model(current: Step, data: DatasetPointer, trained: ModelPointer, r
     return scores(outcome.evaluation, outcome.test)
 
 
+def _by_job(run: RunFolder, settings: Settings, data: DatasetPointer, trained: ModelPointer) -> Outcome:
+    files = stored.exported_files(run)
+    before = stamp_of(run.model, files)
+    spec = JobSpec(
+        stage="evaluate", settings=settings.model_dump(mode="json"), dataset=data.path, base_model=trained.base_model
+    )
+    if (basis := run.state().basis) and not _is_published(run, settings):
+        spec.then_score = current_model.job_in_advance(run, settings, data, spec.base_model, basis.base_model_digest)
+    attempt, outcome = run_job(launcher_for(settings), run, spec)
+    if stamp_of(run.model, files) != before:
+        stored.check_exported(run, files)
+    run.save_state(run.state().model_copy(update={"evaluated_by": attempt.name, "model_files": files}))
+    return outcome
+
+
+def _check_what_was_scored(run: RunFolder) -> None:
+    """Damage may have come before the training job read the export back, so then its scores do not count."""
+    try:
+        stored.check_exported(run, run.state().model_files or {})
+    except InputError:
+        run.save_state(run.state().model_copy(update={"evaluated_by": None}))
+        raise
+
+
+def _is_published(run: RunFolder, settings: Settings) -> bool:
+    verdict = earlier.gate if (earlier := Result.peek_brief(run.result)) else None
+    return bool(verdict and (verdict.published or "").startswith(f"models/{settings.gate.name}/"))
+
+
 def _gate_lacks_predictions(run: RunFolder, settings: Settings, outcome: Outcome) -> bool:
     """Without them it could compare only totals. A model that it has published is not judged again."""
-    if not settings.gate.metric or settings.train.script:
-        return False
-    verdict = earlier.gate if (earlier := Result.peek_brief(run.result)) else None
-    if verdict and (verdict.published or "").startswith(f"models/{settings.gate.name}/"):
+    if not settings.gate.metric or settings.train.script or _is_published(run, settings):
         return False
     try:
         return bool(len(predictions.read(run.predictions)) != outcome.evaluation.get("samples"))

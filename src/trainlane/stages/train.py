@@ -1,13 +1,15 @@
-"""Has the nodes train the model, unless they already have."""
+"""Has the nodes train the model, unless they already have. The same job evaluates its export."""
 
 from trainlane import console
-from trainlane.errors import InputError, RunConflict
+from trainlane.errors import InputError, RunConflict, TrainlaneError
 from trainlane.evaluation.best import History
+from trainlane.launch.base import is_same_work
 from trainlane.launch.registry import launcher_for
 from trainlane.launch.restarts import run_job
+from trainlane.report import inputs
 from trainlane.settings import Settings, dump
 from trainlane.settings.sections.train import Train
-from trainlane.stages import continuation, eval_settings, own_code, results, script_output, stored
+from trainlane.stages import continuation, current_model, eval_settings, own_code, results, script_output, stored
 from trainlane.stages.pointers import DatasetPointer, Downloads, ModelPointer
 from trainlane.stages.step import Step, step
 from trainlane.workspace import RunFolder, activity, digests
@@ -33,11 +35,12 @@ def train_model(current: Step, fetched: Downloads, data: DatasetPointer) -> Mode
         dataset=data.path,
         base_model=fetched.base_model,
         global_batch=basis.global_batch,
+        then_evaluate=not settings.train.script,
     )
     if settings.train.script:
         steps = _by_script(run, settings, spec, basis)
     else:
-        steps = _by_loop(run, settings, spec, basis, -(-data.train_samples // basis.global_batch))
+        steps = _by_loop(run, settings, spec, basis, data)
     return ModelPointer(path=current.workspace.portable(run.model), base_model=fetched.base_model, steps=steps)
 
 
@@ -89,8 +92,9 @@ def _damage(run: RunFolder) -> str:
     return digests.damage(run.model, run.state().model_files or {})
 
 
-def _by_loop(run: RunFolder, settings: Settings, spec: JobSpec, basis: ResumeFingerprint, per_epoch: int) -> int:
+def _by_loop(run: RunFolder, settings: Settings, spec: JobSpec, basis: ResumeFingerprint, data: DatasetPointer) -> int:
     """Gives the step that is exported."""
+    per_epoch = -(-data.train_samples // basis.global_batch)
     total = settings.train.total_steps(per_epoch)
     if (reached := max([*run.checkpoint_steps(), run.state().trained_steps or 0])) > total:
         raise RunConflict(
@@ -100,15 +104,40 @@ def _by_loop(run: RunFolder, settings: Settings, spec: JobSpec, basis: ResumeFin
     _refresh(run, settings)
     if (earlier := Result.peek(run.result)) and earlier.steps == reached:  # version 0.1 kept it only there
         results.log_evaluation(run, earlier.exported_step or reached, earlier.evaluation)
-    if exported := _still_exported(run, settings, total):
-        if settings.gate.metric and run.state().model_files is None:  # nothing shows that it is what was scored
-            _note(run, evaluated_by=None)
-        return exported
-    _warn_if_short(settings.train, total, per_epoch)
-    reopen(run, basis)
-    _, outcome = run_job(launcher_for(settings), run, spec)
-    _note(run, trained_steps=outcome.step, exported_step=outcome.exported_step, model_files=outcome.model_files)
-    return outcome.exported_step or outcome.step
+    if not _is_under_way(run, spec):
+        if exported := _still_exported(run, settings, total):
+            if settings.gate.metric and run.state().model_files is None:  # nothing shows that it is what was scored
+                _note(run, evaluated_by=None)
+            return exported
+        _warn_if_short(settings.train, total, per_epoch)
+        reopen(run, basis)
+    spec.then_score = current_model.job_in_advance(run, settings, data, spec.base_model, basis.base_model_digest)
+    return _train(run, settings, spec)
+
+
+def _is_under_way(run: RunFolder, spec: JobSpec) -> bool:
+    """Whether an earlier step has left a job at this very work. It may be evaluating by now, or even be done."""
+    if not activity.open_launcher(run):
+        return False
+    if run.submission.exists():
+        return is_same_work(JobSpec.peek(run.submission.with_name("job.json")), spec)
+    return is_same_work(JobSpec.peek(run.attempt(run.state().attempts[-1].name).spec), spec)
+
+
+def _train(run: RunFolder, settings: Settings, spec: JobSpec) -> int:
+    try:
+        attempt, outcome = run_job(launcher_for(settings), run, spec)
+    except TrainlaneError:
+        if run.state().trained_steps:
+            console.note(f"the model is trained, and is in {run.model}; only its evaluation is left to do")
+        raise
+    if outcome.step:  # or else a later attempt has only evaluated
+        _note(run, trained_steps=outcome.step, exported_step=outcome.exported_step, model_files=outcome.model_files)
+    if outcome.evaluation:  # a job that an earlier release queued has none
+        _note(run, evaluated_by=attempt.name)
+    inputs.note_if_limiting(run)
+    state = run.state()
+    return state.exported_step or state.trained_steps or 0
 
 
 def _warn_if_short(train: Train, total: int, per_epoch: int) -> None:

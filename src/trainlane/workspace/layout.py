@@ -187,6 +187,8 @@ class AttemptFolder:
         self.run = RunFolder(path.parent.parent)
         self.spec = path / "job.json"
         self.outcome = path / "outcome.json"
+        self.exported = path / "exported.json"  # the outcome so far, in a job that goes on to evaluate
+        self.evaluated = path / "evaluated.json"  # likewise, in one that goes on to score the published model
         self.predictions = path / "predictions.jsonl"  # of a model that is not the run's own
         self.save_request = path / "save-and-stop"
         self.stack_request = path / "dump-stacks"

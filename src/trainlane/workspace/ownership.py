@@ -14,7 +14,7 @@ _TEMPORARY = r"(.*/)?\.[0-9a-f]{12}\.tmp"
 _OF_DATASET = re.compile(rf"manifest\.json|DAMAGED|(train|eval|test)(-\d{{6}}\.(tar|idx)|\.ids|\.names)|{_TEMPORARY}")
 DATASET_MARKS = ("train-000000.idx", "eval-000000.idx")  # one that is only for evaluation has no training split
 _OF_ATTEMPT = (
-    r"(job|outcome|probe|metrics)\.json|predictions\.jsonl|save-and-stop|dump-stacks"
+    r"(job|outcome|exported|evaluated|probe|metrics)\.json|predictions\.jsonl|save-and-stop|dump-stacks"
     r"|\.?(node|rank)-\d+\..+|.+-(hwstat\.csv|metrics\.log)"
 )
 _OF_RUN = re.compile(
