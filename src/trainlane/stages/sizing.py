@@ -18,7 +18,7 @@ def _can_be_estimated(settings: Settings) -> bool:
 
 
 def estimate(settings: Settings, workspace: Workspace, folders: Sequence[Path], folder: Path | None = None) -> Estimate:
-    """The accelerator must have been settled. A local model is looked for in `folders`, unless its `folder` is known."""
+    """The accelerator must be settled. A local model is looked for in `folders`, unless its `folder` is known."""
     if not _can_be_estimated(settings):
         raise InputError(
             "This run cannot be estimated, as only your own task or script knows its model.",

@@ -66,15 +66,18 @@ class _WithoutValues(TorchFunctionMode):
         if func is functional.scaled_dot_product_attention and (self._on_gpu or not kwargs.get("dropout_p")):
             dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else args[0].dtype
             return _Attention.apply(*(tensor.to(dtype) for tensor in args[:3]))
+        if getattr(func, "__name__", "").endswith("grouped_mm"):  # its fake takes only bf16; one expert keeps as much
+            with torch.autocast("cpu", enabled=False):
+                return args[0] @ args[1][0]
         return func(*args, **kwargs)
 
 
 def _kind(block: nn.Module) -> tuple[Any, ...]:
-    return type(block), *((name, weight.shape) for name, weight in block.named_parameters())
+    return type(block), *sorted((name, weight.shape) for name, weight in block.named_parameters())
 
 
 @contextlib.contextmanager
-def _once_each(blocks: Sequence[nn.Module], running: list[Any]) -> Iterator[None]:
+def _once_each(kinds: dict[nn.Module, Any], running: list[Any]) -> Iterator[None]:
     """Of like blocks only the first computes, and `running` ends with its kind meanwhile."""
     outputs: dict[Any, Any] = {}
 
@@ -88,12 +91,12 @@ def _once_each(blocks: Sequence[nn.Module], running: list[Any]) -> Iterator[None
 
         return once
 
-    for block in blocks:
-        block.forward = shortened(_kind(block), block.forward)
+    for block, kind in kinds.items():
+        block.forward = shortened(kind, block.forward)
     try:
         yield
     finally:
-        for block in blocks:
+        for block in kinds:
             del block.forward
 
 
@@ -108,6 +111,7 @@ def saved_for_backward(
     **options: Any,
 ) -> tuple[Saved, list[Saved]]:
     """What a pass keeps outside the blocks, and in each. `inputs` makes a batch of so many samples."""
+    kinds = {block: _kind(block) for block in blocks}
 
     def fake(tensor: Tensor) -> Tensor:
         kind = tensor.dtype
@@ -125,7 +129,7 @@ def saved_for_backward(
                 sizes[running[-1]] += storage.nbytes()
 
         with (
-            _once_each(blocks, running),
+            _once_each(kinds, running),
             _WithoutValues(on_gpu),
             torch.autocast("cpu", dtype, enabled=dtype != torch.float32),
             torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)),
@@ -135,5 +139,5 @@ def saved_for_backward(
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         two, three = trace(2), trace(3)  # BatchNorm refuses a single sample
-    parts = [Saved(3 * two[kind] - 2 * three[kind], three[kind] - two[kind]) for kind in (None, *map(_kind, blocks))]
+    parts = [Saved(3 * two[kind] - 2 * three[kind], three[kind] - two[kind]) for kind in (None, *kinds.values())]
     return parts[0], parts[1:]

@@ -19,7 +19,7 @@ _BYTES_A_PARAMETER = 40  # weights, gradients, optimizer and their copies, with 
 def _at_hand(name: str, revision: str, workspace: Workspace) -> Path | None:
     for file in sorted(workspace.downloads.glob(f"[!.]*/{hub.ORIGIN}")):
         origin = hub.Origin.peek(file)
-        if origin and origin.name == name and file.with_name(CONFIG).exists():
+        if origin and origin.name == name and revision in ("", origin.commit) and file.with_name(CONFIG).exists():
             return file.parent
     cached = hub_cache.snapshot_of(name, hub_cache.commit(name, revision) or revision)
     return cached if (cached / CONFIG).exists() else None
