@@ -1,4 +1,4 @@
-"""An epoch of mnist-cnn on Fashion-MNIST, on two ranks. Start-up is the `overhead` row's, so it is left out."""
+"""mnist-cnn on Fashion-MNIST, on two ranks. Start-up is the `overhead` row's, so it is left out."""
 
 import functools
 import os
@@ -19,10 +19,12 @@ from trainlane.settings.sections.cluster import Cluster
 
 RANKS = 2
 _TRIAL_IMAGES = 6000
+_LIMIT_STEPS = 160  # short rounds, so that both sides meet the machine in the same state
 
 
-def _ours(scratch: Path) -> tuple[int, float]:
+def _ours(scratch: Path, steps: int = 0) -> tuple[int, float]:
     options = {"data.source": FASHION_MNIST, "train.epochs": 1, "train.batch_size": BATCH, "cluster.nodes": RANKS}
+    options |= {"train.max_steps": steps} if steps else {}
     return trained("mnist", options | {"cluster.accelerator": "cpu"}, scratch / "workspace", UNTIMED_STEPS)
 
 
@@ -48,5 +50,5 @@ def train_cnn(scratch: Path) -> dict[str, Any]:
 
 def train_limit(scratch: Path) -> dict[str, Any]:
     fashion_mnist()
-    bare = functools.partial(_script, environment(Cluster()), "bare")
-    return compare("train-limit", functools.partial(_ours, scratch), {"the bare model under DDP": bare})
+    bare = functools.partial(_script, environment(Cluster()), "bare", _LIMIT_STEPS)
+    return compare("train-limit", functools.partial(_ours, scratch, _LIMIT_STEPS), {"the bare model under DDP": bare})

@@ -1,4 +1,4 @@
-"""ResNet-50 at 224 px from JPEG shards, beside the same loop on synthetic data that never leaves the GPU."""
+"""ResNet-50 at 224 px from shrunk JPEGs, beside the same loop on synthetic data that never leaves the GPU."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ from typing import Any
 
 from benchmarks import turns
 from benchmarks.compare import ROUNDS, compare
+from benchmarks.flops import with_flops
 from benchmarks.kit import ACCELERATOR, ON_GPU, row_name
 from benchmarks.photo_set import CLASSES, class_folders, photos, tinted
 from trainlane.node.torchrun import environment
@@ -56,19 +57,20 @@ def _contest(name: str, scratch: Path, contenders: dict[str, dict[str, str]]) ->
         return _TURN_STEPS * _BATCH
 
     with contextlib.ExitStack() as stack:
-        works = {}
+        works, attempts = {}, {}
         for who, changes in contenders.items():
             settings = load("imagenet-resnet50", [], options | changes)
-            attempt = turns.new_attempt(Workspace.at(scratch / "workspace"), who, settings)
+            attempt = attempts[who] = turns.new_attempt(Workspace.at(scratch / "workspace"), who, settings)
             rank = _rank_with_nvjpeg if settings.data.decoder == "gpu" else turns.our_rank
             train = functools.partial(rank, attempt.path, _TURN_STEPS)
             turn = stack.enter_context(turns.started(who, train, environment(settings.cluster)))
             works[who] = functools.partial(work, turn)
-        return compare(row_name(name), works.pop("ours"), works)
+        return with_flops(compare(row_name(name), works.pop("ours"), works), attempts["ours"], _BATCH)
 
 
 def resnet50(scratch: Path) -> dict[str, Any]:
-    return _contest("gpu-resnet50", scratch, {"ours": {}, "synthetic data": {"data.source": "synthetic"}})
+    contenders = {"ours": {"data.max_side": "400"}, "synthetic data": {"data.source": "synthetic"}}
+    return _contest("gpu-resnet50", scratch, contenders)
 
 
 def nvjpeg(scratch: Path) -> dict[str, Any]:

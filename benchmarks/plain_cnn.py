@@ -1,4 +1,4 @@
-"""The peers of the train rows, for torchrun: `plain_cnn folder FOLDER WORKERS` or `plain_cnn bare`.
+"""The peers of the train rows, for torchrun: `plain_cnn folder FOLDER WORKERS` or `plain_cnn bare STEPS`.
 
 Both train our network with our recipe, and print the images and seconds after the first steps.
 """
@@ -29,16 +29,17 @@ def from_folder(folder: str, workers: int) -> Iterable[tuple[Tensor, Tensor]]:
     return torch.utils.data.DataLoader(images, BATCH, sampler=sampler, num_workers=workers)
 
 
-def from_memory() -> Iterable[tuple[Tensor, Tensor]]:
+def from_memory(steps: int) -> Iterable[tuple[Tensor, Tensor]]:
     train, mine = fashion_mnist().train, slice(dist.get_rank(), None, dist.get_world_size())
     images = (torch.from_numpy(train.images[mine]).permute(0, 3, 1, 2) / 255 - 0.449) / 0.226
-    return list(zip(images.split(BATCH), torch.from_numpy(train.labels[mine].copy()).split(BATCH), strict=True))
+    labels = torch.from_numpy(train.labels[mine].copy())
+    return list(zip(images.split(BATCH), labels.split(BATCH), strict=True))[:steps]
 
 
-def main(kind: str, folder: str = "", workers: str = "0") -> None:
+def main(kind: str, *arguments: str) -> None:
     dist.init_process_group("gloo")
     is_bare = kind == "bare"  # the limit that our loop could reach, so it has all of that loop's tuning
-    batches = from_memory() if is_bare else from_folder(folder, int(workers))
+    batches = from_memory(int(arguments[0])) if is_bare else from_folder(arguments[0], int(arguments[1]))
     network = models.create("mnist-cnn", 1, 10, (28, 28), pretrained=False)
     if is_bare:
         network.to(memory_format=torch.channels_last)

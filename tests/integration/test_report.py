@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from tests.support.command import trainlane
 from tests.support.ranks import job
 from tests.support.reports import MARKUP, Parsed, attempt, make_run, shown
-from trainlane import client
-from trainlane.data.shards.format import Manifest, Split
-from trainlane.report import charts, learning, page, speed, verdict
+from trainlane import client, console
+from trainlane.data.shards.format import MANIFEST, Manifest, Shard, Split
+from trainlane.report import charts, inputs, learning, page, speed, verdict
 from trainlane.report.facts import Facts
 from trainlane.stages import results
 from trainlane.workspace import nccl_log
-from trainlane.workspace.observations import Observations, Probe, TimeSplit
+from trainlane.workspace.observations import Observations, Probe, Reads, TimeSplit
 from trainlane.workspace.records import Failure, Verdict
 
 
@@ -53,6 +53,77 @@ def splits(*ranks):
 def test_what_limited_speed(ranks, headline, words):
     found = speed.limit(splits(*ranks), {}, is_tcp=True)
     assert found.headline == f"Limited by {headline}" and words in str(found)
+
+
+PHOTOS = {"raw": False, "longest_side": 4032}
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+def waiting_run(space, *overrides, details=PHOTOS, times=(60, 35, 5), **fields):
+    """On two nodes of 8 cores, with steps of 100 ms."""
+    given = ["cluster.nodes=2", "cluster.procs_per_node=1", *overrides]
+    run = make_run(space, "run", *given, attempts=[attempt(launcher="slurm")], kinds=["roce", "roce"])
+    files = Observations(run.attempt("train-1"))
+    for survey in files.surveys():
+        survey.model_copy(update={"cores": 8}).save(files.survey(survey.node))
+    usual = {"reading_share": 0.1, "loader_threads": 7, "device": H100, "precision": "bfloat16"}
+    for split in splits(times, times):
+        split.model_copy(update=usual | fields).save(files.split(split.rank))
+    (space.datasets / "key").mkdir(parents=True)
+    train = Split(samples=1, shards=[Shard(name="", samples=1, bytes=147 * 10**9, xxh128="")])
+    Manifest(task="", format="", splits={"train": train}, details=details).save(space.datasets / "key" / MANIFEST)
+    return run
+
+
+def reading(cache, **counts):
+    return {"reading_share": 0.9, "reads": Reads(cache=cache, **counts)}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "fields", "said", "unsaid"),
+    [
+        ([], {}, ["decoding", "data.max_side=400", "cluster.cpus", "data.decoder=gpu"], ["train.workers", "volume"]),
+        (["data.image_size=384"], {}, ["data.max_side=688"], []),
+        (["data.max_side=400", "data.decoder=gpu", "cluster.cpus=8"], {}, ["cpus above 8"], ["max_side", "decoder"]),
+        (["train.workers=2"], {"loader_threads": 2}, ["train.workers from 2 to 7"], []),
+        ([], {"device": "AMD Instinct MI250X"}, ["max_side"], ["decoder"]),
+        ([], {"details": {"raw": True, "longest_side": 28}}, ["cluster.cpus"], ["max_side", "decoder"]),
+        ([], reading("full"), ["out of room", "147.0 GB", "TRAINLANE_SHARD_CACHE", "max_side"], ["cpus", "decoder"]),
+        ([], reading("no disk"), ["no local disk", "faster volume"], ["cpus"]),
+        ([], reading("off"), ["unset TRAINLANE_SHARD_CACHE"], ["cpus"]),
+        ([], reading("on", volume_bytes=9), ["faster volume"], ["TRAINLANE"]),
+        ([], reading("on", volume_bytes=1, cache_bytes=9), ["faster local disk"], ["volume"]),
+    ],
+)
+def test_the_advice_on_the_input_fits_its_cause_and_the_settings(space, overrides, fields, said, unsaid):
+    run, lines = waiting_run(space, *overrides, **fields), []
+    with console.sent_to(lambda event: lines.append(event.text)):
+        inputs.note_if_limiting(run)
+    statement = verdict.of_machines(Facts(run))[1]
+    assert statement.headline == "Limited by data" and len(lines) == 1
+    for text in (str(statement), *lines):
+        assert [words for words in said if words not in text] == [words for words in unsaid if words in text] == []
+
+
+@pytest.mark.parametrize(
+    ("device", "precision", "words"),
+    [
+        (H100, "bfloat16", "(MFU) was 10.0%"),
+        (H100, "float32", "(MFU) was 20.0%"),
+        ("NVIDIA H100 PCIe", "float16", "(MFU) was 13.1%"),
+        ("NVIDIA A100-SXM4-80GB", "bfloat16", "(MFU) was 31.7%"),
+        ("AMD Instinct MI250X", "bfloat16", "(MFU) was 51.6%"),
+        ("NVIDIA A100-SXM4-80GB MIG 3g.40gb", "bfloat16", "is not known"),
+        ("NVIDIA RTX A4000", "bfloat16", "is not known"),
+        ("", "float32", "for each rank"),
+    ],
+)
+def test_mfu_is_given_only_where_the_peak_is_known(space, capsys, device, precision, words):
+    run = waiting_run(space, times=(1, 95, 4), step_flops=9.89e12, device=device, precision=precision)
+    inputs.note_if_limiting(run)
+    text = Parsed(page.of_run(Facts(run))).text
+    assert words in text and "98.9 TFLOP/s" in text and ("utilisation" in text) == ("MFU" in words)
+    assert not capsys.readouterr().out
 
 
 def test_ranks_that_take_turns_at_being_slow_do_not_put_the_blame_on_the_network():

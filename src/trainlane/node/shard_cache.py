@@ -84,7 +84,7 @@ def provided(cluster: Cluster, environment: Mapping[str, str]) -> Iterator[dict[
         stack.callback(os.close, table)
         ours = f"/proc/{Path('/proc/self').readlink()}/fd"  # /proc may be that of another PID namespace
         handle = cache.Handle(
-            table=f"{ours}/{table}", table_inode=os.fstat(table).st_ino, is_asked_for=bool(named) and not is_off
+            table=f"{ours}/{table}", table_inode=os.fstat(table).st_ino, named="" if is_off else named
         )
         if created:
             folder, data = created

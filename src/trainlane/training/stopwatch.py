@@ -30,7 +30,7 @@ _ACTIVITIES: dict[Phase, Activity] = {
     Phase.SHARING_STATISTICS: "communication",
 }
 _RECENT_STEPS = 200
-_SAVE_SECONDS = 20
+_SAVE_SECONDS = 20  # between saves, which are more frequent at first
 
 
 class _HostEvent:
@@ -64,7 +64,7 @@ class Stopwatch:
             self._split.device = torch.cuda.get_device_name(world.device)
         self._marks: deque[tuple[Activity, int, Any]] = deque()
         self._step = 0  # counted from this attempt's start
-        self._next_save = time.monotonic() + 2
+        self._next_save, self._save_seconds = 0.0, 0.5
         self._is_computing = False
         self._time_sharding(model)
 
@@ -120,8 +120,9 @@ class Stopwatch:
         self._mark(_ACTIVITIES.get(phase, "compute"))
         if phase in _ACTIVITIES:
             self._add_up()
-            if time.monotonic() > self._next_save:
-                self._next_save = time.monotonic() + _SAVE_SECONDS
+            if self._loader.totals.steps and time.monotonic() > self._next_save:
+                self._save_seconds = min(2 * self._save_seconds, _SAVE_SECONDS)
+                self._next_save = time.monotonic() + self._save_seconds
                 self._save()
 
     def _save(self) -> None:

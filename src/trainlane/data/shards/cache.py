@@ -15,7 +15,7 @@ import struct
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, get_args
 
 from pydantic import BaseModel
 from xxhash import xxh3_64_digest, xxh3_128_digest
@@ -46,7 +46,7 @@ class Handle(BaseModel):
     table: str
     table_inode: int
     data: str = ""
-    is_asked_for: bool = False  # the user named a folder, so files on a local disk are cached too
+    named: str = ""  # the user's folder. With one, files on a local disk are cached too
     limit_bytes: int = 0
     spare_bytes: int = 0  # to leave free on the disk
 
@@ -117,7 +117,7 @@ class ShardCache:
 
     def open(self, path: Path) -> io.RawIOBase:
         if path not in self._regions:
-            is_wanted = self._handle.is_asked_for or disks.kind(path) == "network"
+            is_wanted = bool(self._handle.named) or disks.kind(path) == "network"
             self._is_needed |= is_wanted
             self._regions[path] = self._region(path) if is_wanted and self._handle.data else None
         if self._is_needed:
@@ -179,7 +179,13 @@ class ShardCache:
                     stack.enter_context(self.locked(1, 1))
                 if is_news():
                     os.pwrite(self._table, b"\1", 1)
-                    console.note(f"{_NOTICES[self._state]}; {CACHE_VARIABLE} can name a folder for the cache")
+                    console.note(f"{_NOTICES[self._state]}; {self._remedy}")
+
+    @property
+    def _remedy(self) -> str:
+        if self._handle.named and not self._handle.data:
+            return f"{CACHE_VARIABLE} names {self._handle.named}, which is not a writable folder on one"
+        return f"{CACHE_VARIABLE} can name a folder on another disk"
 
 
 class _CachedFile(io.RawIOBase):
@@ -190,9 +196,6 @@ class _CachedFile(io.RawIOBase):
         self._sums_at, self._blocks_at = region, region + _region_blocks(size)[0] * _BLOCK
         self._source: io.RawIOBase | None = None
         self._position = 0
-
-    def __enter__(self) -> Self:
-        return self
 
     def close(self) -> None:
         if self._source:
