@@ -1,10 +1,12 @@
 """What the ranks of `tests.support.ranks` inherit."""
 
+import gc
 import importlib
 import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # a real rank sets it before these imports
 
+gc.disable()  # as in a real rank
 for module in (
     "torch._dynamo",
     "trainlane.tasks.causal_lm.task",
@@ -17,3 +19,5 @@ for module in (
     "peft.tuners.lora.bnb",
 ):
     importlib.import_module(module)
+gc.freeze()
+gc.enable()
