@@ -22,10 +22,10 @@ from typing import Any
 
 import psutil
 
-from benchmarks.kit import DETAILS, DEVICE, PYTHON_FILE
+from benchmarks.kit import DETAILS, DEVICE, PATIENCE, PYTHON_FILE
 
 ROOT = Path(__file__).parents[2]
-BUDGET = 510  # seconds. The rest of nine minutes is for ending processes and clearing up
+BUDGET = 510 * PATIENCE  # seconds. The rest of nine minutes is for ending processes and clearing up
 
 _MARK = "TRAINLANE_KIT_CHECK"  # finds a check's processes, some of which leave its session or lose their parent
 _KEPT_SUFFIXES, _KEPT_BYTES = (".log", ".json", ".jsonl", ".txt", ".html", ".csv"), 1 << 20
@@ -99,7 +99,7 @@ class _Running:
         self._pass_on(whole_lines=True)
         if (code := self._process.poll()) is not None:
             return "failed" if code else "passed"
-        return "timed out" if time.monotonic() - self._began > self.check.seconds else "running"
+        return "timed out" if time.monotonic() - self._began > self.check.seconds * PATIENCE else "running"
 
     def _pass_on(self, *, whole_lines: bool) -> None:
         with self._output.open("rb") as file:

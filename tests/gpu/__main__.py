@@ -17,6 +17,7 @@ _CHECKS = {
     "two-nodes": (360, "tests/gpu/test_two_nodes.py"),
     "attention": (180, "tests/gpu/test_attention.py tests/unit/tasks/test_language_models.py -k gpu"),
     "images": (240, "tests/gpu/test_images.py"),
+    "estimate": (180, "tests/gpu/test_estimate.py"),
     "compile": (420, "tests/gpu/test_compile.py"),
     "batches": (120, "tests/unit/tasks/test_image_batches.py -k 'gpu or cuda'"),
 }

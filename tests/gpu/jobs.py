@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.kit import ACCELERATOR, DEVICE, ON_GPU
+from benchmarks.kit import ACCELERATOR, DEVICE, ON_GPU, PATIENCE
 from tests.gpu.hooks import deterministic
 from tests.support import ranks
 from tests.support.command import ROOT
@@ -16,7 +16,7 @@ from trainlane import host
 from trainlane.settings import load
 from trainlane.workspace.records import JobSpec
 
-_SECONDS, _COMPILING_SECONDS = 100, 240  # that a job may take
+_SECONDS, _COMPILING_SECONDS = 100 * PATIENCE, 240 * PATIENCE  # that a job may take
 
 # With this optimizer, weights differ as gradients do. AdamW would blow up the rounding of those near zero.
 PLAIN = ["train.optimizer=sgd", "train.learning_rate=0.01", "train.schedule=constant", "train.warmup=0"]
