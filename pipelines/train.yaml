@@ -277,8 +277,9 @@ deploymentSpec:
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef shard(ticket: str, downloads: str, dataset: Output[Dataset])\
           \ -> None:\n    \"\"\"Write the data as WebDataset shards, unless the workspace\
-          \ has them.\"\"\"\n    from trainlane.stages import shard\n\n    shard.shard(ticket,\
-          \ downloads).publish(dataset)\n\n"
+          \ has them.\"\"\"\n    from trainlane.data.text import tokenizer\n    from\
+          \ trainlane.stages import shard\n\n    tokenizer.load_without_torch()\n\
+          \    shard.shard(ticket, downloads).publish(dataset)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
         resources:
           cpuRequest: 0.25

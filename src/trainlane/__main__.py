@@ -1,3 +1,12 @@
-from trainlane.cli.main import main
+from trainlane import host
 
-main()
+
+def main() -> None:
+    host.collect_seldom()
+    from trainlane.cli import main as cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,8 @@
 """What this machine or container allows, and how our processes start and end one another."""
 
+import atexit
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -14,6 +16,7 @@ import psutil
 from trainlane.errors import Interrupted
 
 _SYS, _MEMBERSHIP = Path("/sys"), Path("/proc/self/cgroup")
+_GC_THRESHOLD = 200_000
 
 
 def _text(path: Path) -> str:
@@ -73,10 +76,16 @@ def python(module: str, *arguments: object) -> list[str]:
 def quick_python(module: str, *arguments: object) -> list[str]:
     """The same, for a process that does not train. Collecting garbage seldom saves a third of its imports' time."""
     start = (
-        "import atexit, gc, runpy, sys; gc.set_threshold(200_000); atexit.register(gc.freeze); del sys.argv[:2]; "
-        "runpy.run_module(sys.argv[0], run_name='__main__', alter_sys=True)"
+        f"import atexit, gc, runpy, sys; gc.set_threshold({_GC_THRESHOLD}); atexit.register(gc.freeze); "
+        "del sys.argv[:2]; runpy.run_module(sys.argv[0], run_name='__main__', alter_sys=True)"
     )
     return [sys.executable, "-P", "-u", "-c", start, "-m", module, *map(str, arguments)]
+
+
+def collect_seldom() -> None:
+    """What `quick_python` does, for a process that somebody else has started."""
+    gc.set_threshold(_GC_THRESHOLD)
+    atexit.register(gc.freeze)
 
 
 def free_port() -> int:

@@ -7,6 +7,7 @@ import typer
 
 from trainlane import __version__, host
 from trainlane.cli import cluster, here, inspect, migrate, server, workspace
+from trainlane.data.text import tokenizer
 from trainlane.errors import explain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -35,6 +36,7 @@ def _root(
 
 
 def main() -> None:
+    tokenizer.load_without_torch()
     try:
         with host.interruptible():
             app(prog_name="trainlane")

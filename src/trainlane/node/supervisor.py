@@ -21,7 +21,7 @@ from trainlane.workspace.layout import SHARED_HOST
 from trainlane.workspace.records import STOPPED_EARLY, Cause, Failure, Heartbeat, JobSpec, Lease, Outcome, Phase
 
 _FROZEN_SECONDS = 20
-_POLL_SECONDS = 0.5  # for the shared volume, which every node polls
+_POLL_SECONDS = 0.5  # every node polls the shared volume, and on cores that its ranks need
 
 
 def _status(process: psutil.Process) -> str:
@@ -83,17 +83,19 @@ class Supervisor:
 
     def _supervise(self, torchrun: Torchrun, observer: Observer, relay: Relay) -> int:
         while True:
-            code = torchrun.wait(0.1)
-            ended = {rank: p for rank, p in torchrun.ranks().items() if _status(p) == psutil.STATUS_ZOMBIE}
+            code, ranks = torchrun.wait(0.1), torchrun.ranks()
+            is_newly_stopping = self._stop_reason and self._deadline is None  # a signal does not wait for the poll
+            is_late = self._deadline is not None and time.monotonic() >= self._deadline
+            if code is None and not (is_newly_stopping or is_late) and time.monotonic() < self._next_poll:
+                continue
+            ended = {rank: p for rank, p in ranks.items() if _status(p) == psutil.STATUS_ZOMBIE}
             if ended or code is not None:
                 return self._conclude(torchrun, observer, ended)
-            is_newly_stopping = self._stop_reason and self._deadline is None  # a signal does not wait for the poll
-            if is_newly_stopping or time.monotonic() >= self._next_poll:
-                if not self._holds_lease():
-                    return 1
-                self._read_requests()
-                relay.send(self._requests)
-                self._next_poll = time.monotonic() + _POLL_SECONDS
+            if not self._holds_lease():
+                return 1
+            self._read_requests()
+            relay.send(self._requests)
+            self._next_poll = time.monotonic() + _POLL_SECONDS
             if self._deadline is not None and time.monotonic() >= self._deadline:
                 return STOPPED_EARLY
             self._attend_to_hangs(torchrun, relay)
@@ -155,7 +157,7 @@ class Supervisor:
         if outcome := Outcome.peek(self._attempt.outcome):
             if not outcome.finished:
                 return STOPPED_EARLY
-            if (code := torchrun.wait(60)) == 0:
+            if self._has_succeeded(torchrun):
                 self._attempt.done(self._node).touch()
                 return 0
         noticed = time.time()
@@ -173,6 +175,15 @@ class Supervisor:
             cause: Cause = "peer" if "Dist" in error or "Rendezvous" in error else "error" if error else "killed"
             self._record(cause, error or f"has a torchrun that {describe_exit(code or 0)}", None, noticed)
         return 1
+
+    def _has_succeeded(self, torchrun: Torchrun) -> bool:
+        """The first node's torchrun succeeds only once all have reached its exit barrier. One that it has left waiting
+        there takes seconds to say so, as torch's logger imports its compiler for a traceback."""
+        deadline = time.monotonic() + 60
+        while (code := torchrun.wait(0.1)) is None and time.monotonic() < deadline:
+            if self._attempt.done(0).exists():
+                return True
+        return code == 0
 
     def _failure(self, cause: Cause, message: str, rank: int | None = None, when: float = 0) -> Failure:
         return Failure(

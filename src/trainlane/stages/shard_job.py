@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from trainlane import console
+from trainlane.data.text import tokenizer
 from trainlane.launch.registry import DELEGATES
 from trainlane.settings import Settings
 from trainlane.stages.shard import ShardSpec, make_dataset
@@ -17,6 +18,7 @@ def _pass_on_progress(event: console.Event) -> None:
 
 
 if __name__ == "__main__":
+    tokenizer.load_without_torch()
     folder = Path(sys.argv[1])
     spec = ShardSpec.load(folder / "job.json")
     settings = Settings.model_validate(spec.settings)

@@ -1,6 +1,7 @@
 """A rank's life: it joins the others, does its part of a stage, and leaves with them."""
 
 import gc
+import importlib
 from pathlib import Path
 
 import torch
@@ -55,6 +56,7 @@ def _work(attempt: AttemptFolder, monitor: RankMonitor, world: World, spec: JobS
     if spec.stage == "evaluate":
         outcome = Scoring(Stages(attempt, monitor, world)).run()
     else:
+        _import_for_training()
         outcome = Stages(attempt, monitor, world).train()
         if not (outcome.finished and spec.then_evaluate):
             return outcome
@@ -67,3 +69,12 @@ def _work(attempt: AttemptFolder, monitor: RankMonitor, world: World, spec: JobS
             console.note(f"evaluating the current model, {Path(spec.then_score.model).name}, on this run's data")
         outcome.published_evaluation = score_next(attempt.evaluated, spec.then_score).evaluation
     return outcome
+
+
+def _import_for_training() -> None:
+    """Optimizers and DDP import torch's compiler at first use. Here no collection of garbage walks it, then or later."""
+    gc.disable()
+    for module in ("torch._dynamo", "trainlane.training.loop"):
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()

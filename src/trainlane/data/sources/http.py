@@ -1,12 +1,11 @@
 """One file over HTTP(S): mirrors, bounded retries, and continuing a transfer that was cut."""
 
+import contextlib
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-
-import requests
-import urllib3
+from typing import TYPE_CHECKING
 
 from trainlane import console
 from trainlane.data.sources.archives import is_web_page
@@ -15,11 +14,13 @@ from trainlane.errors import InputError, TrainlaneError
 from trainlane.workspace.files import sha256_of
 from trainlane.workspace.records import Record
 
+if TYPE_CHECKING:  # it is slow to import, and most steps download nothing
+    import requests
+
 TRIES = 4  # for each address, without getting further
 MAX_TRIES = 100
 _FIRST_PAUSE = 0.25
 _TIMEOUT = (15, 60)
-_NETWORK_ERRORS = (requests.RequestException, urllib3.exceptions.HTTPError)
 
 
 class Stamp(Record):
@@ -42,7 +43,21 @@ class Fault(Exception):
         self.passing = passing
 
 
+@contextlib.contextmanager
+def _as_faults() -> Iterator[None]:
+    import requests
+    import urllib3
+
+    try:
+        yield
+    except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        raise _network_fault(error) from None
+
+
 def _network_fault(error: Exception) -> Fault:
+    import requests
+    import urllib3
+
     # The library's own text quotes the whole URL, signature included.
     if isinstance(error, requests.exceptions.SSLError):
         return Fault("its certificate is not trusted; name your CA in REQUESTS_CA_BUNDLE", passing=False)
@@ -56,15 +71,15 @@ def _network_fault(error: Exception) -> Fault:
     )
 
 
-def _request(method: str, address: str, headers: dict[str, str]) -> requests.Response:
+def _request(method: str, address: str, headers: dict[str, str]) -> "requests.Response":
+    import requests
+
     headers = {"Accept-Encoding": "identity", **headers}
-    try:
+    with _as_faults():
         return requests.request(method, restore(address), headers=headers, stream=True, timeout=_TIMEOUT)
-    except _NETWORK_ERRORS as error:
-        raise _network_fault(error) from None
 
 
-def _stamp(response: requests.Response) -> Stamp:
+def _stamp(response: "requests.Response") -> Stamp:
     status, headers = response.status_code, response.headers
     if status not in (200, 206):
         raise Fault(f"HTTP {status} {response.reason}", passing=status in (408, 429) or status >= 500)
@@ -101,12 +116,10 @@ def _transfer(address: str, path: Path, note: Path, *, checked_later: bool) -> S
         progress = console.Progress("downloading", stamp.size or 0)
         with path.open("ab" if offset else "wb") as file:
             stamp.save(note)
-            try:
+            with _as_faults():
                 while chunk := response.raw.read1(1 << 20, decode_content=False):
                     offset += file.write(chunk)
                     progress.update(offset, console.size(offset))
-            except _NETWORK_ERRORS as error:
-                raise _network_fault(error) from None
     if stamp.size not in (None, offset):
         raise Fault("the transfer was cut", passing=True)
     return stamp

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,15 @@ from trainlane.errors import InputError
 from trainlane.workspace.files import key_of, sha256_of
 
 Tokenizer = Any  # transformers takes seconds to import, so not even its types are
+
+_needs_no_models = False
+
+
+def load_without_torch() -> None:
+    """Promise that this process loads no model. transformers can then work as where torch is not installed, which it
+    supports for tokenizers, and that spares three quarters of its imports. It is so for the rest of the process."""
+    global _needs_no_models
+    _needs_no_models = True
 
 
 def tokenizer_digest(model: Path) -> str:
@@ -29,10 +39,10 @@ def load_tokenizer(
 ) -> Tokenizer:
     """The stock tokenizer of a local folder. Saving it saves the user's template and new tokens too."""
     os.environ.setdefault("RAYON_NUM_THREADS", str(host.cpu_count()))
-    from transformers import AutoTokenizer
-
     try:
-        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(model, local_files_only=True, trust_remote_code=trusted)
+        tokenizer = None if trusted else _without_torch(model)  # a model's own code may need anything
+        if tokenizer is None:
+            tokenizer = _stock(model, trusted=trusted)
     except Exception as error:  # the tokenizers library raises nothing narrower
         raise InputError(f"The tokenizer in {model} cannot be loaded: {error}") from None
     # Without its files, a tokenizer may load all the same, with only its special tokens.
@@ -42,6 +52,27 @@ def load_tokenizer(
         tokenizer.chat_template = template
     tokenizer.add_tokens(list(new_tokens))
     return tokenizer
+
+
+def _stock(model: Path, *, trusted: bool) -> Tokenizer:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(model, local_files_only=True, trust_remote_code=trusted)
+
+
+def _without_torch(model: Path) -> Tokenizer | None:
+    if not _needs_no_models or sys.modules.keys() & {"torch", "transformers"}:
+        return None
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would say that PyTorch was not found
+    sys.modules["torch"] = None  # type: ignore[assignment]  # Python's own mark for a module that is not there
+    try:
+        return _stock(model, trusted=False)
+    except Exception:  # some model's classes may need torch all the same, so start afresh with it
+        for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
+            del sys.modules[name]
+        return None
+    finally:
+        del sys.modules["torch"]
 
 
 def pattern_of(tokens: Iterable[str]) -> re.Pattern[str]:

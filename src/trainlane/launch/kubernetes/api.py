@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import urllib3
 import yaml
 
 from trainlane.errors import InputError, TrainlaneError
@@ -78,6 +77,7 @@ class Api:
         return f"/{root}/{version}/namespaces/{self.namespace}/{plural}/{name}".rstrip("/")
 
     def request(self, method: str, path: str, body: Object | None = None, **query: object) -> bytes:
+        import urllib3
         from kubernetes.client import ApiException
 
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
