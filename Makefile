@@ -3,9 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 # pip compiles on one core, and no editable package. Each step and rank would where Python may not write its cache.
-# Some packages hold files for other versions of Python, which pip passes over too.
+# Some packages hold files for other versions of Python, which pip passes over too. Their own tests are never imported.
 INSTALL := $(BIN)/pip install -qq --no-compile -c constraints.txt -e
-COMPILE := $(BIN)/python -m compileall -qq -j0 $(VENV)/lib src/trainlane components pipelines || true
+COMPILE := $(BIN)/python -m compileall -qq -j0 -x 'site-packages/.*/tests/' $(VENV)/lib src/trainlane components pipelines || true
 
 IMAGE ?= trainlane
 ACCELERATOR ?= cpu
@@ -17,10 +17,18 @@ KIT_CUDA ?= 13
 DEVICE ?= cuda
 RESULTS ?= gpu-results
 
-.PHONY: run test test-fast test-sweeps test-cluster test-slurm test-fabric lint format pipeline docs image bench gpu-kit test-gpu bench-gpu
+.PHONY: run install-dev install-beds test test-fast test-sweeps test-cluster test-slurm test-fabric lint format pipeline docs image bench gpu-kit test-gpu bench-gpu
 
 run: $(VENV)/.installed
 	$(BIN)/trainlane run quickstart
+
+install-dev: $(VENV)/.installed-dev
+
+# One after another, as each uses apt. A test bed also installs what it lacks when it starts.
+install-beds:
+	tests/cluster/run.sh install
+	tests/slurm/run.sh install
+	tests/fabric/run.sh install
 
 # Three workers on two cores, as many tests wait for a while.
 test: $(VENV)/.installed-dev

@@ -15,8 +15,9 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """The whole runs take longest, so they start first."""
-    items.sort(key=lambda item: (bool(item.get_closest_marker("alone")), item.path.name != "test_runs.py"))
+    """The longest start first. The failures, which are timed, come when those have freed the cores."""
+    turns = {"test_runs.py": 0, "test_portability.py": 1, "test_life_cycle.py": 2, "test_failures.py": 4}
+    items.sort(key=lambda item: (bool(item.get_closest_marker("alone")), turns.get(item.path.name, 3)))
 
 
 def pytest_terminal_summary(terminalreporter):

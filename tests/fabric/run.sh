@@ -2,22 +2,24 @@
 # Train across hosts that are network namespaces, and show the report to Chromium. Nothing has a route out.
 #
 #   run.sh [PYTEST_ARGS]   install what is missing, and test
+#   run.sh install         only fetch the programs, which needs no VENV yet
 #   run.sh screenshot      write docs/report.png from two short runs with a gate
 #
 # Needs root and Debian. VENV names the virtual environment with the dev extra (default: .venv).
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 die() { echo "$*" >&2; exit 2; }
-python=$(realpath -s "${VENV:-.venv}")/bin/python
+python=$(realpath -ms "${VENV:-.venv}")/bin/python
 
 if [ "${1:-}" != --inside ]; then
   [ "$(id -u)" = 0 ] || die "The fabric tests need root, to make network namespaces."
-  [ -x "$python" ] || die "$python is missing. Set VENV to an environment with the dev extra."
   packages=(iproute2 chromium-headless-shell fonts-inter)
   if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
     apt-get update -qq
     DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${packages[@]}" >/dev/null
   fi
+  [ "${1:-}" != install ] || exit 0
+  [ -x "$python" ] || die "$python is missing. Set VENV to an environment with the dev extra."
   # The hosts, their mounts and their processes all end with these namespaces.
   exec unshare --net --mount --pid --fork --kill-child --mount-proc --propagation private tests/fabric/run.sh --inside "$@"
 fi
