@@ -72,7 +72,7 @@ def _work(attempt: AttemptFolder, monitor: RankMonitor, world: World, spec: JobS
 
 
 def _import_for_training() -> None:
-    """Optimizers and DDP import torch's compiler at first use. Here no collection of garbage walks it, then or later."""
+    """Optimizers and DDP import torch's compiler at first use. This keeps it from the garbage collector."""
     gc.disable()
     for module in ("torch._dynamo", "trainlane.training.loop"):
         importlib.import_module(module)
