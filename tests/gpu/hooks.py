@@ -54,3 +54,14 @@ def showing_nvjpeg(*_):
         return done
 
     on_device.decode_crops = showing
+
+
+def showing_peaks(*_):
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    def show(*_):
+        peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()  # 0 without a GPU
+        os.write(1, "peak: {} allocated, {} reserved\n".format(*peaks).encode())
+
+    register_optimizer_step_post_hook(show)

@@ -6,16 +6,18 @@ from collections import Counter
 
 from trainlane.launch.base import LaunchJob
 from trainlane.workspace import heartbeats
-from trainlane.workspace.records import Failure, Heartbeat, JobSpec
+from trainlane.workspace.records import Failure, Heartbeat, JobSpec, Phase
 
 _ANSWER_SECONDS = 4
 _LOOKS = 10  # at the other ranks, in one timeout
+_STEP_PHASES = (Phase.LOADING, Phase.FORWARD, Phase.BACKWARD, Phase.UPDATING)
 
 
 class Watchdog:
     def __init__(self, job: LaunchJob) -> None:
         self._job = job
         self._counter = -1
+        self.is_stepping = False
         self._moved = self._looked = time.monotonic()
         self._behind: list[Heartbeat] | None = None  # as last seen since rank 0 moved
         self._asked: float | None = None
@@ -26,6 +28,7 @@ class Watchdog:
         if self._asked is not None:
             return self._blame(self._asked - self._moved) if now - self._asked > _ANSWER_SECONDS else None
         first = Heartbeat.peek(folder.heartbeat(0)) or self._unstarted
+        self.is_stepping = first.phase in _STEP_PHASES
         if self._counter != (counter := first.counter + first.progress):
             self._counter, self._moved, self._looked, self._behind = counter, now, now, None
         if now - self._looked > first.timeout / _LOOKS or now - self._moved > self._timeout(first):

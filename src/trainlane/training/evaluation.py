@@ -43,7 +43,7 @@ def predict(
             indices = loader.order.batch(step, rank, size).tolist()
             rows += [{"index": index, **row} for index, row in zip(indices, made, strict=False)]
         monitor.report_progress()  # rank 0 may be done, and waiting
-        monitor.learn(time.monotonic() - began)
+        monitor.learn(None if step + 1 == steps else time.monotonic() - began)  # the last has a new shape on some rank
         began = time.monotonic()
         monitor.enter(Phase.EVALUATING, slow=step + 1 == steps)  # ranks drift apart here, and meet only at the end
         if label and rank == 0:

@@ -103,11 +103,11 @@ class Loop:
                 monitor.note_shapes(micro_batch.batch)
                 loss, count = parallel(state.task.loss, state.loader.to_device(micro_batch))
                 if micro_batch.is_real:
-                    shared[0] += loss.detach()
-                    shared[1] += count
+                    shared[0].add_(loss.detach())
+                    shared[1].add_(count)
                 if number == len(micro_batches):
                     if monitor.is_in_slow_step:
-                        shared[4] += 1
+                        shared[4].add_(1)
                     exchange = dist.all_reduce(shared, async_op=True)  # it travels during the backward pass
                 monitor.enter(Phase.BACKWARD)
                 weight = world.size / guess if micro_batch.is_real else 0.0

@@ -101,11 +101,11 @@ class RankMonitor:
         self.heartbeat.timeout = self._timeout()
         self.report_progress()
 
-    def learn(self, seconds: float, *, was_slow: bool = False) -> None:
+    def learn(self, seconds: float | None, *, was_slow: bool = False) -> None:
         """A step or an evaluation batch has ended. It `was_slow` where another rank expected that."""
         was_slow, self.is_in_slow_step = was_slow or self.is_in_slow_step, False
         # The host runs ahead of a GPU, so the wait for a slow rank may fall into the next step.
-        if not (was_slow or self._follows_slow_step):
+        if seconds is not None and not (was_slow or self._follows_slow_step):
             self._paces.append(seconds)
         self._follows_slow_step = was_slow
         if self._fixed_timeout:
