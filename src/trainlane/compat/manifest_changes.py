@@ -189,6 +189,7 @@ def notes(manifest: dict[str, Any], rendered: dict[str, Any], draft: Draft) -> I
             whole = next((p for p in _prefixes(place) if p not in kept and p[1:] != ("env",)), place)
             groups[kind][kind + remark][_name(whole)] = None
         elif place[:2] + place[3:] != (CONTAINER, "volumeMounts", "name"):  # a new volume's name tells nothing
-            groups[kind][kind + remark][f"{_name(place)}={after[place][:_SHOWN]}"] = None
+            shown = place[:3] if (kind, *place[:2]) == (_ADDED, CONTAINER, "env") else place  # not its source's fields
+            groups[kind][kind + remark][f"{_name(shown)}={after[place][:_SHOWN]}"] = None
     for group in groups.values():
         yield from (f"{', '.join(names)}: {outcome}" for outcome, names in group.items() if outcome)

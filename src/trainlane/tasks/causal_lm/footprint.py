@@ -19,6 +19,7 @@ from trainlane.tasks.causal_lm.network import Network
 from trainlane.tasks.footprint import Footprint, Saved, saved_for_backward
 
 _LIBRARIES = 900 << 20
+_SCALES = ("final_logit_softcapping", "logits_scaling", "logit_scale")  # applied in fp32
 _TRACED_TOKENS = 512  # a recurrent model's pass loops over them
 _WITHOUT_GRADIENTS = 0.6  # of what a block keeps, the share that is alive at once where nothing is kept
 _BACKWARD_SHARE = 0.5  # of what a block keeps, the share that its gradients add
@@ -64,7 +65,9 @@ def _saved(
     """Outside the blocks and in each, for samples of this length; and notes."""
     core = models.unwrapped(built.model)
     config, blocks = core.config.get_text_config(), models.blocks(core)
-    if config._attn_implementation == "sdpa" and core.is_backend_compatible():
+    if getattr(config, "attn_logit_softcapping", None):  # no fused kernel has it
+        core.set_attn_implementation("eager")
+    elif config._attn_implementation == "sdpa" and core.is_backend_compatible():
         core.set_attn_implementation(attention.NAME)
     is_quadratic = config._attn_implementation == "eager" and hasattr(config, "num_attention_heads")
     tokens = length if is_quadratic else min(length, _TRACED_TOKENS)
@@ -81,8 +84,10 @@ def _saved(
     except Exception:  # a model may need values anywhere, and each fails in its own way
         note = "this model cannot run without weights, so its activations are only judged by its layers' widths"
         return Saved(0, 0), [Saved(0, length * _by_widths(core, block, dtype)) for block in blocks or [core]], [note]
+    is_fused = config._attn_implementation == attention.NAME
+    notes = [] if is_fused else ["each sample is taken to be one document; for this model, their lengths matter"]
     whole = [Saved(part.fixed, part.per_sample * length // tokens) for part in (outside, *inside)]
-    return whole[0], whole[1:] or whole, []
+    return whole[0], whole[1:] or whole, notes
 
 
 def _loss_bytes(core: Model, tokens: int, dtype: torch.dtype, on_gpu: bool) -> int:
@@ -91,7 +96,8 @@ def _loss_bytes(core: Model, tokens: int, dtype: torch.dtype, on_gpu: bool) -> i
     vocabulary, width = head.shape
     rows = min(tokens, max(loss.CHUNK_LOGITS["cuda" if on_gpu else "cpu"] // vocabulary, 1))
     # A chunk's logits and their logarithms in fp32, beside those of the chunk before.
-    logits = rows * vocabulary * (4 + dtype.itemsize) * (2 if rows < tokens else 1)
+    is_scaled = any(getattr(core.config.get_text_config(), name, None) not in (None, 1) for name in _SCALES)
+    logits = rows * vocabulary * (4 + (4 if is_scaled else dtype.itemsize)) * (2 if rows < tokens else 1)
     return int(logits + tokens * width * (4 + dtype.itemsize) + (8 * head.numel() if head.requires_grad else 0))
 
 

@@ -100,6 +100,12 @@ class Needs:
             return 2 * files
         return host_memory.for_exporting(files, files * weights.block.size // weights.whole.size, 4 * weights.largest)
 
+    def _evaluating(self) -> int:
+        """A node's. The merged model of a QLoRA run is scored from the host, unless it is known to fit the GPU."""
+        size = self._itemsize * self._weights.whole.size
+        is_merged = self._weights.whole.four_bit and self._settings.lora.merge
+        return size // self._cluster.nodes if is_merged and 2 * size > (self._cluster.gpu_memory or 0) else 0
+
     def _on_gpus(self, memory: int) -> tuple[Parts, Parts]:
         processes, footprint = self._cluster.processes, self.footprint
         state = self._state() if self._train.cpu_offload else {}
@@ -108,8 +114,14 @@ class Needs:
             "input": processes * (_LOADER + 8 * self._passes * footprint.batch),
             "offloaded": processes * _total(state),
         }
-        saving, exporting = {"saving": self._saving(memory)}, {"exporting": self._exporting()}
-        return self._device(), node | max({"loading": processes * footprint.loading}, saving, exporting, key=_total)
+        phases = {
+            "loading": processes * footprint.loading,
+            "saving": self._saving(memory),
+            "exporting": self._exporting(),
+            "evaluating": self._evaluating(),
+        }
+        worst = max(phases, key=phases.__getitem__)
+        return self._device(), node | {worst: phases[worst]}
 
     def _on_cpus(self, memory: int) -> tuple[Parts, Parts]:
         """Weights that are mapped from a file count as long as they are, since they do in a process's size."""
