@@ -9,6 +9,7 @@ from benchmarks.kit import DEVICE
 from tests.gpu import jobs
 from trainlane.tasks.causal_lm import exported
 from trainlane.tasks.causal_lm.task import CausalLanguageModelling
+from trainlane.workspace.observations import Observations
 
 
 @pytest.mark.parametrize("method", ["lora", "qlora"])
@@ -19,6 +20,7 @@ def test_adapters_learn_from_packs_and_answer(space, llama, method, record_prope
     record_property("loss", {"before": metrics["base_loss"], "after": metrics["loss"]})
     assert metrics["loss"] < metrics["base_loss"] - 0.3
     assert "unpacked" not in job.log and "computed whole" not in job.log
+    assert Observations(job.attempt).splits()[0].step_flops > 0
 
     weights = exported.read(folder, torch.device(DEVICE), torch.bfloat16).parameters()
     four_bit = {weight.device.type for weight in weights if weight.dtype == torch.uint8}

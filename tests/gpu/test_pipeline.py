@@ -1,12 +1,14 @@
 """The real command, from a folder of JPEGs to a published model."""
 
 import json
+import math
 import subprocess
 import sys
 
 from benchmarks.kit import ACCELERATOR, ON_GPU
 from tests.gpu import jobs
 from tests.support.command import result
+from trainlane.report import utilisation
 from trainlane.workspace.observations import Observations
 
 
@@ -33,6 +35,9 @@ def test_a_resnet_is_trained_from_jpeg_shards_and_published(space, resnet, photo
     (survey,), (split,) = Observations(attempt).surveys(), Observations(attempt).splits()
     record_property("time_split", split.seconds)
     assert bool(survey.gpus) == ON_GPU and split.seconds["compute"] > 0
+    used = utilisation.of([split])
+    record_property("utilisation", str(used))
+    assert used.achieved > 0 and bool(split.device) == ON_GPU and used.achieved < (used.peak or math.inf)
 
     files = [photos / f"{label}/{label}.jpg" for label in range(4)]
     answers = json.loads(trainlane(space, "predict", "hues", *files, "--json"))

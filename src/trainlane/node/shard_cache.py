@@ -70,7 +70,7 @@ def _watch(table: int, data: int, least_free: int, ended: threading.Event) -> No
 def provided(cluster: Cluster, environment: Mapping[str, str]) -> Iterator[dict[str, str]]:
     """Yields the environment variables to add."""
     named = environment.get(CACHE_VARIABLE, "")
-    is_off = named.lower() in ("off", "false", "no", "0")  # YAML reads `off` as false
+    is_off = named.lower() in ("off", "false", "no", "0")
     if sys.platform != "linux":
         yield {}
         return

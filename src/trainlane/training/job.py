@@ -176,5 +176,7 @@ def join() -> Job:
     if not dist.is_initialized():
         device = script.world.device
         is_gpu = device.type == "cuda"
-        dist.init_process_group("nccl" if is_gpu else "gloo", device_id=device if is_gpu else None)
+        dist.init_process_group(
+            "nccl" if is_gpu else "gloo", device_id=device if is_gpu else None, timeout=script.world.timeout
+        )
     return _job(script)
