@@ -98,6 +98,7 @@ class Checkpoints:
     def _model_state(self) -> dict[str, Tensor]:
         return {f"model/{name}": tensor for name, tensor in self._parallel.state().items()}
 
+    @torch.no_grad()
     def save(self, step: int, ranking: Sequence[int] = ()) -> None:
         """`ranking` has earlier steps, the best first. The best of them that has a checkpoint keeps it."""
         if step == self.step:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -42,9 +41,9 @@ class Sharded(Parallel):
         world, train = self._world, self.settings.train
         if train.parallelism == "hybrid":
             nodes = self.settings.cluster.nodes
-            mesh = init_device_mesh(world.device.type, (nodes, world.size // nodes), mesh_dim_names=("copy", "shard"))
+            mesh = world.mesh((nodes, world.size // nodes), ("copy", "shard"))
         else:
-            mesh = init_device_mesh(world.device.type, (world.size,), mesh_dim_names=("shard",))
+            mesh = world.mesh((world.size,), ("shard",))
         self._sharers = mesh.get_group("shard")
         # Weights travel in the narrow type, unless BatchNorm needs them in that of its statistics.
         travelling = None if batch_norms(self.model) else world.dtype
