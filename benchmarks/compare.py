@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-ROUNDS = 3
+ROUNDS = 5
 
 # Does the work once, and says how many items that was. Where starting is not part of it, also how many seconds.
 Work = Callable[[], int | tuple[int, float]]

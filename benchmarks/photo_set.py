@@ -26,6 +26,18 @@ def class_folders(folder: Path, samples: list[tuple[bytes, int]], extension: str
     return folder
 
 
+def phone_photos(count: int) -> list[tuple[bytes, int]]:
+    """Of 4032x3024, and about 3 MB, as phones write them. Each is a mosaic of enlarged cuts, with a sensor's noise."""
+    random, tiles, made = np.random.default_rng(0), [], []
+    for content, _ in photos(24):
+        tile = np.asarray(Image.open(io.BytesIO(content)).resize((1008, 756), Image.BICUBIC))
+        tiles.append((tile + random.normal(0, 2, (756, 1008, 1))).clip(0, 255).astype(np.uint8))
+    for number in range(count):
+        mosaic = np.vstack([np.hstack([tiles[n] for n in row]) for row in random.integers(len(tiles), size=(4, 4))])
+        made.append((encoded(Image.fromarray(mosaic), "JPEG", quality=92, subsampling=2), number % CLASSES))
+    return made
+
+
 def photos(count: int) -> list[tuple[bytes, int]]:
     """Each is another cut, with or without subsampled colour, and has a label."""
     originals = [Image.open(importlib.resources.files("skimage") / "data" / name).convert("RGB") for name in _ORIGINALS]

@@ -1,18 +1,22 @@
 """Batches on the host and on the device. What needs a GPU is skipped without one; the rest of its path runs here."""
 
+import functools
 import io
 
 import numpy as np
 import pytest
+import simplejpeg
 import torch
 from PIL import Image, ImageOps
 
 from tests.support import samples
+from trainlane.data.images import jpeg
 from trainlane.data.order import Order, mix
 from trainlane.data.shards.reader import SplitReader
+from trainlane.errors import InputError
 from trainlane.settings import load
 from trainlane.tasks.base import Context
-from trainlane.tasks.image_classification import on_device, transforms
+from trainlane.tasks.image_classification import nvjpeg, on_device, transforms
 from trainlane.tasks.image_classification.task import ImageClassification
 from trainlane.training.loader import BatchLoader
 from trainlane.training.world import World
@@ -78,6 +82,78 @@ def test_the_devices_decoder_takes_ordinary_jpegs_and_leaves_the_rest(photos, de
     assert 6 <= len(done) <= 8
     for row, plain in enumerate(plain_crops(batch, seeds)):
         assert np.abs(into[row].cpu().numpy() - plain * (row in done)).mean() < 2
+
+
+@pytest.mark.parametrize(
+    "options", [{"subsampling": 0}, {"subsampling": 1}, {"restart_marker_rows": 1}, {"progressive": True}]
+)
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_decoding_only_down_to_a_crop_changes_none_of_its_pixels(orientation, options):
+    """A continued run must get the pixels that it would have had when all rows were decoded."""
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    for mode, colours in (("RGB", "RGB"), ("L", "RGB"), ("L", "GRAY")):
+        content = samples.saved(samples.photo(203, 157).convert(mode), "JPEG", exif=exif, **options)
+        head = jpeg.header(content)
+        for shrink, draws in zip([1, 2, 4, 8] * 3, transforms.crop_draws(mix(np.arange(12), orientation)), strict=True):
+            top, left, rows, columns = box = transforms.crop_box(*head.upright, draws)
+            least = {"min_height": -(-157 // shrink), "min_width": -(-203 // shrink)}
+            whole = jpeg.turned(simplejpeg.decode_jpeg(content, colours, fastupsample=True, **least), orientation)
+            expected = whole[top // shrink : (top + rows) // shrink, left // shrink : (left + columns) // shrink]
+            assert np.array_equal(jpeg.decode_crop(content, head, whole.shape[2], box, shrink), expected)
+
+
+@pytest.mark.parametrize("shape", [(50, 70, 3), (SIDE, SIDE, 3), (SIDE, 9, 3), (1, 1, 3), (50, 20, 1)])
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_resizing_into_a_batch_gives_the_same_pixels(mode, shape):
+    pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)[::-1]
+    batch = torch.zeros((3, SIDE, SIDE, shape[2]), dtype=torch.uint8)
+    transforms.resize_into(batch.permute(0, 3, 1, 2)[1:2], pixels, mode)
+    assert np.array_equal(batch[1:2], transforms.resize(pixels[None], (SIDE, SIDE), mode)) and not batch[::2].any()
+
+
+def test_a_large_batch_is_normalised_as_its_images_are():
+    steps = transforms.Preprocessing(size=(200, 200), resize_shorter=None, channels=3, mean=[0, 0.5, 1], std=[1, 2, 3])
+    normalise, batch = transforms.Normalise(steps), torch.randint(256, (7, 200, 200, 3), dtype=torch.uint8)
+    assert torch.equal(normalise(batch), torch.cat([normalise(image) for image in batch.split(1)]))
+
+
+@pytest.fixture
+def as_if_on_a_gpu(photos, monkeypatch):
+    """The GPU's path through the same library's decoder for the CPU."""
+    monkeypatch.setattr(nvjpeg, "_refused", nvjpeg.Fallback())
+    monkeypatch.setattr(on_device, "_unsuited", nvjpeg.Fallback())
+    task, batch = task_on("cpu", photos), samples.everything(photos)
+    on_host = task.collate(batch, mix(batch.ids))["pixels"]
+    task._batcher._decodes_there = True
+    return lambda: (task.collate(batch, mix(batch.ids))["pixels"] - on_host.float()).abs().mean()
+
+
+@pytest.mark.filterwarnings("error::DeprecationWarning")
+def test_images_that_the_gpu_leaves_to_the_host_are_warned_of(as_if_on_a_gpu, capsys):
+    assert all(0 < as_if_on_a_gpu() < 2 for _ in range(11))
+    said = "".join(capsys.readouterr())
+    assert said.count("the host decodes") == 2 and "(1 such batch so far)" in said and "(10 such batches" in said
+
+
+def test_a_refused_batch_is_warned_of_and_a_broken_decoder_stops_the_run(as_if_on_a_gpu, monkeypatch, capsys):
+    def decoder(most, contents, **_):
+        if len(contents) > most:
+            raise RuntimeError("nvjpegDecodeBatched failed: 4")
+        return []
+
+    monkeypatch.setattr(nvjpeg, "_decoder", lambda: functools.partial(decoder, 1))
+    assert as_if_on_a_gpu() == 0 and "nvJPEG refused: nvjpegDecodeBatched failed: 4" in "".join(capsys.readouterr())
+    monkeypatch.setattr(nvjpeg, "_decoder", lambda: functools.partial(decoder, 0))
+    with pytest.raises(InputError, match="cannot decode any JPEG"):
+        as_if_on_a_gpu()
+
+
+def test_a_run_without_a_gpu_says_once_that_the_host_decodes(photos, capsys):
+    task, batch = task_on("cpu", photos, "data.decoder=gpu"), samples.everything(photos)
+    for _ in range(2):
+        task.collate(batch, mix(batch.ids))
+    assert "".join(capsys.readouterr()).count("data.decoder=gpu has no effect, as this run has no NVIDIA GPU") == 1
 
 
 @pytest.mark.parametrize("shape", [(28, 28, 1), (9, 20, 3)])

@@ -3,7 +3,7 @@
 import functools
 import re
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -106,19 +106,42 @@ def turned(pixels: Pixels, orientation: int) -> Pixels:
     return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
 
-def decode(
-    content: bytes | memoryview, head: Header, channels: int, *, shrink: int = 1, exact: bool = True
+def _decode(
+    content: bytes | bytearray | memoryview, head: Header, channels: int, shrink: int, **options: Any
 ) -> Pixels | None:
-    """The upright image at 1/`shrink` of its size (1, 2, 4 or 8).
-
-    With `exact`, the pixels are Pillow's. Without, colour is not smoothed between its stored samples.
-    """
     if channels < head.channels:
         return None
-    smallest = {"min_height": -(-head.height // shrink), "min_width": -(-head.width // shrink)} if shrink > 1 else {}
+    if shrink > 1:
+        options |= {"min_height": -(-head.height // shrink), "min_width": -(-head.width // shrink)}
     try:
-        colours = "GRAY" if channels == 1 else "RGB"
-        pixels = simplejpeg.decode_jpeg(content, colours, fastupsample=not exact, strict=False, **smallest)
+        pixels: Pixels = simplejpeg.decode_jpeg(content, "GRAY" if channels == 1 else "RGB", strict=False, **options)
     except ValueError:
         return None
-    return turned(pixels, head.orientation)
+    return pixels
+
+
+def decode(content: bytes | memoryview, head: Header, channels: int, *, shrink: int = 1) -> Pixels | None:
+    """The upright image at 1/`shrink` of its size (1, 2, 4 or 8). The pixels are Pillow's."""
+    pixels = _decode(content, head, channels, shrink)
+    return None if pixels is None else turned(pixels, head.orientation)
+
+
+def decode_crop(
+    content: bytes | memoryview, head: Header, channels: int, box: tuple[int, int, int, int], shrink: int
+) -> Pixels | None:
+    """The upright image's (top, left, height, width), likewise, but with colour not smoothed between its samples.
+
+    Huffman codes cannot be skipped. But a decoder stops at the header's height, which is lowered to the crop's end.
+    """
+    top, left, height, width = box
+    rows, columns = slice(top // shrink, (top + height) // shrink), slice(left // shrink, (left + width) // shrink)
+    whole = np.empty((-(-head.height // shrink), -(-head.width // shrink), channels), np.uint8)
+    patched = bytearray(content)
+    if head.is_sequential:
+        stored = columns if head.orientation > 4 else rows
+        needed = len(whole) - stored.start if head.orientation in (3, 4, 6, 7) else stored.stop
+        head = head._replace(height=min(needed * shrink, head.height))
+        struct.pack_into(">H", patched, head.size_at, head.height)
+    if _decode(patched, head, channels, shrink, fastupsample=True, buffer=whole) is None:
+        return None
+    return turned(whole, head.orientation)[rows, columns]

@@ -1,11 +1,14 @@
 """From stored samples to a batch of uint8 pixels, as (image, height, width, channel)."""
 
 import math
+import os
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from trainlane import console
 from trainlane.data.images import codec, jpeg
 from trainlane.data.images.source import Pixels
 from trainlane.data.images.survey import ImageDetails
@@ -31,10 +34,19 @@ class Batcher:
         self.at_once = _CACHED_BYTES // (math.prod(wanted.size) * details.channels) if self._raw_shape else 1
         self._crops, self._flips = (word in augmentation(data, details) for word in ("crop", "flip"))
         self._decodes_there = data.decoder == "gpu" and device.type == "cuda"
+        self._must_warn = data.decoder == "gpu" and not (self._decodes_there and self._crops and not self._is_whole)
         if self._decodes_there and torch.version.hip:
             raise InputError("data.decoder=gpu needs nvJPEG, which AMD's GPUs do not have. Set it to cpu.")
 
+    def _warn_of_unused_decoder(self) -> None:
+        self._must_warn = False
+        if os.environ.get("RANK", "0") == "0":
+            reason = "it serves only random crops of photos" if self._decodes_there else "this run has no NVIDIA GPU"
+            console.warn(f"data.decoder=gpu has no effect, as {reason}. The host decodes the images")
+
     def __call__(self, samples: Samples, seeds: Seeds | None) -> Tensor:
+        if seeds is not None and self._must_warn:
+            self._warn_of_unused_decoder()
         if seeds is not None and self._crops and not self._is_whole:
             return self._random_crops(samples, seeds)
         pixels = self._fitted(samples)
@@ -60,24 +72,32 @@ class Batcher:
         """A JPEG is decoded no finer than the model will see it."""
         content = samples.content(row)
         if head := codec.plain_header(content):
-            top, left, rows, columns = transforms.crop_box(*head.upright, draws)
+            _, _, rows, columns = box = transforms.crop_box(*head.upright, draws)
             spare = min(rows // self._input.size[0], columns // self._input.size[1])
-            shrink = next(factor for factor in (8, 4, 2, 1) if factor <= max(spare, 1))
-            pixels = jpeg.decode(content, head, self._input.channels, shrink=shrink, exact=False)
+            pixels = jpeg.decode_crop(content, head, self._input.channels, box, jpeg.scale_within(spare))
             if pixels is not None:
-                return pixels[top // shrink : (top + rows) // shrink, left // shrink : (left + columns) // shrink]
+                return pixels
         return transforms.random_crop(self._decode(samples, row), draws)
 
+    def _crops_on_host(self, samples: Samples, draws: Draws, mirrored: NDArray[np.bool_]) -> Tensor:
+        shape = (len(samples), *self._input.size, self._input.channels)
+        batch = torch.empty(shape, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
+        for row, image in enumerate(batch.permute(0, 3, 1, 2).split(1)):
+            transforms.resize_into(image, self._crop(samples, row, draws[row]), self._input.interpolation)
+            if mirrored[row]:
+                image.copy_(image.flip(3))
+        return batch
+
     def _random_crops(self, samples: Samples, seeds: Seeds) -> Tensor:
-        size, draws = self._input.size, transforms.crop_draws(seeds)
-        mirrored = transforms.mirrored(seeds) & self._flips
-        shape = (len(samples), *size, self._input.channels)
-        if self._decodes_there:
-            batch = torch.empty(shape, dtype=torch.uint8, device=self._device)
-            done = on_device.decode_crops(samples, draws, mirrored, batch, self._input.interpolation)
-        else:
-            batch, done = torch.empty(shape, dtype=torch.uint8, pin_memory=self._device.type == "cuda"), set()
-        for row in (row for row in range(len(samples)) if row not in done):
-            image = torch.from_numpy(self._input.scale(self._crop(samples, row, draws[row])[None])[0])
-            batch[row].copy_(image.flip(1) if mirrored[row] else image, non_blocking=True)
+        draws, mirrored = transforms.crop_draws(seeds), transforms.mirrored(seeds) & self._flips
+        if not self._decodes_there:
+            return self._crops_on_host(samples, draws, mirrored)
+        shape = (len(samples), *self._input.size, self._input.channels)
+        batch = torch.empty(shape, dtype=torch.uint8, device=self._device)
+        done = on_device.decode_crops(samples, draws, mirrored, batch, self._input.interpolation)
+        if len(rest := np.setdiff1d(np.arange(len(samples)), list(done))):
+            for row, image in zip(
+                rest, self._crops_on_host(samples.take(rest), draws[rest], mirrored[rest]), strict=True
+            ):
+                batch[row].copy_(image, non_blocking=True)
         return batch

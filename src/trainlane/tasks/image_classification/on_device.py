@@ -9,7 +9,9 @@ from torch.nn import functional
 from trainlane.data.images import jpeg
 from trainlane.data.shards.reader import Samples
 from trainlane.tasks.base import Seeds
-from trainlane.tasks.image_classification import transforms
+from trainlane.tasks.image_classification import nvjpeg, transforms
+
+_unsuited = nvjpeg.Fallback()
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -40,17 +42,15 @@ def decode_crops(
     interpolation: str = "bilinear",
 ) -> set[int]:
     """Fill the rows that hold ordinary JPEGs, and say which those are."""
-    from torchvision.io import ImageReadMode, decode_jpeg
-
     heads = (jpeg.header(samples.content(row)) for row in range(len(samples)))
     rows = [row for row, head in enumerate(heads) if head and head.is_sequential and head.orientation == 1]
     contents = [torch.frombuffer(samples.content(row), dtype=torch.uint8) for row in rows]
-    mode = ImageReadMode.GRAY if into.shape[3] == 1 else ImageReadMode.RGB
-    try:
-        images = decode_jpeg(contents, mode, into.device) if rows else []
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:  # nvJPEG refuses a whole batch for one file with a blemish, which the host can decode
+    if len(rows) < len(samples):
+        _unsuited.warn(
+            f"the host decodes {len(samples) - len(rows)} of a batch's {len(samples)} images, which are progressive, "
+            "rotated, CMYK or not JPEGs"
+        )
+    if not rows or not (images := nvjpeg.decode(contents, into.shape[3], into.device)):
         return set()
     for row, image in zip(rows, images, strict=True):
         top, left, height, width = transforms.crop_box(image.shape[1], image.shape[2], draws[row])

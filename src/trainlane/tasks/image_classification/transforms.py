@@ -23,6 +23,11 @@ from trainlane.tasks.image_classification import BUILT_IN_MODELS, models
 from trainlane.tasks.image_classification.pretraining import MEAN, STD, Interpolation, Pretraining
 
 _CROP_TRIES = 10
+_CACHED_VALUES = 1 << 18
+_ANTIALIASED = {  # what `interpolate` calls, which itself takes no `out`
+    "bilinear": torch._C._nn._upsample_bilinear2d_aa,
+    "bicubic": torch._C._nn._upsample_bicubic2d_aa,
+}
 
 Draws = NDArray[np.float64]
 
@@ -94,24 +99,45 @@ class Normalise:
         self._scale, self._shift = 1 / (255 * std), -mean / std
         self._channels, self._channels_last = preprocessing.channels, channels_last
 
+    def _apply(self, images: Tensor) -> None:
+        rows = images.view(-1, len(self._scale))
+        torch.addcmul(self._shift, rows, self._scale, out=rows)
+
     def __call__(self, pixels: Tensor) -> Tensor:
         if self._scale.device != pixels.device:
             self._scale, self._shift = self._scale.to(pixels.device), self._shift.to(pixels.device)
         if pixels.shape[3] != self._channels:  # grey, for a model that takes colour
             pixels = pixels.expand(-1, -1, -1, self._channels)
-        images = pixels.to(torch.float32, memory_format=torch.contiguous_format)
-        rows = images.view(-1, len(self._scale))
-        torch.addcmul(self._shift, rows, self._scale, out=rows)
+        if (
+            pixels.is_cpu and pixels.numel() > 2 * _CACHED_VALUES
+        ):  # in pieces, so that both passes find them in the cache
+            images = pixels.new_empty(pixels.shape, dtype=torch.float32)
+            step = max(_CACHED_VALUES // pixels[0].numel(), 1)
+            for piece, source in zip(images.split(step), pixels.split(step), strict=True):
+                self._apply(piece.copy_(source))
+        else:
+            self._apply(images := pixels.to(torch.float32, memory_format=torch.contiguous_format))
         images = images.permute(0, 3, 1, 2)
         return images if self._channels_last else images.clone(memory_format=torch.contiguous_format)
 
 
+def _contiguous(batch: Pixels) -> Pixels:
+    """NumPy takes a turned image of one row for contiguous, though its stride is negative, which torch refuses."""
+    return batch.copy() if min(batch.strides) < 0 else np.ascontiguousarray(batch)
+
+
 def resize(batch: Pixels, size: tuple[int, int], mode: Interpolation = "bilinear") -> Pixels:
-    batch = np.ascontiguousarray(batch)
+    batch = _contiguous(batch)
     if batch.shape[1:3] == size:
         return batch
     images = torch.from_numpy(batch).permute(0, 3, 1, 2)
     return functional.interpolate(images, size, mode=mode, antialias=True).permute(0, 2, 3, 1).numpy()
+
+
+def resize_into(out: Tensor, pixels: Pixels, mode: Interpolation) -> None:
+    """`resize` for one image, straight into its (1, channel, height, width) view of a batch."""
+    image = torch.from_numpy(_contiguous(pixels[None])).permute(0, 3, 1, 2)
+    _ANTIALIASED[mode](image, out.shape[2:], False, None, None, out=out)
 
 
 def shifts(height: int, width: int, seeds: Seeds) -> tuple[int, Ids, Ids]:
