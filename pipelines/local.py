@@ -12,19 +12,15 @@ import sys
 import tempfile
 import warnings
 
-from kfp import components, local
-from kfp.local import subprocess_task_handler
-
 from trainlane import host
-from trainlane.pipelines import COMPILED
+from trainlane.pipelines import COMPILED, fork_server
 
 
-def _adapt(scratch: str, command: list[str], _: str) -> list[str]:
+def _adapt(scratch: str, executor: list[str], command: list[str], _: str) -> list[str]:
     """Run a step with our interpreter. KFP's own way rewrites `python3` in users' paths too, and does not quote."""
     shell, flags, script, *rest = command
-    executor = "kfp.dsl.executor_main"
     script = script.replace("mktemp -d", f"mktemp -d {shlex.quote(scratch)}/XXXXXX", 1)  # KFP never removes it
-    return [shell, flags, script.replace(f"python3 -m {executor}", shlex.join(host.quick_python(executor)), 1), *rest]
+    return [shell, flags, script.replace(f"python3 -m {fork_server.EXECUTOR}", shlex.join(executor), 1), *rest]
 
 
 def main() -> int:
@@ -34,8 +30,11 @@ def main() -> int:
         signal.signal(number, lambda *_: None)
     host.when_closed(0, lambda: os.killpg(0, signal.SIGTERM))
     warnings.simplefilter("ignore")  # about images and volumes, which mean nothing here
-    with tempfile.TemporaryDirectory(prefix="trainlane-") as scratch:
-        subprocess_task_handler.replace_python_executable = functools.partial(_adapt, scratch)
+    with tempfile.TemporaryDirectory(prefix="trainlane-") as scratch, fork_server.executor_command(scratch) as executor:
+        from kfp import components, local  # while the server does its own imports
+        from kfp.local import subprocess_task_handler
+
+        subprocess_task_handler.replace_python_executable = functools.partial(_adapt, scratch, executor)
         # KFP deletes its "workspace" afterwards, so that must never be ours.
         local.init(local.SubprocessRunner(use_venv=False), f"{scratch}/artifacts", f"{scratch}/workspace")
         try:

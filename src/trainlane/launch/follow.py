@@ -19,6 +19,7 @@ Answer = TypeVar("Answer")
 _OUTAGE_SECONDS = 1800  # how long a scheduler may be unreachable
 _SETTLE_SECONDS = 6  # how long to look for the cause behind a peer's error
 _REMOVAL_SECONDS = 20
+_OFTEN_SECONDS = 0.2
 
 
 def retry(call: Callable[[], Answer], seconds: float = _OUTAGE_SECONDS) -> Answer:
@@ -120,15 +121,17 @@ class Follower:
                 watchdog = Watchdog(self._job)
             else:
                 watchdog.check()
-            self._pause()
+            self._pause(is_calm=watchdog.is_stepping and not first_sign)
 
     def _recorded(self) -> list[Failure]:
         return [failure for path in self._folder.failures() if (failure := Failure.peek(path))]
 
-    def _pause(self) -> None:
-        until = time.monotonic() + self._launcher.poll_seconds
-        while time.monotonic() < until and not self._signal:
-            time.sleep(0.05)
+    def _pause(self, *, is_calm: bool) -> None:
+        """A launcher that is polled often runs on this machine, where that takes time from the ranks' steps."""
+        seconds = self._launcher.poll_seconds
+        until = time.monotonic() + (3 * seconds if is_calm and seconds < _OFTEN_SECONDS else seconds)
+        while (left := until - time.monotonic()) > 0 and not self._signal:
+            time.sleep(min(left, 0.125))
 
     def _cause(self, waited: float) -> Failure | None:
         if self._status is None:

@@ -79,7 +79,7 @@ def _fit_to_machine(settings: Settings) -> Settings:
 
 class LocalLauncher:
     name = "local"
-    poll_seconds = 0.15  # more often would cost the ranks, whose cores we share, a hundredth of their speed
+    poll_seconds = 0.15
 
     def __init__(self) -> None:
         self._nodes: dict[str, list[tuple[subprocess.Popen[bytes], IO[bytes]]]] = {}
