@@ -27,7 +27,7 @@ def _is_writable(folder: Path) -> bool:
 
 def kept_for(run: RunFolder, node: int, settings: Settings, *, has_gpus: bool) -> Path | None:
     """Where a node's compiled kernels outlast its pod, and go with the run. No two nodes share a folder."""
-    return run.history.with_name("caches") / f"node-{node}" if has_gpus or settings.train.compile else None
+    return run.history.with_name("caches") / f"node-{node}" if has_gpus or settings.train.compile is True else None
 
 
 def _runs_programs(folder: Path) -> bool:

@@ -1,14 +1,12 @@
 """Pre-flight's checks of what torch needs from the node: a driver that is new enough, and a compiler."""
 
 import importlib.util
-import shutil
-import sysconfig
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from trainlane.node import libraries
 from trainlane.node.gpus import Gpu
 from trainlane.settings import Settings
+from trainlane.tasks import compilers
 from trainlane.workspace.observations import Finding, Level
 
 # The oldest driver for each major release of CUDA. It runs all of that release's minor ones.
@@ -39,23 +37,12 @@ def driver(gpu: Gpu, environment: Mapping[str, str], level: Level) -> Iterator[F
     )
 
 
-def _lacking(variable: str, usual: tuple[str, ...], environment: Mapping[str, str]) -> list[str]:
-    """Looks where Triton and inductor do."""
-    given, lacks = environment.get(variable), []
-    if not any(shutil.which(name, path=environment.get("PATH")) for name in ([given] if given else usual)):
-        lacks.append(f"the compiler {given} that {variable} names" if given else f"a compiler ({' or '.join(usual)})")
-    # Debian's default scheme would lead to /usr/local.
-    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
-        lacks.append("Python's headers (Python.h)")
-    return lacks
-
-
 def compiler(settings: Settings, environment: Mapping[str, str], *, has_gpus: bool) -> Iterator[Finding]:
-    """Triton builds its launchers in C, and inductor its CPU kernels in C++."""
-    compiles = settings.train.compile and not settings.train.script
+    """`train.compile=auto` does without one."""
+    compiles = settings.train.compile is True and not settings.train.script
     if not (compiles or (has_gpus and importlib.util.find_spec("triton"))):
         return
-    lacks = _lacking("CC", ("gcc", "clang"), environment) if has_gpus else _lacking("CXX", ("g++",), environment)
+    lacks = compilers.lacking(environment, for_gpus=has_gpus)
     if not lacks:
         yield Finding(check="compiler", level="ok", message="A compiler and Python's headers are there.")
         return

@@ -1,6 +1,7 @@
 """What `train.compile` compiles, and how the watchdog hears of a compilation."""
 
 import functools
+import os
 import sys
 from collections import defaultdict
 from typing import Any
@@ -8,9 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainlane.tasks import compilers
 from trainlane.training.monitor import RankMonitor
 
 _MOST = 0.8  # of the weights, that identical blocks must hold for the rest to be left eager
+
+
+def is_wanted(setting: bool | str, device: torch.device) -> bool:
+    """`auto` compiles for a GPU that Triton supports, on a node that has a compiler."""
+    if setting != "auto" or device.type != "cuda":
+        return setting is True
+    from torch.utils._triton import has_triton
+
+    return has_triton() and not compilers.lacking(os.environ, for_gpus=True)
 
 
 def _weights(module: nn.Module) -> int:

@@ -45,7 +45,7 @@ class Loop:
             self._warn_of_halving()
         with flops.counting(state.task, state.parallel.model, state.loader):
             state.parallel.warm_up(state.task.loss, state.loader.to_device(state.loader.padding_batch()))
-        if state.train.compile:
+        if compiling.is_wanted(state.train.compile, state.world.device):
             compiling.compile_model(state.parallel.model)
         compiling.announce_compilations(state.monitor)
 

@@ -50,7 +50,7 @@ class RankMonitor:
         self._fixed_timeout: int | None = self._spec.settings["cluster"]["hang_seconds"]
         self._is_in_slow_phase = self._follows_slow_step = False
         self.is_in_slow_step = False
-        self._compiles: bool = self._spec.settings["train"]["compile"]
+        self._compiles = self._spec.settings["train"]["compile"] is True  # `auto` does only on a GPU
         self._shapes: set[tuple[object, ...]] = set()
         self._told, self._told_at, self._told_of_slow = (0, 0), time.monotonic(), False
         self._published, self._publishing = -1, threading.Lock()

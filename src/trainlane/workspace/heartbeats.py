@@ -17,8 +17,10 @@ def slow_seconds(spec: JobSpec | None) -> float:
     """The timeout of starting, saving, exporting and a new shape, whose pace no earlier step foretells."""
     if spec is None:
         return _SLOW_SECONDS
-    usual = _COMPILING_SECONDS if spec.settings["train"]["compile"] else _SLOW_SECONDS
-    return float(max(usual, spec.settings["cluster"]["hang_seconds"] or 0) * 2**spec.hangs)
+    compiles, cluster = spec.settings["train"]["compile"], spec.settings["cluster"]
+    may_compile = compiles is True or (compiles == "auto" and cluster["accelerator"] != "cpu")
+    usual = _COMPILING_SECONDS if may_compile else _SLOW_SECONDS
+    return float(max(usual, cluster["hang_seconds"] or 0) * 2**spec.hangs)
 
 
 def collective_timeout(spec: JobSpec) -> timedelta:

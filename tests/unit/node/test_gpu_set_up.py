@@ -11,7 +11,8 @@ import torch
 from trainlane.node import caches, libraries, toolchain
 from trainlane.node.gpus import Gpu
 from trainlane.settings import load
-from trainlane.training import kernels, rank, world
+from trainlane.tasks import compilers
+from trainlane.training import compiling, kernels, rank, world
 from trainlane.workspace import ownership
 from trainlane.workspace.layout import SHARED_HOST
 
@@ -44,13 +45,20 @@ def test_a_missing_compiler_is_named_where_it_is_needed(tmp_path, monkeypatch):
         settings, environment = load("quickstart", overrides), {"PATH": str(tmp_path), **variables}
         return " ".join(f"{f.level}: {f}" for f in toolchain.compiler(settings, environment, has_gpus=has_gpus))
 
-    monkeypatch.setattr(toolchain.sysconfig, "get_path", lambda *_: tmp_path)
-    assert check() == check("train.compile=true", "train.script=a.py") == ""
+    monkeypatch.setattr(compilers.sysconfig, "get_path", lambda *_: tmp_path)
+    assert check() == check("train.compile=auto") == check("train.compile=true", "train.script=a.py") == ""
     assert check("train.compile=true").startswith("error: train.compile needs a compiler (g++) and Python's headers")
     (tmp_path / "Python.h").touch()
     (tmp_path / "gcc").touch(0o755)
     assert check("train.compile=true", has_gpus=True).startswith("ok")
     assert "the compiler icx that CC names" in check("train.compile=true", has_gpus=True, CC="icx")
+
+
+@pytest.mark.parametrize(("device", "lacks", "wanted"), [("cpu", [], 0), ("cuda", ["gcc"], 0), ("cuda", [], 1)])
+def test_auto_compiles_only_on_a_gpu_with_a_compiler(monkeypatch, device, lacks, wanted):
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    monkeypatch.setattr(compilers, "lacking", lambda *_, **__: lacks)
+    assert [compiling.is_wanted(asked, torch.device(device)) for asked in (False, "auto", True)] == [0, wanted, 1]
 
 
 def test_compiled_kernels_outlast_an_attempt_and_belong_to_the_run(space):
