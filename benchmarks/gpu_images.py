@@ -45,6 +45,7 @@ def _contest(name: str, scratch: Path, contenders: dict[str, dict[str, str]]) ->
         "model.name": "resnet50" if ON_GPU else "resnet8",
         "train.batch_size": _BATCH,
         "train.global_batch_size": _BATCH,
+        "train.compile": False,  # compiling for each contender would take more than the kit's time
         "train.learning_rate": 0.01,
         "train.max_steps": (ROUNDS + 2) * _TURN_STEPS,
         "train.eval_epochs": 0,

@@ -84,7 +84,7 @@ def test_a_slowed_link_is_called_communication(space):
 
 def test_a_slowed_loader_is_called_data(space):
     statement = speed(hosts.pipeline(space, *SLOWED, "cluster.env.SLOW=loader"))
-    assert statement.headline == "Limited by data" and "train.workers" in statement.advice
+    assert statement.headline == "Limited by data" and "mostly for decoding" in statement.text
 
 
 def test_a_slowed_rank_is_named(space):

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _CROP_MARGIN = 400 / 224  # of a photo's longer side over the model's input, which leaves random crops their detail
 _WORTH_SHRINKING = 1.25  # times the longer side that would do
+_LEAST_SIDE = 160  # much less, and they would be prepared as small images, which are cropped otherwise
 _USUAL_SIZE = 224
 
 
@@ -33,7 +34,7 @@ def _shrinking(facts: "Facts") -> list[str]:
     if not facts.manifest or not _has_photos(facts):
         return []
     size = _image_size(facts)
-    side = 16 * math.ceil(round(size * _CROP_MARGIN) / 16)
+    side = max(16 * math.ceil(round(size * _CROP_MARGIN) / 16), _LEAST_SIDE)
     longest = min(facts.manifest.details.get("longest_side", 0), facts.settings.get("data.max_side") or math.inf)
     if longest <= side * _WORTH_SHRINKING:
         return []
