@@ -16,7 +16,16 @@ from tests.support.command import ROOT
 RECORDS = sorted((ROOT / "tests/fixtures").glob("surface-*.json"))
 
 # Breaks that were chosen, each as the comparison words it, with its reason.
-DELIBERATE: dict[str, str] = {}
+DELIBERATE: dict[str, str] = {
+    f"recipe {change}": "it suits the recipe's hardware, and a run may continue with another value of a free setting"
+    for change in (
+        "imagenet-resnet50 changed train.compile from False to 'auto'",
+        "lumi-resnet50 changed train.compile from False to 'auto'",
+        "llama-lora-roce changed train.compile from False to 'auto'",
+        "llama-lora-roce changed train.parallelism from 'fsdp' to 'ddp'",
+        "llama-lora-roce changed train.gradient_checkpointing from True to False",
+    )
+}
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,10 @@
 # ResNet-50 on ImageNet. Give data.source a folder with train/CLASS/ and val/CLASS/.
+# It suits one node of 8 GPUs. On more, each GPU gets too few images to be kept busy. An H100 takes the JPEGs of about
+# 12 cores, so on Kubernetes or Slurm ask for them: cluster.cpus=96.
 task: image-classification
 data:
   image_size: 224
+  # max_side: 400  # for a new run: photos are shrunk once, while sharding, so each epoch reads and decodes less
 model:
   name: resnet50
 train:
@@ -12,3 +15,4 @@ train:
   learning_rate: 0.4
   weight_decay: 1e-4
   label_smoothing: 0.1
+  compile: auto

@@ -2,6 +2,7 @@
 task: image-classification
 data:
   image_size: 224
+  # max_side: 400  # for a new run: photos are shrunk once, while sharding, so each epoch reads and decodes less
   shard_size: 1GB  # Lustre is quick with few large files
 model:
   name: resnet50
@@ -13,6 +14,7 @@ train:
   learning_rate: 0.4
   weight_decay: 1e-4
   label_smoothing: 0.1
+  compile: auto
 cluster:
   launcher: slurm
   nodes: 2

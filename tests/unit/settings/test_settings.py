@@ -78,7 +78,7 @@ def test_values_take_the_type_of_their_field():
         ("lora", "lora.rnak=4", "Did you mean 'lora.rank'"),
         ("{task: causal-lm, model: {name: a, method: full}}", "lora.rank=8", "applies to adapters"),
         ("lora", "train.cpu_offload=true", "applies only where parallelism"),
-        ("llama-lora-roce", "model.method=qlora", "cannot be sharded"),
+        ("{task: causal-lm, model: {name: a}, train: {parallelism: fsdp}}", "model.method=qlora", "cannot be sharded"),
         ("train:\n\tepochs: 1", "train.seed=1", "line 2 .* Replace its tabs"),
         ("task:\xa0causal-lm\ndata:\n  seed: 1", "train.seed=1", "Replace its no-break spaces"),
         ("train.epochs: 1\ntrain: {epochs: 2}", "train.seed=1", "gives 'train.epochs' twice"),

@@ -1,9 +1,10 @@
 """How the model is trained."""
 
 import shlex
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, ValidationError, WrapValidator, model_validator
 
 from trainlane.settings.fields import IMAGE, TEXT, Names, Section, setting
 
@@ -13,6 +14,13 @@ def _words(value: Any) -> Any:
         return shlex.split(value) if isinstance(value, str) else value
     except ValueError:
         raise ValueError("has a quote that is not closed") from None
+
+
+def _switch(value: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:  # it has a line for each type
+        raise ValueError("should be true, false or auto") from None
 
 
 class Train(Section):
@@ -63,7 +71,9 @@ class Train(Section):
         False, "Compute activations again instead of keeping them.", only=TEXT, free=True
     )
     channels_last: bool = setting(True, "Keep images and filters channels-last.", only=IMAGE, free=True)
-    compile: bool = setting(False, "Use torch.compile.", free=True)
+    compile: Annotated[bool | Literal["auto"], WrapValidator(_switch)] = setting(
+        False, "Use torch.compile. `auto` does on a GPU whose node has a compiler.", free=True
+    )
     workers: int | None = setting(
         None,
         "Loader threads for each process. Unset: follow the CPU quota.",
