@@ -16,7 +16,7 @@ from benchmarks import photo_set
 from trainlane import client, host
 
 _RUN = ["cluster.nodes=1", "cluster.procs_per_node=2", "cluster.accelerator=cpu", "train.max_steps=3"]
-_RUN += ["train.save_steps=2", "train.eval_epochs=0", "data.max_eval_samples=4"]
+_RUN += ["train.save_steps=2", "train.eval_epochs=0", "train.compile=false", "data.max_eval_samples=4"]
 _LLAMA_70B = {
     "model_type": "llama",
     "hidden_size": 8192,

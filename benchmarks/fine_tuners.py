@@ -17,6 +17,7 @@ from typing import Any
 
 from benchmarks import turns
 from benchmarks.compare import ROUNDS, compare
+from benchmarks.flops import with_flops
 from trainlane import console, host
 from trainlane.data.shards.format import MANIFEST, Manifest
 from trainlane.node.torchrun import environment
@@ -106,7 +107,7 @@ def _settings(exercise: Exercise, overrides: list[str]) -> Settings:
 def contest(
     name: str, exercise: Exercise, overrides: list[str], peers: dict[str, turns.Trainer], *, tuned: bool
 ) -> dict[str, Any]:
-    """A row of useful tokens a second, with peak memory. `tuned` peers also get our ranks' allocator settings."""
+    """A row of useful tokens a second, with peak memory. `tuned` peers also get our ranks' allocator and spinning."""
     settings, space = _settings(exercise, overrides), Workspace.at(exercise.scratch / "workspace")
     attempt = turns.new_attempt(space, name, settings)
     spec = JobSpec.load(attempt.spec)
@@ -114,7 +115,7 @@ def contest(
     counts, steps = manifest.details["splits"]["train"], math.ceil(manifest.splits["train"].samples / spec.global_batch)
     assert not counts["cut"] and not counts["dropped"], "the peers would do more work than we"
     variables = environment(settings.cluster)
-    shared = {key: value for key, value in variables.items() if tuned and key.startswith("MALLOC_")}
+    shared = {key: value for key, value in variables.items() if tuned and key.startswith(("MALLOC_", "GOMP_"))}
     peaks: dict[str, int] = {}
 
     def work(who: str, epoch: Callable[[], int]) -> int:
@@ -126,6 +127,6 @@ def contest(
         for who, train in {"ours": functools.partial(turns.our_rank, attempt.path, steps), **peers}.items():
             epoch = stack.enter_context(turns.started(who, train, variables if who == "ours" else shared))
             works[who] = functools.partial(work, who, epoch)
-        row = compare(name, works.pop("ours"), works)
+        row = with_flops(compare(name, works.pop("ours"), works), attempt, counts["tokens"] / steps)
     print(f"{name:12} peak memory: {', '.join(f'{console.size(peak)} ({who})' for who, peak in peaks.items())}\n")
     return row | {"memory_bytes": peaks, "memory_ratio": peaks["ours"] / peaks[row["peer_name"]]}

@@ -54,5 +54,11 @@ def lora_tuned(scratch: Path) -> dict[str, Any]:
             trl, exercise, **single, bf16=False, activation_checkpointing=False
         ),
     }
-    overrides = [f"train.precision={'bf16' if is_narrow else 'fp32'}", "train.accumulation_steps=3"]
+    overrides = [
+        f"train.precision={'bf16' if is_narrow else 'fp32'}",
+        "train.batch_size=2",
+        "train.accumulation_steps=2",
+    ]
+    # A rank's threads sleep between operations, which suits a shared machine. Here all spin as OpenMP does by default.
+    overrides.append("cluster.env.GOMP_SPINCOUNT=300000")
     return contest("lora-tuned", exercise, overrides, peers, tuned=True)

@@ -113,3 +113,4 @@ def assert_resumes_exactly(space, recipe, *overrides, **options):
     assert "continuing from step 3" in second.log
     assert losses(second) == curve
     assert ranks.largest_difference(second.weights, weights) == 0
+    return second

@@ -46,4 +46,7 @@ def test_two_ranks_learn_what_one_does(space, llama, alone, way, record_property
 
 
 def test_a_full_fine_tune_under_fsdp_resumes_exactly(space, llama):
-    jobs.assert_resumes_exactly(space, *llama, FSDP, "model.method=full", nodes=2)
+    """With no room for a copy on the host, so that it is saved straight from the device."""
+    job = jobs.assert_resumes_exactly(space, *llama, FSDP, "model.method=full", "cluster.memory=1Mi", nodes=2)
+    assert "training waits for each save" in job.log
+    assert {str(weight.dtype) for weight in job.weights.values()} == {"torch.bfloat16"}

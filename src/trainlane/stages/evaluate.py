@@ -102,6 +102,8 @@ def _gate_lacks_predictions(run: RunFolder, settings: Settings, outcome: Outcome
     """Without them it could compare only totals. A model that it has published is not judged again."""
     if not settings.gate.metric or settings.train.script or _is_published(run, settings):
         return False
+    if ":" in settings.task and not (run.result.exists() or run.predictions.exists()):
+        return False  # a user's task may give none, and the training job has only just asked it
     try:
         return bool(len(predictions.read(run.predictions)) != outcome.evaluation.get("samples"))
     except DamagedRecord:

@@ -39,7 +39,7 @@ def _build(folder: Path, method: str, lora_json: str) -> _Built:
         model = models.without_weights(folder).train().requires_grad_(method == "full")
         head, size = model.get_output_embeddings(), model.num_parameters()
         layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear | Conv1D) and layer is not head)
-        four_bit = frozenset(layer.weight for layer in layers if method == "qlora")
+        four_bit = frozenset(layer.get_parameter("weight") for layer in layers if method == "qlora")
         if method != "full":
             model = models.with_adapters(model, Lora.model_validate_json(lora_json))
     if method != "qlora":

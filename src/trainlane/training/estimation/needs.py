@@ -20,6 +20,7 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NODE_PROCESSES = 550 << 20  # the node command and torchrun
 _GPU_CONTEXT = 1 << 30  # on the GPU: the context, the kernels, and NCCL's buffers
 _GPU_LIBRARIES = 2 << 30  # on the host, in each rank
+_COMPILER = 512 << 20  # likewise, with train.compile
 _LOADER = 256 << 20  # two windows of samples
 _FRAGMENTATION = {"gpu": 0.05, "cpu": 0.25}  # of what a pass allocates and frees
 _POD_MARGIN = 1.2
@@ -45,6 +46,7 @@ class Needs:
             settings, folder, self._micro_batch, _DTYPES[self._precision]
         )
         self._weights = weights_of(self.footprint.model, self.footprint.four_bit)
+        self._libraries = self.footprint.libraries + (_COMPILER if train.compile else 0)
         self._gradients = 4 * self._weights.whole.trained
         self._moments = 2 if train.optimizer == "adamw" else 1 if train.momentum else 0
         self._keeps_whole_gradients = not self._is_sharded or self._weights.whole.trained <= WHOLE_GRADIENTS
@@ -83,7 +85,7 @@ class Needs:
         parts = self._step()
         passing = _total(parts) - sum(parts[name] for name in self._state())
         share = _FRAGMENTATION["gpu" if self._cluster.has_gpus else "cpu"]
-        runtime = _GPU_CONTEXT if self._cluster.has_gpus else self.footprint.libraries
+        runtime = _GPU_CONTEXT if self._cluster.has_gpus else self._libraries
         return parts | {"fragmentation": int(share * passing), "runtime": runtime}
 
     def _saving(self, memory: int) -> int:
@@ -110,7 +112,7 @@ class Needs:
         processes, footprint = self._cluster.processes, self.footprint
         state = self._state() if self._train.cpu_offload else {}
         node = {
-            "runtime": _NODE_PROCESSES + processes * (footprint.libraries + _GPU_LIBRARIES),
+            "runtime": _NODE_PROCESSES + processes * (self._libraries + _GPU_LIBRARIES),
             "input": processes * (_LOADER + 8 * self._passes * footprint.batch),
             "offloaded": processes * _total(state),
         }
@@ -127,7 +129,7 @@ class Needs:
         """Weights that are mapped from a file count as long as they are, since they do in a process's size."""
         processes, footprint, state = self._cluster.processes, self.footprint, self._state()
         rank = self._device() | state | {"saving": self._saving(memory) // processes}
-        idle = {"runtime": footprint.libraries, "weights": state["weights"]}
+        idle = {"runtime": self._libraries, "weights": state["weights"]}
         loading = idle | {"loading": footprint.base_files + self._gathered()}
         rank = max(rank, loading, key=_total)
         first = max(rank, idle | {"exporting": self._exporting()}, key=_total)
