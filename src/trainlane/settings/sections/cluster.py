@@ -55,7 +55,9 @@ class Cluster(Section):
     grace_seconds: int = setting(120, "The time that nodes have to save after a stop signal.", ge=1)
     lease_seconds: int = setting(120, "Nodes save and stop when nobody has followed them this long.", ge=5)
     hang_seconds: int | None = setting(
-        None, "Restart when a step takes this long. Unset: learnt from the run's pace.", ge=1
+        None,
+        "Restart when a step takes this long. Starting and saving get at least as much. Unset: learnt from the pace.",
+        ge=1,
     )
 
     namespace: str = setting("", "Kubernetes: the job's namespace. Unset: this pod's, or the current context's.")

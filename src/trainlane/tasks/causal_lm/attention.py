@@ -101,7 +101,8 @@ def _attend(
     is_plain = mask is None and options.get("position_bias") is None
     if documents is None or not is_plain or not query.shape[2] == key.shape[2] == len(documents.ids):
         # Fall back to SDPA. The self-check will then find attention across documents.
-        return sdpa_attention_forward(module, query, key, value, mask, **options | {"softcap": None})
+        options["softcap"] = None
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
     width, device, longest = query.shape[3], query.device, max(documents.lengths)
     window, scale = window if window and window < longest else None, options.get("scaling") or width**-0.5
     fits_kernels = not options.get("softcap") and options.get("s_aux") is None
@@ -117,7 +118,7 @@ def _attend(
         outputs = [_eager(q, k, v, mask, scale, options) for q, k, v in parts]
     else:
         masks = (_visible(n, window, device)[None, None] if window and window < n else None for n in documents.lengths)
-        outputs = [sdpa_attention_forward(module, *part, m, **options)[0] for part, m in zip(parts, masks, strict=True)]
+        outputs = [sdpa_attention_forward(module, q, k, v, next(masks), **options)[0] for q, k, v in parts]
     return torch.cat(outputs, dim=1).contiguous(), None  # other strides would compile the rest of the block again
 
 

@@ -124,7 +124,8 @@ def scaling_of(model: Any, body: nn.Module, ids: Tensor) -> Scaling | None:
     head = model.get_output_embeddings()
     if body is model or type(layer := plain_layer(head)) is not nn.Linear:
         return None
-    small, large, inputs = 2.0**-12, 2.0**30, []
+    small, large = 2.0**-12, 2.0**30
+    inputs: list[Tensor] = []
     shape = (*ids.shape, layer.out_features)
     given = torch.linspace(-8, 8, ids.numel() * layer.out_features, device=ids.device).sinh_().bfloat16().float()
     given[0], given[1] = small, large

@@ -36,14 +36,13 @@ def reader(model: Model, folder: Path, report_progress: Callable[[], None]) -> C
     adapters: dict[Tensor, list[Any]] = defaultdict(list)
     for layer in models.with_saved_adapters(model, folder).modules():
         if isinstance(layer, BaseTunerLayer):
-            adapters[layer.get_param() if isinstance(layer, ParamWrapper) else layer.get_base_layer().weight].append(
-                layer
-            )
+            adapted: Any = layer.get_param() if isinstance(layer, ParamWrapper) else layer.get_base_layer().weight
+            adapters[adapted].append(layer)
 
     @torch.no_grad()
     def read(name: str) -> Tensor:
         report_progress()
-        weight = state[name]
+        weight: Tensor = state[name]
         if not isinstance(weight, nn.Parameter):
             return weight
         empty, weight.data = weight.data, deferred.take_reader(weight)()

@@ -79,7 +79,7 @@ class Network(nn.Module):
                 if fused:
                     layer.forward = functools.partial(forward, layer)
 
-    def compile(self, **options: Any) -> None:  # type: ignore[override]
+    def compile(self, **options: Any) -> None:
         self._set_fused(False)  # the compiler fuses in its own way
         compile_blocks(blocks(self.core), **options)
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
+from importlib import import_module
 
 import numpy as np
 import simplejpeg
@@ -35,13 +36,10 @@ def _decoder() -> _Decoder:
     """torchvision 0.29 deprecated its own in favour of TorchCodec's."""
     import torchvision
 
-    decode_jpeg: _Decoder
-    if TorchVersion(torchvision.__version__) < (0, 29):
-        decode_jpeg = torchvision.io.decode_jpeg
-        return decode_jpeg
+    is_deprecated = TorchVersion(torchvision.__version__) >= "0.29"
     try:
-        from torchcodec.decoders import decode_jpeg
-    except (ImportError, OSError, RuntimeError) as error:
+        decode_jpeg: _Decoder = import_module("torchcodec.decoders" if is_deprecated else "torchvision.io").decode_jpeg
+    except (ImportError, AttributeError, OSError, RuntimeError) as error:
         raise InputError(
             f"data.decoder=gpu needs TorchCodec 0.16 or later, which cannot be loaded: {error}",
             "Install torchcodec for torch's version of CUDA, or set data.decoder=cpu.",

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
@@ -24,7 +25,7 @@ from trainlane.tasks.image_classification.pretraining import MEAN, STD, Interpol
 
 _CROP_TRIES = 10
 _CACHED_VALUES = 1 << 18
-_ANTIALIASED = {  # what `interpolate` calls, which itself takes no `out`
+_ANTIALIASED: dict[str, Callable[..., Tensor]] = {  # what `interpolate` calls, which itself takes no `out`
     "bilinear": torch._C._nn._upsample_bilinear2d_aa,
     "bicubic": torch._C._nn._upsample_bicubic2d_aa,
 }
