@@ -18,8 +18,10 @@ def deterministic(*_):
 
 def showing_graphs(*_):
     import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
 
     torch._logging.set_logs(graph_code=True)
+    register_optimizer_step_post_hook(lambda *_: os.write(1, b"<step>\n"))
     if not ON_GPU:  # the same graphs are traced, but a minute of C++ compilation is left out
         torch.compile = functools.partial(torch.compile, backend="aot_eager")
 

@@ -15,7 +15,7 @@ def eager_and_compiled(space, *settings):
 
 def test_lora(space, llama, record_property):
     eager, compiled = eager_and_compiled(space, *llama, "train.batch_size=2", "train.gradient_checkpointing=true")
-    assert "TRACED GRAPH" not in compiled.log.partition("step 1/3")[2] and "step 1/3" in compiled.log
+    assert ["TRACED GRAPH" in part for part in compiled.log.split("<step>")] == [True, False, False, False]
     record_property("distance", distance := jobs.adapter_distance(compiled, eager))
     assert distance < 0.05 and jobs.losses(compiled) == pytest.approx(jobs.losses(eager), 0.01)
 
