@@ -86,7 +86,7 @@ def test_on_new_data_the_current_model_is_evaluated_again(moved, tmp_path):
     )
     verdict, before = ran.result.gate, result(moved.run("good"))["evaluation"]["loss"]
     assert [attempt.name for attempt in ran.result.attempts] == ["train-1"]
-    assert "evaluating the current model, v0001" in ran.said("note")
+    assert "evaluating the current model, v0001" in ran.run.attempt("train-1").log(0).read_text()
     assert verdict.compared_value != before and verdict.compared_value < verdict.value
     assert ran.result.evaluation["loss"] == verdict.value and current(moved) == "v0001"
 

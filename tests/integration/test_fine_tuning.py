@@ -169,9 +169,9 @@ assert "trainlane" not in sys.modules
 
 def noting_logits(attempt, rank):
     """Of the model that was trained, while it is still sharded."""
-    from trainlane.training.parallel import Parallel
+    from trainlane.training.sharded import Sharded
 
-    whole_state = Parallel.whole_state
+    whole_state = Sharded.whole_state
 
     @torch.no_grad()
     def noting(self):
@@ -181,7 +181,7 @@ def noting_logits(attempt, rank):
         torch.save(logits, attempt.path / f"logits-{rank}.pt")
         return state
 
-    Parallel.whole_state = noting
+    Sharded.whole_state = noting
 
 
 def test_stock_peft_in_a_new_process_gives_the_logits_of_the_sharded_model(tune, models, tmp_path):

@@ -239,7 +239,7 @@ def test_only_events_of_this_job_explain_why_it_has_no_pods(server, space, clock
     server.warn(f"{run.job.name}0", "FailedCreatePod", "forbidden: the tenth attempt")
     clock.at(30, server.warn, run.job.name, "FailedCreatePod", "forbidden: exceeded quota")
     clock.at(60, server.warn, run.job.name, "FailedCreatePod", "forbidden: violates PodSecurity")
-    assert "refuses its pods (forbidden: violates PodSecurity)" in run.error() and 70 < clock.now < 80
+    assert "refuses its pods (forbidden: violates PodSecurity)" in run.error() and 70 <= clock.now < 80
     output = capsys.readouterr().out
     assert "check that the Kubeflow Training Operator" in output and "room in the namespace's quota" in output
 

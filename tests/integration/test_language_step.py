@@ -97,7 +97,7 @@ def counting_groups(attempt, rank):
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_sharded_ranks_with_unlike_padding_train_as_one_rank_does(space, tmp_path, rows, method):
     common = [f"model.name={tiny_models.make(tmp_path / 'base', 'bloom')}", f"data.source={rows}", *PLAIN]
-    common += [f"model.method={method}", "data.packing=false", "train.max_steps=4", "train.global_batch_size=6"]
+    common += [f"model.method={method}", "data.packing=false", "train.max_steps=7", "train.global_batch_size=6"]
     one = job(space, "one", *common, "train.batch_size=1", recipe="lora")
     sharded = ["train.batch_size=3", "train.parallelism=fsdp", "train.eval_steps=2"]
     two = job(space, "two", *common, *sharded, ranks=2, recipe="lora", hook=counting_groups)

@@ -16,7 +16,7 @@ from tests.support.ranks import job, largest_difference, without_dropout
 from trainlane.launch import lease
 from trainlane.training import checkpoints
 from trainlane.workspace import RunFolder, Workspace
-from trainlane.workspace.files import lock
+from trainlane.workspace.files import lock, xxh128_of
 
 SMALL = ["model.name=mnist-cnn", "train.batch_size=8", "train.max_steps=10", "train.eval_epochs=0"]
 
@@ -164,7 +164,7 @@ def test_a_checkpoint_cannot_run_code(space, given, tmp_path):
     folder = space.run("run").checkpoint(6)
     (folder / ".metadata").write_bytes(pickle.dumps(Payload()))
     complete = checkpoints.Complete.load(folder / "complete.json")
-    complete.files[".metadata"] = checkpoints._fingerprint(folder / ".metadata")
+    complete.files[".metadata"] = (folder / ".metadata").stat().st_size, xxh128_of(folder / ".metadata")
     complete.save(folder / "complete.json")
     assert "asks for posix.mkdir" in job(space, "run", *given).failure.message and not (tmp_path / "ran").exists()
 

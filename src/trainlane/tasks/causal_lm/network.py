@@ -70,7 +70,9 @@ class Network(nn.Module):
     @property
     def _body(self) -> Model:
         """All but the output layer."""
-        return self._language_model if self.core.base_model is self.core else self.core.base_model
+        inner = [child for child in self.core.children() if isinstance(child, PreTrainedModel)]  # as in Llama 4
+        bodies = (self.core.base_model, self._language_model, *inner)
+        return next((body for body in bodies if body is not self.core), self.core)
 
     def _set_fused(self, fused: bool) -> None:
         for layer in self.core.modules():
