@@ -11,7 +11,13 @@ from trainlane.workspace import Workspace
 
 SHORT = ["data.max_samples=640", "train.eval_epochs=0", "train.save_epochs=0"]
 HEALTHY = [*SHORT, "train.max_steps=40", "monitor.interval=1"]
-SLOWED = [*SHORT, "task=tests.fabric.slowed:Slowed", "train.batch_size=4", "train.max_steps=8"]
+SLOWED = [
+    *SHORT,
+    "data.max_eval_samples=16",
+    "task=tests.fabric.slowed:Slowed",
+    "train.batch_size=4",
+    "train.max_steps=8",
+]
 
 
 def counted():
