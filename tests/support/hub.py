@@ -32,6 +32,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         hub, asked = self.server, _REQUEST.fullmatch(self.path)
         if hub.status or not asked:
             return self._send(hub.status or 404)
+        if hub.limited:
+            hub.limited -= 1
+            return self._send(429, RateLimit='"api";r=0;t=280')
         name, path = asked["name"], unquote(asked["path"] or "")
         if name not in hub.heads:
             return self._send(401, X_Error_Code="RepoNotFound")
@@ -66,6 +69,7 @@ class Hub(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.heads, self.commits, self.gated, self.sent, self.garbled, self.status = {}, {}, {}, [], set(), 0
+        self.limited = 0  # the number of requests to refuse
         self.may_list = threading.Event()
         self.may_list.set()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()

@@ -14,6 +14,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         fault = site.faults[path].pop(0) if site.faults[path] and self.command == "GET" else None
         if self.command == "HEAD" and not site.heads:
             fault = 403
+        if isinstance(fault, tuple):
+            self.send_response(fault[0])
+            self.send_header("Retry-After", fault[1])
+            self.end_headers()
+            return
         if isinstance(fault, int) or path not in site.files:
             self.send_error(fault or 404)
             return

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from trainlane import console
 from trainlane.data.sources.archives import is_web_page
 from trainlane.data.sources.credentials import restore
+from trainlane.data.sources.rate_limits import Throttle, asked_pause
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.workspace.files import sha256_of
 from trainlane.workspace.records import Record
@@ -38,9 +39,9 @@ class Stamp(Record):
 class Fault(Exception):
     """One try failed. A passing fault may go away by itself."""
 
-    def __init__(self, reason: str, *, passing: bool) -> None:
+    def __init__(self, reason: str, *, passing: bool, is_final: bool = False) -> None:
         super().__init__(reason)
-        self.passing = passing
+        self.passing, self.is_final = passing, is_final or not passing
 
 
 @contextlib.contextmanager
@@ -74,9 +75,15 @@ def _network_fault(error: Exception) -> Fault:
 def _request(method: str, address: str, headers: dict[str, str]) -> "requests.Response":
     import requests
 
-    headers = {"Accept-Encoding": "identity", **headers}
-    with _as_faults():
-        return requests.request(method, restore(address), headers=headers, stream=True, timeout=_TIMEOUT)
+    headers, throttle = {"Accept-Encoding": "identity", **headers}, Throttle("the server")
+    while True:
+        with _as_faults():
+            response = requests.request(method, restore(address), headers=headers, stream=True, timeout=_TIMEOUT)
+        if (pause := asked_pause(response.status_code, response.headers)) is None:
+            return response
+        response.close()
+        if not throttle.wait(pause):
+            raise Fault(f"it goes on limiting our requests (HTTP {response.status_code})", passing=True, is_final=True)
 
 
 def _stamp(response: "requests.Response") -> Stamp:
@@ -150,7 +157,7 @@ def _from_address(address: str, path: Path, sha256: str) -> tuple[str, Stamp]:
             reached = path.stat().st_size if path.exists() else 0
             failures = 1 if reached > furthest else failures + 1
             furthest, tries = max(furthest, reached), tries + 1
-            if not fault.passing or failures >= TRIES or tries >= MAX_TRIES:
+            if fault.is_final or failures >= TRIES or tries >= MAX_TRIES:
                 raise
             time.sleep(_FIRST_PAUSE * 3 ** (failures - 1))
 

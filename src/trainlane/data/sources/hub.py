@@ -20,6 +20,7 @@ from trainlane.data.parallel import drain, ordered_map
 from trainlane.data.sources import hub_cache
 from trainlane.data.sources.hub_cache import CachedFile
 from trainlane.data.sources.local import is_clutter
+from trainlane.data.sources.rate_limits import Throttle, asked_pause
 from trainlane.errors import InputError, TrainlaneError, explain
 from trainlane.workspace import Workspace
 from trainlane.workspace.downloads import Download
@@ -53,6 +54,8 @@ class Origin(Record):
 
 class Unreachable(TrainlaneError):
     """The hub did not answer, which may pass."""
+
+    pause: float | None = None  # that it asks for, where it limits our requests
 
 
 @dataclass(frozen=True)
@@ -89,27 +92,39 @@ class Repository:
             if explain(error):
                 raise
             cause = error.__cause__ or error
-            status = getattr(getattr(cause, "response", None) or getattr(error, "response", None), "status_code", 0)
+            response = getattr(cause, "response", getattr(error, "response", None))
+            status = getattr(response, "status_code", 0)
             if 400 <= status < 500 and status not in (408, 429):
                 raise InputError(
                     f"The hub refuses the {what} (HTTP {status}): it is unknown, gated or private, or the token is "
                     f"not valid. Check the name, and {token}."
                 ) from None
-            reason = f"HTTP {status}" if status else type(cause).__name__
-            raise Unreachable(
-                f"The hub at {self._api.endpoint} cannot be reached for the {what} ({reason}). "
-                "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or give a local copy."
-            ) from None
+            hub, reason = f"hub at {self._api.endpoint}", f"HTTP {status}" if status else type(cause).__name__
+            pause = asked_pause(status, response.headers) if response is not None else None
+            if pause is not None:
+                message = f"The {hub} goes on limiting our requests ({reason}). For a higher limit, {token}."
+            elif "CERTIFICATE_VERIFY_FAILED" in f"{error} {cause}":
+                message = f"The certificate of the {hub} is not trusted. Name your CA in SSL_CERT_FILE."
+            else:
+                message = f"The {hub} cannot be reached for the {what} ({reason}). "
+                message += "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or give a local copy."
+            fault = Unreachable(message)
+            fault.pause = pause
+            raise fault from None
 
-    def _ask(self, question: Callable[[], Answer], asked: str) -> Answer:
+    def _ask(self, question: Callable[[], Answer], asked: str, pauses: Sequence[float] = _PAUSES) -> Answer:
         from huggingface_hub import constants
 
-        for pause in () if constants.HF_HUB_OFFLINE else _PAUSES:
-            with contextlib.suppress(Unreachable), self._explained(asked):
-                return question()
-            time.sleep(pause)
-        with self._explained(asked):
-            return question()
+        left, throttle = [] if constants.HF_HUB_OFFLINE else list(pauses), Throttle("the hub")
+        while True:
+            try:
+                with self._explained(asked):
+                    return question()
+            except Unreachable as fault:
+                if fault.pause is None and left:
+                    time.sleep(left.pop(0))
+                elif not throttle.wait(fault.pause):
+                    raise
 
     def commit(self, revision: str) -> str:
         """What a revision stands for. Without the hub, the workspace's last answer serves."""
@@ -208,8 +223,13 @@ class Repository:
         if isinstance(file, CachedFile):
             return file.copy_into(folder)
         disable_progress_bars()
-        with self._explained(f"file '{file.path}'"):  # here the client retries by itself
-            self._api.hf_hub_download(self.name, file.path, repo_type=self.kind, revision=commit, local_dir=folder)
+        self._ask(
+            lambda: self._api.hf_hub_download(
+                self.name, file.path, repo_type=self.kind, revision=commit, local_dir=folder
+            ),
+            f"file '{file.path}'",
+            pauses=(),  # here the client retries by itself
+        )
         if file.lfs and (found := sha256_of(folder / file.path)) != file.lfs.sha256:
             (folder / file.path).unlink()
             raise TrainlaneError(

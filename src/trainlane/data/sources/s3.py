@@ -1,5 +1,6 @@
 """Mirrors an object, or all objects under a prefix, from S3 onto the workspace."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -39,32 +40,58 @@ class _Receipt(Record):
     etags: dict[str, str] = Field(default_factory=dict)  # by name
 
 
-def connect() -> Any:
+def connect(*, may_be_anonymous: bool = False) -> Any:
     try:
         import boto3
+        from botocore import UNSIGNED
         from botocore.config import Config
     except ImportError:
         raise InputError("s3:// needs the s3 extra: pip install 'trainlane[s3]'.") from None
     endpoint = os.environ.get("AWS_S3_ENDPOINT", "").strip()  # as an OpenShift AI data connection names it
-    config = Config(connect_timeout=10, retries={"mode": "standard"}, max_pool_connections=_THREADS)
     # A session of its own, as the shared one would keep the first credentials that it saw.
-    return boto3.Session(region_name=os.environ.get("AWS_DEFAULT_REGION") or "us-east-1").client(
+    session = boto3.Session(region_name=os.environ.get("AWS_DEFAULT_REGION") or "us-east-1")
+    config = Config(
+        connect_timeout=10,
+        retries={"mode": "standard"},
+        max_pool_connections=_THREADS,
+        # Many stores other than AWS's refuse the checksums that are sent by default.
+        request_checksum_calculation=os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required"),
+        signature_version=UNSIGNED if may_be_anonymous and session.get_credentials() is None else None,
+    )
+    return session.client(
         "s3",
         endpoint_url=(endpoint if "://" in endpoint else f"https://{endpoint}") if endpoint else None,
         config=config,
     )
 
 
-def _list(client: Any, bucket: str, path: str) -> tuple[list[_Object], str]:
+def _single(key: str, etag: str, size: int) -> tuple[list[_Object], str]:
+    name = PurePosixPath(key).name.lstrip(".") or "data"
+    return [_Object(key, name, etag, size)], name
+
+
+def _find(client: Any, bucket: str, path: str) -> tuple[list[_Object], str]:
     """The objects at an address, and the file's name if it is a single one."""
+    from botocore.exceptions import ClientError
+
+    try:
+        return _list(client, bucket, path)
+    except ClientError as error:
+        if error.response["ResponseMetadata"]["HTTPStatusCode"] == 403 and path and not path.endswith("/"):
+            with contextlib.suppress(ClientError):  # reading one object takes no right to list the bucket
+                head = client.head_object(Bucket=bucket, Key=path)
+                return _single(path, head["ETag"], head["ContentLength"])
+        raise
+
+
+def _list(client: Any, bucket: str, path: str) -> tuple[list[_Object], str]:
     prefix = path.rstrip("/") + "/" if path else ""
     found = []
     for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=path):
         for item in page.get("Contents", []):
             key = item["Key"]
             if key == path and not key.endswith("/"):
-                name = PurePosixPath(key).name.lstrip(".") or "data"
-                return [_Object(key, name, item["ETag"], item["Size"])], name
+                return _single(key, item["ETag"], item["Size"])
             if key.startswith(prefix) and not key.endswith("/"):
                 name = key.removeprefix(prefix).lstrip("/")
                 if ".." in name.split("/"):
@@ -96,19 +123,24 @@ def _reuse(objects: list[_Object], receipt: _Receipt, earlier: Download, partial
 
 def _fetch(client: Any, bucket: str, item: _Object, partial: Path) -> Path:
     """Fetch one version of one object, continuing from the bytes that an earlier try left."""
-    from botocore.exceptions import BotoCoreError
+    from botocore.exceptions import BotoCoreError, FlexibleChecksumError
 
     path = _partial_file(item, partial)
     if path.exists() and path.stat().st_size == item.size:
         return path
     if path.exists() and path.stat().st_nlink > 1:  # it is another copy's too, so it must not be appended to
         path.unlink()
-    failures = 0
+    failures = mismatches = 0
     with path.open("ab") as file:
         while (offset := file.tell()) < item.size:
+            rest = {"Range": f"bytes={offset}-"} if offset else {}  # only a whole object comes with its checksum
             try:
-                answer = client.get_object(Bucket=bucket, Key=item.key, IfMatch=item.etag, Range=f"bytes={offset}-")
+                answer = client.get_object(Bucket=bucket, Key=item.key, IfMatch=item.etag, **rest)
                 file.writelines(answer["Body"].iter_chunks(1 << 20))
+            except FlexibleChecksumError:
+                file.seek(file.truncate(0))
+                if (mismatches := mismatches + 1) >= _TRIES:
+                    raise
             except BotoCoreError:
                 failures = 1 if file.tell() > offset else failures + 1
                 if failures >= _TRIES:
@@ -145,6 +177,8 @@ def _explain(address: str, error: Any) -> TrainlaneError:
         )
     if code in ("NoSuchBucket", "ParamValidationError"):
         return InputError(f"The bucket of {address} does not exist. Write s3://BUCKET/PATH.")
+    if name == "FlexibleChecksumError":
+        return TrainlaneError(f"An object of {address} keeps arriving with another checksum than the store has for it.")
     if name == "SSLError":
         return InputError(f"The certificate of {address} is not trusted. Name your CA in AWS_CA_BUNDLE.")
     if code == "PreconditionFailed":
@@ -154,7 +188,7 @@ def _explain(address: str, error: Any) -> TrainlaneError:
 
 def mirror(address: str, workspace: Workspace) -> tuple[Path, bool]:
     """The local file or folder, and whether anything was transferred."""
-    client = connect()
+    client = connect(may_be_anonymous=True)
     from botocore import exceptions
 
     bucket, _, path = address.removeprefix("s3://").partition("/")
@@ -165,7 +199,7 @@ def mirror(address: str, workspace: Workspace) -> tuple[Path, bool]:
         receipt, partial = _Receipt.peek(receipt_path), workspace.downloads / ".partial" / key
         earlier = Download(workspace, receipt.folder) if receipt else None
         try:
-            objects, file = _list(client, bucket, path)
+            objects, file = _find(client, bucket, path)
             target = Download(workspace, key_of(key, [(item.name, item.etag, item.size) for item in objects]))
             with exclusive(target.path, "downloading the same objects"):
                 if target.is_unlisted:
