@@ -20,7 +20,7 @@ def _adapt(scratch: str, executor: list[str], command: list[str], _: str) -> lis
     """Run a step with our interpreter. KFP's own way rewrites `python3` in users' paths too, and does not quote."""
     shell, flags, script, *rest = command
     script = script.replace("mktemp -d", f"mktemp -d {shlex.quote(scratch)}/XXXXXX", 1)  # KFP never removes it
-    return [shell, flags, script.replace(f"python3 -m {fork_server.EXECUTOR}", shlex.join(executor), 1), *rest]
+    return [shell, flags, script.replace(f"python3 -P -m {fork_server.EXECUTOR}", shlex.join(executor), 1), *rest]
 
 
 def main() -> int:

@@ -16,13 +16,14 @@ def build(
     default_recipe: str = "quickstart",
     fixed_image: str = "",
     fixed_volume: str = "",
+    default_name: str = "",
 ) -> Any:
     """An image or a volume that is fixed here is no parameter, as older servers cannot take them as such."""
 
     def pipeline(
         recipe: str = default_recipe,
         overrides: str = "",
-        name: str = "",
+        name: str = default_name,
         image: str = fixed_image or DEFAULT_IMAGE,
         volume: str = fixed_volume or DEFAULT_VOLUME,
         dataset: str = "",

@@ -6,6 +6,7 @@ from trainlane.redaction import safe_line
 
 # Codes, for errors that other code must tell apart whatever their wording.
 NOT_SHARED, NO_ACCESS, DISK_FULL = "workspace-not-shared", "no-access", "disk-full"
+STOPPED, TOO_FEW_NODES, MORE_NODES = "stopped", "too-few-nodes", "more-nodes"
 
 
 class TrainlaneError(Exception):
@@ -38,6 +39,12 @@ class Interrupted(TrainlaneError):
 
 class Detached(Interrupted):
     """We no longer follow the run, and its job goes on."""
+
+
+class Evicted(Detached):
+    """The step's pod is being taken away. Retrying the step attaches to its job."""
+
+    exit_code = 143  # as the server sees such a step end
 
 
 class Rejected(TrainlaneError):

@@ -37,8 +37,8 @@ def api(request):
 
 
 @pytest.fixture
-def empty_project(api):
-    project = Project(api)
+def empty_project(api, request):
+    project = getattr(request, "param", Project)(api)
     yield project
     print(project.account_of_pods())  # shown when the test fails
     project.remove()

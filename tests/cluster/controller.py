@@ -7,8 +7,6 @@ import requests
 
 from tests.cluster.api import Api, Refused, wait_for
 
-QUEUE = "kueue.x-k8s.io/queue-name"
-
 
 def now():
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
@@ -72,8 +70,6 @@ class Controller:
     def _attend(self, job):
         metadata = job["metadata"]
         if metadata["uid"] not in self.seen_jobs:
-            if QUEUE in metadata.get("labels", {}):  # as Kueue's webhook does. Admitting it is up to the test
-                job = self.suspend(metadata["name"], True)
             self.seen_jobs[metadata["uid"]] = job
             self.first_seen = self.first_seen or time.time()
         if "deletionTimestamp" not in metadata:

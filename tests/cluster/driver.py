@@ -1,12 +1,15 @@
 """A fake for the KFP server: runs the tasks of a compiled pipeline as pods, as the file describes them."""
 
+import contextlib
 import graphlib
 import json
 import re
 import secrets
 import signal
+import time
 import uuid
 
+import psutil
 import yaml
 
 from tests.cluster.api import state, wait_for
@@ -55,6 +58,19 @@ class Step:
         (process,) = (p for p in self.project.processes("kfp.dsl.executor_main") if self.pod in p.environ().values())
         process.send_signal(number)
 
+    def evict(self):
+        """As a drain does."""
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": self.pod}}
+        self.project.api.send("POST", self.project.path("Pod", f"{self.pod}/eviction"), eviction)
+        wait_for(lambda: not self.project.api.get(self.project.path("Pod", self.pod)))
+
+    def terminate(self):
+        """On KFP's Terminate, the container ends a second after SIGTERM, whatever the step does."""
+        self.send(signal.SIGTERM)
+        time.sleep(1)
+        with contextlib.suppress(ValueError, psutil.NoSuchProcess):
+            self.send(signal.SIGKILL)
+
     def kill(self):
         self.send(signal.SIGKILL)
         assert self.project.end_of(self.pod) == 137
@@ -71,6 +87,12 @@ class PipelineRun:
             assert isinstance(value, _TYPES[declared[key]["parameterType"]]), key
         self._arguments = {key: definition.get("defaultValue") for key, definition in declared.items()} | arguments
         self.steps = {}
+        # It stands for Argo's Workflow, which owns the steps' pods.
+        workflow = project.create({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": self.id}})
+        self._owner = {"apiVersion": "v1", "kind": "ConfigMap", "name": self.id, "uid": workflow["metadata"]["uid"]}
+
+    def delete(self):
+        self.project.api.delete(self.project.path("ConfigMap", self.id))
 
     def run(self, before=None):
         """Run all tasks that have not been started, or those before this one."""
@@ -117,7 +139,8 @@ class PipelineRun:
             "volumes": [{"name": "kfp-scratch", "emptyDir": {}}],
         }
         self._apply_platform(self._platform.get(label, {}), spec)
-        self.project.admit({"name": pod, "labels": {"pipeline/runid": self.id}}, restricted(spec))
+        metadata = {"name": pod, "labels": {"pipeline/runid": self.id}, "ownerReferences": [self._owner]}
+        self.project.admit(metadata, restricted(spec))
         self.steps[name] = Step(self.project, pod, state() / "artifacts" / pod / "output.json")
         return self.steps[name]
 

@@ -10,7 +10,7 @@ import stat
 import psutil
 import yaml
 
-from tests.cluster.api import IMAGE, SERVER, Refused, path_of, state, wait_for
+from tests.cluster.api import BUSYBOX, IMAGE, SERVER, Refused, path_of, state, wait_for
 from trainlane import client
 from trainlane.workspace import Workspace
 
@@ -30,12 +30,14 @@ def brief(log):
 
 
 class Project:
+    policy, mode, annotations = "restricted", 0o2775, (("openshift.io/scc", "restricted-v2"),)
+
     def __init__(self, api):
         self.api = api
         self.name = f"test-{secrets.token_hex(4)}"
         self.uid = random.randrange(1_000_000_000, 1_001_000_000)
         self.space = Workspace.at(state() / "volumes" / self.name)
-        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        labels = {"pod-security.kubernetes.io/enforce": self.policy}
         api.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.name, "labels": labels}})
         wait_for(lambda: api.get(self.path("ServiceAccount", "default")))
 
@@ -47,7 +49,9 @@ class Project:
 
     def set_up(self):
         """Apply what `trainlane setup` prints, and give its claim a folder."""
-        for thing in yaml.safe_load_all(client.setup(namespace=self.name, secrets=[SECRET], trainjob=True)):
+        for thing in yaml.safe_load_all(
+            client.setup(namespace=self.name, secrets=[SECRET], trainjob=True, shell_image=BUSYBOX)
+        ):
             if thing["kind"] == "PersistentVolumeClaim":
                 self.provide(thing)
             self.create(thing)
@@ -55,7 +59,7 @@ class Project:
 
     def provide(self, claim):
         self.space.root.mkdir(parents=True)
-        self.space.root.chmod(0o2775)
+        self.space.root.chmod(self.mode)
         spec = {
             "capacity": claim["spec"]["resources"]["requests"],
             "accessModes": ["ReadWriteMany"],
@@ -75,6 +79,7 @@ class Project:
         return spec
 
     def admit(self, metadata, spec, **query):
+        metadata = metadata | {"annotations": metadata.get("annotations", {}) | dict(self.annotations)}
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": self.admitted(spec)}
         return self.create(pod, **query)
 
@@ -150,3 +155,15 @@ class Project:
         self.api.delete(self.path("Job", version="batch/v1"), propagationPolicy="Background")
         self.api.delete(self.path("Pod"), gracePeriodSeconds=1)
         self.api.delete(path_of("v1", "Namespace", name=self.name))
+
+
+class PlainProject(Project):
+    """A namespace of upstream KFP: a new PVC is root's alone, and an administrator has steps run as 1000:1000."""
+
+    policy, mode, annotations = "baseline", 0o755, ()
+
+    def admitted(self, spec):
+        spec = copy.deepcopy(spec)
+        if spec.get("serviceAccountName") == ACCOUNT:
+            spec["containers"][0]["securityContext"] |= {"runAsUser": 1000, "runAsGroup": 1000}
+        return spec

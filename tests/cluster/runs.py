@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tests.cluster.api import IMAGE, wait_for
 from tests.cluster.driver import PipelineRun
-from tests.support import samples
+from tests.support import mishaps, samples
 from trainlane.workspace.records import Heartbeat
 
 STEPS = 250
@@ -22,6 +22,7 @@ class TinyRun(PipelineRun):
         samples.idx_folder(project.space.root / "digits")
         self._orders = project.space.root / "hooks"
         shutil.copytree(Path(__file__).parent / "hooks", self._orders)
+        shutil.copy(mishaps.__file__, self._orders)
         self.order("slow")
         pace = [f"train.max_steps={STEPS}", "train.eval_epochs=0", "train.save_epochs=0"]
         settings = [*TINY, *SMALL_NODES, *pace, "cluster.env={PYTHONPATH: /workspace/hooks}", *overrides]
@@ -35,6 +36,15 @@ class TinyRun(PipelineRun):
         if name == "train":
             TinyRun._prepared = self
         return super().start(name)
+
+    def undisturbed(self):
+        """The folder of another run of the same settings, when that has trained."""
+        other = PipelineRun(
+            self.project, **{key: self._arguments[key] for key in ("image", "overrides")}, name="undisturbed"
+        )
+        other.steps = {name: self.steps[name] for name in ("download", "shard")}
+        other.reach("train").finish()
+        return self.project.space.run("undisturbed")
 
     def order(self, what):
         (self._orders / what).touch()

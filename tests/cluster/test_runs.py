@@ -8,9 +8,9 @@ import pytest
 import yaml
 
 from tests.cluster import s3
-from tests.cluster.api import IMAGE
+from tests.cluster.api import IMAGE, wait_for
 from tests.cluster.driver import PipelineRun
-from tests.cluster.project import CLAIM, SECRET
+from tests.cluster.project import CLAIM, SECRET, PlainProject
 from tests.cluster.runs import SMALL_NODES, TINY
 from tests.support import samples, tiny_models
 from tests.support.command import ROOT, result, trainlane
@@ -72,6 +72,16 @@ def test_a_workbench_pod_finds_its_claim_and_runs_trainjobs(project, trainer):
     assert [(a["launcher"], a["cause"]) for a in done["attempts"]] == [("trainjob", "finished")]
     assert [job["spec"]["runtimeRef"]["name"] for job in trainer.seen_jobs.values()] == ["trainlane"]
     assert trainer.is_clear()
+
+
+@pytest.mark.parametrize("empty_project", [PlainProject], indirect=True)
+def test_a_new_pvc_of_roots_serves_steps_of_another_user_and_shadows_no_module(project, operator):
+    wait_for(lambda: project.api.get(project.path("Job", f"prepare-{CLAIM}", "batch/v1"))["status"].get("succeeded"))
+    samples.idx_folder(project.space.root / "digits")
+    (project.space.root / "logging.py").write_text("raise SystemExit(9)")
+    settings = [*TINY, *SMALL_NODES, "cluster.nodes=1", "train.max_steps=2"]
+    PipelineRun(project, image=IMAGE, name="plain", overrides=" ".join(settings)).reach("train").finish()
+    assert (project.space.run("plain").model / "model.safetensors").stat().st_uid == 1000
 
 
 def test_a_script_in_the_workspace_runs_on_the_nodes_and_is_published(project, operator):

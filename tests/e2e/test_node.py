@@ -18,7 +18,7 @@ from trainlane.launch import lease
 from trainlane.settings import load
 from trainlane.workspace import AttemptFolder
 from trainlane.workspace.layout import SHARED_HOST
-from trainlane.workspace.records import STOPPED_EARLY, Heartbeat, Outcome
+from trainlane.workspace.records import STOPPED_EARLY, Failure, Heartbeat, Outcome
 
 # Each process notes every call that names a path in the workspace. Python has no audit event for `stat`.
 _COUNTING = """
@@ -115,6 +115,11 @@ def test_only_the_supervisor_polls_and_it_passes_on_a_request_to_save(start):
     assert counts["0", "lease.json"] <= counts["0", "metrics.jsonl"] + 1  # it checks before it writes
     # A busy machine makes fewer polls in a second, never more.
     assert sum(counts["node", name] for name in _POLLED) <= 3 * (2 * seconds + 2)
+    counts, seconds = node.watch(polls=20)
+    del counts["node", "node-0.log"]  # rank 0's progress, which no other node has to write
+    rate = 128 * sum(count for (who, _), count in counts.items() if who == "node") / seconds
+    print(f"128 nodes would make {rate:.0f} file operations a second")
+    assert rate < 1000
 
     node.attempt.save_request.touch()
     assert node.process.wait(120) == STOPPED_EARLY
@@ -153,6 +158,16 @@ def test_ranks_obey_the_lease_themselves_when_their_supervisor_is_frozen(start):
     node.process.send_signal(signal.SIGSTOP)
     lease.revoke(node.attempt.run)
     assert len(both) == 2 and wait_for(lambda: all(map(has_ended, both)), 60)
+
+
+def test_a_node_that_must_stop_does_not_wait_for_a_frozen_rank_to_save(start):
+    node = start("cluster.grace_seconds=3600")
+    node.await_training()
+    both = node.ranks()
+    both[1].send_signal(signal.SIGSTOP)
+    node.process.terminate()
+    assert node.process.wait(120) == 1 and wait_for(lambda: all(map(has_ended, both)), 30)
+    assert "frozen" in Failure.load(node.attempt.node_failure(0)).message
 
 
 def test_a_revoked_lease_ends_the_node_and_the_signal_after_it_is_no_preemption(start):

@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import mishaps, ranks, steps
-from trainlane.launch import diagnose, halving, restarts
+from trainlane.launch import diagnose, halving
+from trainlane.launch.attempts import close_attempt, mark_as_lost, new_job
 from trainlane.launch.base import is_same_work
 from trainlane.settings import load
 from trainlane.training.__main__ import _classify
@@ -75,13 +76,13 @@ class Attempts:
         self.settings = settings = load("quickstart", ["cluster.nodes=2", "train.batch_size=12", *overrides])
         batch = settings.train.global_batch(2) if stage == "train" else 0
         self.asked = JobSpec(stage=stage, settings=settings.model_dump(mode="json"), dataset="", global_batch=batch)
-        self.folder = restarts.new_job(None, self.run, settings, self.asked).folder
+        self.folder = new_job(None, self.run, settings, self.asked).folder
         self.spec = JobSpec.load(self.folder.spec)
         return self.spec.settings["train"]["batch_size"]
 
     def fail(self, phase=Phase.BACKWARD):
         self.failure = Failure(cause="gpu-memory", message="full", phase=phase)
-        return restarts.close_attempt(self.run, self.failure)
+        return close_attempt(self.run, self.failure)
 
 
 def test_halving_goes_down_to_one_and_then_names_what_to_change(space):
@@ -99,7 +100,7 @@ def test_the_half_outlasts_its_step_until_the_user_changes_what_memory_depends_o
     attempts.begin()
     Failure(cause="peer", message="gone", time=1).leave(attempts.folder.rank_failure(0))
     Failure(cause="gpu-memory", message="full", time=2).leave(attempts.folder.rank_failure(1))
-    restarts.mark_as_lost(attempts.run)
+    mark_as_lost(attempts.run)
     assert attempts.begin("train.epochs=9") == attempts.begin(stage="evaluate") == 6
     assert attempts.begin("train.parallelism=fsdp") == 12 and attempts.begin("train.batch_size=10") == 10
 

@@ -1,10 +1,17 @@
 """Restarting a job as a group. test_faults.py does the like to the real command and its nodes."""
 
+from unittest import mock
+
 import pytest
 
 from tests.support import mishaps, steps
 from tests.support.mishaps import at_step, together
+from trainlane import client
 from trainlane.launch import restarts
+from trainlane.stages import download
+from trainlane.stages.pointers import Ticket
+from trainlane.workspace.layout import VARIABLE
+from trainlane.workspace.records import Plan
 
 
 @pytest.fixture
@@ -33,6 +40,22 @@ def test_the_group_restarts_together_whether_a_worker_or_the_master_is_lost(spac
 def test_the_budget_is_the_whole_jobs(space, given):
     ran = steps.run(space, "run", *given[0], "cluster.max_restarts=1", hook=at_step(2, mishaps.kill), code=1)
     assert "cluster.max_restarts=1 is used up" in ran.result.error and len(ran.result.attempts) == 2
+
+
+def test_a_new_checkpoint_renews_the_budget(space, given):
+    kills = (at_step(step, mishaps.kill_once_saved, attempts=[f"train-{n}"]) for n, step in enumerate((6, 11), 1))
+    ran = steps.run(space, "run", *given[0], "cluster.max_restarts=1", hook=together(*kills))
+    assert [attempt.first_step for attempt in ran.result.attempts] == [0, 5, 10] and given[1] == [1, 1]
+
+
+def test_a_stop_is_listed_and_obeyed_once_so_that_the_step_can_be_retried(space, given):
+    ran = steps.Stepwise(space, "run", *given[0]).through("plan")
+    ticket = Ticket(name="run", owner=Plan.load(ran.run.plan).owner).as_parameter()
+    ran.run.stop_request.touch()
+    assert "Stopped by" in ran.finish(1).result.error and client.runs(workspace=space.root)[0].status == "stopped"
+    with mock.patch.dict("os.environ", {VARIABLE: str(space.root)}):
+        download.download(ticket)
+    assert client.runs(workspace=space.root)[0].status != "stopped"
 
 
 def test_the_same_exception_at_the_same_step_is_not_tried_a_third_time(space, given):

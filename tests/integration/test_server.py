@@ -61,6 +61,7 @@ def test_a_compiled_file_needs_no_arguments_and_has_nothing_that_old_servers_ref
     sent["runtime_config"].setdefault("parameters", {})
     assert planned(sent, space, monkeypatch)[1]["train"]["seed"] == 5
     pipeline, platform = yaml.safe_load_all(file.read_text())
+    assert "\n" not in pipeline["root"]["inputDefinitions"]["parameters"]["recipe"]["defaultValue"]  # for a run's form
     assert {e["container"]["image"] for e in pipeline["deploymentSpec"]["executors"].values()} == {IMAGE["image"]}
     for executor in pipeline["deploymentSpec"]["executors"].values():
         assert executor["container"]["resources"] == {"cpuRequest": 0.25, "memoryRequest": 0.25}
@@ -113,13 +114,29 @@ def test_bad_input_never_reaches_the_server(kfp_server, overrides, options, mess
     assert not kfp_server.tokens_seen and "s3cret" not in str(caught.value)
 
 
-def test_a_schedule_from_creation_to_deletion(kfp_server):
+def test_a_schedule_from_creation_to_deletion(kfp_server, space, monkeypatch):
     server, where = Server(kfp_server.url), ["--endpoint", kfp_server.url]
-    trainlane("schedule", "create", "quickstart", "--cron", "30 2 * * 1", "--name", "weekly", "--image", "x", *where)
+    trainlane(
+        "schedule",
+        "create",
+        "quickstart",
+        "train.seed=7",
+        "--cron",
+        "30 2 * * 1",
+        "--name",
+        "weekly",
+        "--image",
+        "x",
+        *where,
+    )
     sent = kfp_server.only("recurringruns")
     assert sent["trigger"] == {"cron_schedule": {"cron": "0 30 2 * * 1"}} and sent["mode"] == "ENABLE"
     assert sent["no_catchup"] and sent["max_concurrency"] == 1
-    assert sent["runtime_config"]["parameters"]["name"] == "weekly-*"
+    assert sent["runtime_config"]["parameters"]["name"] == "weekly-*" and sent["pipeline_version_reference"]
+    name, settings = planned(
+        sent | {"runtime_config": {"parameters": {}}}, space, monkeypatch
+    )  # some servers drop them
+    assert name.startswith("weekly-") and settings["train"]["seed"] == 7
     with pytest.raises(InputError, match="already a schedule"):
         server.schedule("quickstart", cron="@daily", name="weekly", **IMAGE)
     for name in ("b", "c"):

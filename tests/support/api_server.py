@@ -67,6 +67,8 @@ class ApiServer(http.server.ThreadingHTTPServer):
         self.kubeconfig = kubeconfig
         self.requests, self.faults, self.created, self.forbidden = [], [], [], set()
         self.jobs, self.pods, self.events, self.logs = {}, {}, [], {}
+        self.spare_pods = []
+        self.queued = {"PyTorchJob", "TrainJob"}  # the kinds that Kueue manages
         self.documents = {}  # anything else, by its path
         self.rotate("first")
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -81,11 +83,21 @@ class ApiServer(http.server.ThreadingHTTPServer):
         }
         self.kubeconfig.write_text(yaml.safe_dump(config))
 
-    def set_pod(self, node, status):
+    def set_pod(self, node, status, generation=0):
         role, index = ("worker", node - 1) if node else ("master", 0)
         labels = {"training.kubeflow.org/replica-type": role, "training.kubeflow.org/replica-index": str(index)}
-        metadata = {"name": f"{role}-{index}", "uid": str(node), "labels": labels, "creationTimestamp": CREATED}
-        self.pods[node] = {"metadata": metadata, "spec": {"nodeName": f"machine-{node}"}, "status": status}
+        metadata = {
+            "name": f"{role}-{index}",
+            "uid": f"{node}-{generation}",
+            "labels": labels,
+            "creationTimestamp": CREATED,
+        }
+        is_placed = "PodScheduled" not in str(status)
+        self.pods[node] = {
+            "metadata": metadata,
+            "spec": {"nodeName": f"machine-{node}"} if is_placed else {},
+            "status": status,
+        }
 
     def warn(self, about, reason, message, created=CREATED):
         event = {"involvedObject": {"name": about}, "reason": reason, "message": message}
@@ -101,6 +113,8 @@ class ApiServer(http.server.ThreadingHTTPServer):
             return self._serve_job(method, name or body["metadata"]["name"], query, body)
         if plural == "pods" and "log" in rest:
             return 200, self.logs.get((name, query.get("previous", "").lower() == "true"), "")
+        if plural == "pods" and query.get("labelSelector", "").endswith("-spare"):
+            return 200, {"items": self.spare_pods}
         if plural in ("pods", "events") and not name:
             return 200, {"items": list(self.pods.values()) if plural == "pods" else self.events}
         return 404, "404 page not found"
@@ -109,6 +123,8 @@ class ApiServer(http.server.ThreadingHTTPServer):
         if method == "POST":
             if name in self.jobs:
                 return 409, {"message": "already exists"}
+            if "kueue.x-k8s.io/queue-name" in body["metadata"]["labels"] and body["kind"] in self.queued:
+                body["spec"].get("runPolicy", body["spec"])["suspend"] = True
             if "dryRun" not in query:
                 self.created.append(body)
                 self.jobs[name] = body | {"metadata": body["metadata"] | {"creationTimestamp": CREATED}}
@@ -116,7 +132,8 @@ class ApiServer(http.server.ThreadingHTTPServer):
         if name not in self.jobs:
             return 404, {"message": f'"{name}" not found'}
         if method == "DELETE":
-            self.pods.clear()
+            if not name.endswith("-spare"):
+                self.pods.clear()
             return 200, self.jobs.pop(name)
         if method == "PATCH":
             self.jobs[name]["metadata"] |= body["metadata"]

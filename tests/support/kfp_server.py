@@ -1,11 +1,14 @@
 """A fake for the KFP API server, on loopback. It checks and keeps what it is sent, and runs nothing."""
 
+import email
 import http.server
 import json
 import ssl
 import threading
 import uuid
 from urllib.parse import parse_qs, urlsplit
+
+import yaml
 
 _TYPES = {"STRING": str, "NUMBER_INTEGER": int, "NUMBER_DOUBLE": int | float}
 _IDS = {"experiments": "experiment_id", "runs": "run_id", "recurringruns": "recurring_run_id"}
@@ -26,7 +29,7 @@ def _check_parameters(body):
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         site, address = self.server, urlsplit(self.path)
-        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        body = self._body()
         site.tokens_seen.append(self.headers.get("Authorization"))
         try:
             if site.token and self.headers.get("Authorization") != f"Bearer {site.token}":
@@ -35,12 +38,21 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             status, answer = 200, site.answer(self.command, address.path.removeprefix("/apis/v2beta1/"), query, body)
         except _Refusal as refusal:
             status, answer = refusal.args[0], {"message": refusal.args[1]}
-        content = json.dumps(answer).encode()
+        content = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
         self.wfile.write(content)
+
+    def _body(self):
+        content, kind = self.rfile.read(int(self.headers.get("Content-Length", 0))), self.headers["Content-Type"] or ""
+        if not kind.startswith("multipart/"):
+            return json.loads(content or "{}")
+        (file,) = email.message_from_bytes(f"Content-Type: {kind}\n\n".encode() + content).get_payload()
+        return dict(
+            zip(("pipeline_spec", "platform_spec"), yaml.safe_load_all(file.get_payload(decode=True)), strict=True)
+        )
 
     do_POST = do_DELETE = do_GET
 
@@ -58,7 +70,13 @@ class KfpServer(http.server.ThreadingHTTPServer):
         self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{self.server_port}"
         self.token, self.tokens_seen = "", []
         self.kept = {kind: {} for kind in _IDS}
-        self.course = ["PENDING", "RUNNING", "SUCCEEDED"]  # what a run is when asked for; a number is an HTTP error
+        self.course = [
+            "PENDING",
+            "RUNNING",
+            "SUCCEEDED",
+        ]  # what a run is when asked for: or a whole reply, or an HTTP error
+        self.after_retry, self.retried = [], 0
+        self.pipelines, self.logs, self.nodes = {}, {}, {}  # the last are those of Argo's workflow
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def only(self, kind):
@@ -66,6 +84,10 @@ class KfpServer(http.server.ThreadingHTTPServer):
         return item
 
     def answer(self, method, path, query, body):
+        if path.startswith("/apis/v1"):
+            return self._older(path)
+        if path.startswith("pipelines/"):
+            return self._pipeline(path, query, body)
         path, _, action = path.partition(":")
         kind, _, key = path.partition("/")
         if kind == "healthz":
@@ -77,11 +99,32 @@ class KfpServer(http.server.ThreadingHTTPServer):
             raise _Refusal(404, f"{key} not found")
         if method == "DELETE":
             del items[key]
+        elif action == "retry":
+            self.course, self.retried = list(self.after_retry), self.retried + 1
+            return {}
         elif action:
             items[key]["status"] = f"{action.upper()}D"
         return self._advance(items[key]) if kind == "runs" else items.get(key, {})
 
+    def _older(self, path):
+        if path.startswith("/apis/v1beta1/runs/"):
+            return {"pipeline_runtime": {"workflow_manifest": json.dumps({"status": {"nodes": self.nodes}})}}
+        if (node := path.split("/")[-2]) not in self.logs:
+            raise _Refusal(500, "Failed to read logs")
+        return self.logs[node]
+
+    def _pipeline(self, path, query, body):
+        if path != "pipelines/upload":
+            return {"pipeline_versions": [{"pipeline_version_id": f"of-{path.split('/')[1]}"}]}
+        if query["name"] in self.pipelines:
+            raise _Refusal(409, "The name already exists")
+        self.pipelines[query["name"]] = body
+        return {"pipeline_id": query["name"]}
+
     def _create(self, kind, body):
+        if reference := body.get("pipeline_version_reference"):
+            assert reference["pipeline_version_id"] == f"of-{reference['pipeline_id']}"
+            body["pipeline_spec"] = self.pipelines[reference["pipeline_id"]]
         if kind != "experiments":
             _check_parameters(body)
         key = str(uuid.uuid4())
@@ -103,6 +146,8 @@ class KfpServer(http.server.ThreadingHTTPServer):
         state = self.course.pop(0) if len(self.course) > 1 else self.course[0]
         if isinstance(state, int):
             raise _Refusal(state, "try later")
+        if isinstance(state, dict):
+            return state
         tasks = [{"display_name": name, "state": state} for name in ("train-driver", "train")]
         return run | {"state": state, "run_details": {"task_details": tasks}}
 

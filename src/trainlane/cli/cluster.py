@@ -53,8 +53,11 @@ def setup(
     sriov_namespace: Annotated[str, typer.Option(help="The SR-IOV operator's namespace.")] = OPERATOR_NAMESPACE,
     sriov_functions: Annotated[int, typer.Option(help="Virtual functions for each port.", min=1)] = 8,
     mtu: Annotated[int, typer.Option(help="The ports' MTU.", min=1280, max=9216)] = 9000,
+    shell_image: Annotated[
+        str, typer.Option(help="For the Job that makes a new PVC writable: any image that has sh and runs as root.")
+    ] = "busybox",
 ) -> None:
-    """Print the PVC, Role and binding that a namespace needs."""
+    """Print the PVC, the Job that prepares it, and the Role and binding that a namespace needs."""
     text = client.setup(
         namespace=namespace,
         volume=volume,
@@ -67,5 +70,6 @@ def setup(
         sriov_namespace=sriov_namespace,
         sriov_functions=sriov_functions,
         mtu=mtu,
+        shell_image=shell_image,
     )
     print(text, end="")

@@ -31,7 +31,7 @@ def submit(
     image: Image = "",
     volume: Volume = "",
     name: Name = "",
-    wait: Annotated[bool, typer.Option("--wait", help="Follow the run, and exit with 1 if it fails.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Follow the run, and exit as its failed step did.")] = False,
     experiment: Experiment = "trainlane",
     service_account: Account = "",
     endpoint: Endpoint = "",

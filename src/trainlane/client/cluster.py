@@ -93,10 +93,10 @@ def recipe_text(settings: Settings) -> str:
     return text
 
 
-def write_pipeline(settings: Settings, output: Path) -> None:
+def write_pipeline(settings: Settings, output: Path, name: str = "") -> None:
     from trainlane.pipelines import train  # kfp takes a second to import
 
-    train.write(output, train.build(recipe_text(settings), settings.cluster.image, settings.cluster.volume))
+    train.write(output, train.build(recipe_text(settings), settings.cluster.image, settings.cluster.volume, name))
 
 
 @explained()
@@ -145,8 +145,9 @@ def setup(
     sriov_namespace: str = networks.OPERATOR_NAMESPACE,
     sriov_functions: int = 8,
     mtu: int = 9000,
+    shell_image: str = "busybox",
 ) -> str:
-    """Render what a namespace needs: the PVC, a Role and its binding. Nothing is contacted.
+    """Render what a namespace needs: the PVC, a Job that prepares it, a Role and its binding. Nothing is contacted.
 
     Args:
         namespace: By default, that of `kubectl apply`.
@@ -160,6 +161,7 @@ def setup(
         sriov_namespace: The SR-IOV operator's namespace.
         sriov_functions: Virtual functions for each port.
         mtu: The ports' MTU.
+        shell_image: For the Job that makes a new PVC writable: any image that has `sh` and runs as root.
 
     Returns:
         YAML for `kubectl apply`.
@@ -175,6 +177,7 @@ def setup(
         accounts=service_accounts,
         secrets=secrets,
         runtime=trainjob,
+        shell_image=shell_image,
     )
     parts = [as_yaml(*objects)]
     if sriov:

@@ -109,6 +109,18 @@ class Connection:
                 ) from None
             raise Unreachable(f"{self.endpoint} cannot be reached: {str(reason).rpartition('>: ')[2]}") from None
 
+    def text(self, path: str) -> str:
+        """What an address gives for which KFP's client has no method."""
+
+        def get(client: Any) -> str:
+            options = {"auth_settings": ["Bearer"], "_return_http_data_only": True, "_preload_content": False}
+            return str(client._run_api.api_client.call_api(path, "GET", **options).data.decode(errors="replace"))
+
+        return self.call(get)
+
+    def retry_run(self, run_id: str) -> None:
+        self.call(lambda client: client._run_api.run_service_retry_run(run_id))
+
     def _explain(self, error: Any) -> Exception:
         said = error.reason
         with contextlib.suppress(ValueError, TypeError, KeyError):

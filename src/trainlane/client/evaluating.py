@@ -39,6 +39,7 @@ def _recorded(run: RunFolder, settings: Settings, request: str) -> Iterator[None
             with lock(run.workspace.planning_lock):
                 Plan(owner=request, settings=settings.model_dump(mode="json")).save(run.plan)
             run.stop_request.unlink(missing_ok=True)
+            run.stopped.unlink(missing_ok=True)
             write_text(run.settings, dump(settings))
             run.logs.mkdir(exist_ok=True)
             with output_shown_on_stderr(run.pipeline_log):

@@ -20,7 +20,7 @@ from trainlane.workspace.records import Plan, Result, scalars
 
 @dataclass(frozen=True)
 class RunSummary:
-    """`status` is running, waiting, unattended, unfinished, damaged, or that of the run's result."""
+    """`status` is running, waiting, unattended, stopped, unfinished, damaged, or that of the run's result."""
 
     name: str
     status: str
@@ -90,8 +90,9 @@ def logs(run: str | Path, *, node: int = 0, follow: bool = False, workspace: str
         time.sleep(0.5)
     if node and not positions:
         raise InputError(f"The run {folder.name} has no log of a node {node}. Nodes count from 0.")
-    if (result := Result.peek(folder.result)) and result.error and activity.status(folder) == result.status:
-        yield from (f"--- {result.status} ---", *redact(result.error).splitlines())
+    status = activity.status(folder)
+    if (result := Result.peek(folder.result)) and result.error and status in (result.status, "stopped"):
+        yield from (f"--- {status} ---", *redact(result.error).splitlines())
     elif not positions:
         yield "--- no node has started ---"
 
@@ -124,4 +125,6 @@ def stop(run: str | Path, *, workspace: str | Path = "workspace") -> int:
         time.sleep(0.2)
     if launcher := activity.open_launcher(folder):
         stop_unattended(launcher_for(settings.replace(cluster={"launcher": launcher})), folder, settings)
+        with contextlib.suppress(FileNotFoundError):  # it has been obeyed, so KFP's Retry may continue the run
+            folder.stop_request.replace(folder.stopped)
     return max(folder.checkpoint_steps(), default=0)

@@ -1,19 +1,19 @@
 """Runs and schedules on a pipeline server."""
 
 import contextlib
+import re
+import secrets
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainlane import console
 from trainlane.client import cluster
 from trainlane.client.connection import Connection
 from trainlane.client.cron import for_kfp
-from trainlane.client.display import shown_on_stderr
 from trainlane.client.request import Overrides, Recipe
+from trainlane.client.waiting import Waiter, state_of
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.launch.base import Unreachable
 from trainlane.launch.follow import retry
@@ -23,8 +23,6 @@ from trainlane.workspace import Workspace
 from trainlane.workspace.layout import MOUNT
 
 _EXPERIMENT = "trainlane"
-_ENDED = ("succeeded", "failed", "canceled", "skipped")
-_LONGEST_PAUSE = 10
 
 
 @dataclass(frozen=True)
@@ -45,39 +43,19 @@ class PipelineRun:
         Raises:
             TrainlaneError: The server cannot be reached.
         """
-        return _state(retry(self._get, 30))
+        return state_of(retry(lambda: self._connection.call(lambda client: client.get_run(self.id)), 30))
 
     def wait(self) -> None:
-        """Follow the run to its end. Interrupting this leaves it running.
+        """Follow the run to its end, and show what its steps report. Interrupting this leaves it running.
+
+        A run that fails because a step's pod was evicted is retried.
 
         Raises:
-            TrainlaneError: The run did not succeed.
+            InputError: A step found a setting or an input wrong.
+            Rejected: The gate refused the model.
+            TrainlaneError: The run failed in another way, or was terminated.
         """
-        shown, pause = "", 0.25
-        with shown_on_stderr():
-            while (state := _state(run := retry(self._get))) not in _ENDED:
-                if (now := " ".join([state, *_steps(run, "running")])) != shown:
-                    console.note(shown := now)
-                time.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
-        if state != "succeeded":
-            where = "".join(f" in its {name} step" for name in _steps(run, "failed")[:1])
-            why = f" {run.error.message}" if run.error and run.error.message else ""
-            ending = "failed" if state == "failed" else f"was {state}"
-            raise TrainlaneError(f"The run {self.name} {ending}{where}.{why} See {self.url}")
-
-    def _get(self) -> Any:
-        return self._connection.call(lambda client: client.get_run(self.id))
-
-
-def _state(item: Any) -> str:
-    return str(item.state or "pending").lower()
-
-
-def _steps(run: Any, state: str) -> list[str]:
-    """The server also lists the tasks that it adds around ours."""
-    tasks = (run.run_details and run.run_details.task_details) or []
-    ours = ("plan", "download", "shard", "train", "evaluate", "promote")
-    return [task.display_name for task in tasks if task.display_name in ours and _state(task) == state]
+        Waiter(self._connection, self.id, self.name, self.url).wait()
 
 
 @dataclass(frozen=True)
@@ -190,6 +168,7 @@ class Server:
             if any(existing.name == name for existing in self.schedules()):
                 raise InputError(f"There is already a schedule '{name}'. Delete it, or choose another name.")
             where = self._experiment_id(experiment)
+            request |= self._upload(request.pop("pipeline_package_path"), name)
             # With catch-up, a pause would end in a burst of runs.
             request |= {"cron_expression": cron, "max_concurrency": 1, "no_catchup": True}
             made = self._call(lambda client: client.create_recurring_run(where, name, **request))
@@ -258,6 +237,14 @@ class Server:
             raise InputError(f"Several schedules are named '{name}'. Give one's id: {', '.join(ids)}.")
         self._call(lambda client: action(client)(ids[0]))
 
+    def _upload(self, file: str, schedule: str) -> dict[str, str]:
+        """Some servers never start a schedule that holds its pipeline, and drop any schedule's parameters."""
+        slug = re.sub(r"[^a-z0-9]+", "-", schedule.lower())[:30]
+        name = "-".join(filter(None, ("trainlane", slug.strip("-"), secrets.token_hex(3))))
+        made = self._call(lambda client: client.upload_pipeline(file, name, namespace=self._connection.namespace))
+        (version,) = self._call(lambda client: client.list_pipeline_versions(made.pipeline_id)).pipeline_versions
+        return {"pipeline_id": made.pipeline_id, "version_id": version.pipeline_version_id}
+
     def _experiment_id(self, name: str) -> Any:
         namespace = self._connection.namespace
         return self._call(lambda client: client.create_experiment(name, namespace=namespace)).experiment_id
@@ -277,7 +264,7 @@ def _request(
     Workspace(Path(MOUNT)).run(run_name(name, None))
     settings = cluster.for_pipeline(recipe, overrides, image, volume)
     with tempfile.TemporaryDirectory() as folder:
-        cluster.write_pipeline(settings, file := Path(folder) / "pipeline.yaml")
-        # The recipe is the pipeline's default too. As a parameter it shows on the run's page.
+        cluster.write_pipeline(settings, file := Path(folder) / "pipeline.yaml", name_parameter(name))
+        # These are the pipeline's defaults too. As parameters they show on the run's page.
         parameters = {"recipe": cluster.recipe_text(settings), "name": name_parameter(name)}
         yield {"pipeline_package_path": str(file), "params": parameters, "service_account": account or None}

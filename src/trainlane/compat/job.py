@@ -13,7 +13,7 @@ from trainlane.client.display import shown_on_stderr
 from trainlane.compat.translate import Translation
 from trainlane.data.sources import credentials
 from trainlane.errors import InputError, explain
-from trainlane.launch import diagnose, restarts
+from trainlane.launch import attempts, diagnose
 from trainlane.launch.base import job_for
 from trainlane.settings import Settings, dump
 from trainlane.settings.fields import IMAGE
@@ -126,7 +126,7 @@ class DropIn:
             console.note("this job has been done before; remove that folder to train afresh")
         Plan(owner="", settings=settings.model_dump(mode="json")).save(run.plan)
         write_text(run.settings, dump(settings))
-        restarts.mark_as_lost(run)
+        attempts.mark_as_lost(run)
         train.reopen(run, continuation.check(run, settings, digest, fetched.base_model_digest))
         spec = JobSpec(
             stage="train",
@@ -136,7 +136,7 @@ class DropIn:
             global_batch=batch,
             then_evaluate=bool(wanted.eval_epochs or wanted.eval_steps),
         )
-        attempt = restarts.new_job(None, run, settings, spec).folder
+        attempt = attempts.new_job(None, run, settings, spec).folder
         Lease(attempt=attempt.name, beat=0).save(run.lease)
         return attempt
 
@@ -146,11 +146,11 @@ class DropIn:
         with self._run_lock, shown_on_stderr():
             if code:
                 failure = _first_failure(attempt)
-                restarts.close_attempt(run, failure)
+                attempts.close_attempt(run, failure)
                 results.write_failure(run, diagnose.describe(failure))
                 return
             outcome = Outcome.load(attempt.outcome)
-            restarts.close_attempt(run, None)
+            attempts.close_attempt(run, None)
             run.save_state(
                 run.state().model_copy(update={"trained_steps": outcome.step, "model_files": outcome.model_files})
             )

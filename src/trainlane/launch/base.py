@@ -20,6 +20,8 @@ class LaunchJob:
     name: str
     settings: Settings
     folder: AttemptFolder
+    avoided: tuple[str, ...] = ()  # machines
+    is_placeholder: bool = False  # it only shows that a node can be had, and ends at once
 
 
 def job_for(folder: AttemptFolder, settings: Settings) -> LaunchJob:
@@ -53,6 +55,7 @@ def is_same_work(stored: JobSpec | None, wanted: JobSpec) -> bool:
 class NodeStatus:
     state: Literal["waiting", "running", "succeeded", "failed"]
     failure: Failure | None = None  # what the scheduler knows of a failed node
+    machine: str = ""  # once it has one, where the scheduler can be told to avoid machines
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Waiting:
     is_queued: bool = False
     certain_after: float | None = None  # seconds for which this must last to be a failure
     detail: str = ""  # may change while the reason lasts
+    is_for_a_machine: bool = False
 
     def __str__(self) -> str:
         return self.reason + (f" ({self.detail})" if self.detail else "")
@@ -73,6 +77,7 @@ class JobStatus:
     nodes: list[NodeStatus]
     waiting: list[Waiting] = field(default_factory=list)
     failure: Failure | None = None  # of the job as a whole
+    is_suspended: bool = False  # by its queue, which will start it again
 
 
 class Unreachable(Exception):
@@ -96,6 +101,20 @@ class Scheduler(Protocol):
 
     def cancel(self, job: LaunchJob) -> None:
         """Send the nodes SIGTERM and have the job removed. Does not wait."""
+
+
+@runtime_checkable
+class PodScheduler(Scheduler, Protocol):
+    """A scheduler that may take the follower's own place away, and that gives out nodes one by one."""
+
+    def is_evicting_us(self) -> bool:
+        """After SIGTERM: whether this process is to go, and not the run. There is about a second to act."""
+
+    def disown(self, job: LaunchJob) -> None:
+        """Let the job outlast the pipeline run."""
+
+    def has_spare_node(self, job: LaunchJob) -> bool:
+        """Whether one more node like the job's can be had. The question stands until the job is cancelled."""
 
 
 class Planner(Protocol):

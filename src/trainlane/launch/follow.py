@@ -5,14 +5,17 @@ import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from trainlane import console, host
-from trainlane.errors import TrainlaneError
+from trainlane.errors import MORE_NODES, STOPPED, Evicted, TrainlaneError
 from trainlane.launch import diagnose, lease
-from trainlane.launch.base import JobStatus, LaunchJob, Scheduler, Unreachable
+from trainlane.launch.base import JobStatus, LaunchJob, PodScheduler, Scheduler, Unreachable
+from trainlane.launch.starting import Start
 from trainlane.launch.watchdog import Watchdog
-from trainlane.workspace.records import Failure, Outcome
+from trainlane.workspace import AttemptFolder
+from trainlane.workspace.files import write_text
+from trainlane.workspace.records import Cause, Failure, JobSpec, Outcome
 
 Answer = TypeVar("Answer")
 
@@ -20,6 +23,9 @@ _OUTAGE_SECONDS = 1800  # how long a scheduler may be unreachable
 _SETTLE_SECONDS = 6  # how long to look for the cause behind a peer's error
 _REMOVAL_SECONDS = 20
 _OFTEN_SECONDS = 0.2
+_GROW_SECONDS = 10
+_OF_MACHINES: tuple[Cause, ...] = ("killed", "lost", "hang", "error")
+_OF_SUSPENSION: tuple[Cause, ...] = ("preempted", "lost", "killed", "peer")
 
 
 def retry(call: Callable[[], Answer], seconds: float = _OUTAGE_SECONDS) -> Answer:
@@ -57,13 +63,18 @@ def relay(log: Path, position: int) -> int:
 
 
 class Follower:
-    def __init__(self, launcher: Scheduler, job: LaunchJob) -> None:
-        self._launcher, self._job, self._folder = launcher, job, job.folder
+    def __init__(self, launcher: Scheduler, job: LaunchJob, predecessor: AttemptFolder | None = None) -> None:
+        """A `predecessor` is the attempt that the job was at when its queue suspended it."""
+        self._launcher, self._job, self._folder, self._predecessor = launcher, job, job.folder, predecessor
         self._log_position = 0
         self._signal = ""
-        self._waiting_since: dict[str, float] = {}
-        self._unqueued = time.monotonic()
         self._status: JobStatus | None = None
+        self._machines: dict[int, str] = {}
+        spec = JobSpec.peek(job.folder.spec)
+        self._is_shrunk = bool(spec and spec.nodes_asked and spec.stage == "train")
+        self._saved_before, self._grow_after = max(job.folder.run.checkpoint_steps(), default=0), 0.0
+        self.start = Start(job)
+        self.has_kept_job = False
 
     def run(self) -> Failure | None:
         """Gives the cause of the job's failure, or None when every node has succeeded."""
@@ -72,12 +83,28 @@ class Follower:
                 retry(self._submit)
                 failure = self._watch()
                 self._keep_logs()
+            failure = failure and self._completed(failure)
+        except Evicted:
+            self.has_kept_job = True
+            with contextlib.suppress(Unreachable, TrainlaneError):
+                cast(PodScheduler, self._launcher).disown(self._job)
+            raise
         finally:
-            with contextlib.suppress(TrainlaneError):
-                remove(self._launcher, self._job, _REMOVAL_SECONDS, self._relay_log)
+            if not self.has_kept_job:
+                with contextlib.suppress(TrainlaneError):
+                    remove(self._launcher, self._job, _REMOVAL_SECONDS, self._relay_log)
         self._relay_log()
-        if failure and self._folder.exported.exists():
+        return failure
+
+    def _completed(self, failure: Failure) -> Failure:
+        if self._status and self._status.is_suspended and failure.cause in _OF_SUSPENSION:
+            self.has_kept_job = True  # a new one would lose its place in the queue
+            return Failure(cause="preempted", message="was suspended by its queue")
+        if self._folder.exported.exists():
             failure.step = 0  # as in a job that only evaluates
+        is_shared = len(self._machines) > 1 and len(set(self._machines.values())) == 1
+        if failure.cause in _OF_MACHINES and failure.node is not None and not is_shared:
+            failure.machine = self._machines.get(failure.node, "")
         return failure
 
     def _on_signal(self, number: int) -> None:
@@ -88,12 +115,16 @@ class Follower:
 
     def _submit(self) -> None:
         if not self._stop_reason():
+            if self._predecessor:  # only now, as its nodes need the lease
+                write_text(self._predecessor.successor, self._folder.name)
             self._launcher.submit(self._job)
 
     def _poll(self) -> None:
         self._relay_log()
         if not self._stop_reason():
             self._status = self._launcher.status(self._job)
+            nodes = self._status.nodes if self._status else []
+            self._machines |= {index: node.machine for index, node in enumerate(nodes) if node.machine}
 
     def _watch(self) -> Failure | None:
         watchdog = Watchdog(self._job)
@@ -116,11 +147,12 @@ class Follower:
                 if failure := self._cause(time.monotonic() - first_sign):
                     return failure
             elif status and "waiting" in states:
-                if failure := self._check_start(status):
+                if failure := self.start.check(status):
                     return failure
                 watchdog = Watchdog(self._job)
             else:
                 watchdog.check()
+                self._grow_if_possible()
             self._pause(is_calm=watchdog.is_stepping and not first_sign)
 
     def _recorded(self) -> list[Failure]:
@@ -166,25 +198,26 @@ class Follower:
         written = log.read_text(errors="replace") if log.exists() else ""
         return diagnose.from_log(node, written + self._scheduler_log(node))
 
-    def _check_start(self, status: JobStatus) -> Failure | None:
-        now = time.monotonic()
-        for waiting in status.waiting:
-            if waiting.reason not in self._waiting_since:
-                console.note(f"waiting: {waiting}")
-        self._waiting_since = {w.reason: self._waiting_since.get(w.reason, now) for w in status.waiting}
-        if any(waiting.is_queued for waiting in status.waiting):
-            self._unqueued = now
-        for waiting in status.waiting:
-            if waiting.certain_after is not None and now - self._waiting_since[waiting.reason] >= waiting.certain_after:
-                return Failure(cause="fatal", message=f"The job cannot start: {waiting}.")
-        if now - self._unqueued > (limit := self._job.settings.cluster.start_seconds):
-            reasons = "; ".join(map(str, status.waiting)) or "its nodes have not appeared"
-            return Failure(cause="fatal", message=f"The job did not start in cluster.start_seconds={limit}: {reasons}")
-        return None
+    def _grow_if_possible(self) -> None:
+        """Only after a checkpoint, so that nodes which come and go cannot keep a run from getting anywhere."""
+        folder = self._folder
+        if not (self._is_shrunk and isinstance(self._launcher, PodScheduler)) or time.monotonic() < self._grow_after:
+            return
+        self._grow_after = time.monotonic() + _GROW_SECONDS
+        if max(folder.run.checkpoint_steps(), default=0) <= self._saved_before or folder.exported.exists():
+            return
+        with contextlib.suppress(Unreachable, TrainlaneError):
+            if self._launcher.has_spare_node(self._job) and not folder.save_request.exists():
+                Failure(cause="preempted", message="can have more nodes", code=MORE_NODES).leave(folder.save_request)
 
     def _stop(self, reason: str) -> Failure:
         """Have the nodes save. The job is cancelled first, as we may have only a second to live."""
-        Failure(cause="preempted", message=f"was stopped by {reason}").leave(self._folder.save_request)
+        is_wanted = self._folder.run.stop_request.exists()
+        if not is_wanted and isinstance(self._launcher, PodScheduler) and self._launcher.is_evicting_us():
+            raise Evicted(
+                f"This step's pod is being evicted. The job {self._job.name} goes on; retry the run to attach."
+            )
+        Failure(cause="preempted", message=f"was stopped by {reason}", code=STOPPED).leave(self._folder.save_request)
         console.note("stopping")
         with contextlib.suppress(TrainlaneError):
             remove(self._launcher, self._job, self._job.settings.cluster.grace_seconds + 5, self._relay_log)

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 
+from trainlane.errors import Evicted
 from trainlane.launch.base import LaunchJob
 from trainlane.workspace import RunFolder
 from trainlane.workspace.records import Lease
@@ -15,8 +16,10 @@ def held(job: LaunchJob) -> Iterator[None]:
     """Renew the lease on a thread, so that a scheduler that does not answer cannot make it lapse."""
     done = threading.Event()
 
-    def grant() -> None:
-        Lease(attempt=job.folder.name, beat=time.time()).save(job.folder.run.lease, durable=False)
+    def grant(*, unattended: bool = False) -> None:
+        Lease(attempt=job.folder.name, beat=time.time(), unattended=unattended).save(
+            job.folder.run.lease, durable=False
+        )
 
     def renew() -> None:
         while not done.wait(min(job.settings.cluster.lease_seconds / 5, 10)):
@@ -26,12 +29,19 @@ def held(job: LaunchJob) -> Iterator[None]:
     grant()
     thread = threading.Thread(target=renew, daemon=True)
     thread.start()
+    is_evicted = False
     try:
         yield
+    except Evicted:
+        is_evicted = True
+        raise
     finally:
         done.set()
         thread.join()
-        revoke(job.folder.run)
+        if is_evicted:
+            grant(unattended=True)
+        else:
+            revoke(job.folder.run)
 
 
 def revoke(run: RunFolder) -> None:

@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Callable
 
+from trainlane import console
 from trainlane.errors import TrainlaneError
 from trainlane.launch.base import Delegate, Launcher
 from trainlane.launch.follow import retry
 from trainlane.launch.kubernetes import here
 from trainlane.launch.kubernetes.api import Api
-from trainlane.launch.kubernetes.launcher import KubernetesLauncher
+from trainlane.launch.kubernetes.launcher import KubernetesLauncher, NotQueued
 from trainlane.launch.kubernetes.pytorchjob import PyTorchJob
 from trainlane.launch.kubernetes.trainjob import TrainJob
 from trainlane.launch.local import LocalLauncher
@@ -45,5 +46,12 @@ def launcher_for(settings: Settings) -> Launcher | Delegate:
 
 def resolve(settings: Settings, run: RunFolder) -> Settings:
     """Settle the launcher, the accelerator and the number of processes, and raise if the job would be refused."""
-    settings = settings.replace(cluster={"launcher": launcher_name(settings)})
-    return launcher_for(settings).resolve(settings, run)
+    chosen = settings.replace(cluster={"launcher": launcher_name(settings)})
+    try:
+        return launcher_for(chosen).resolve(chosen, run)
+    except NotQueued:
+        may_change = settings.cluster.launcher == "auto" and chosen.cluster.launcher == "pytorchjob"
+        if not (may_change and retry(lambda: Api().serves(TrainJob.version, TrainJob.plural), 60)):
+            raise
+    console.note("Kueue does not manage PyTorchJobs here, so the job is a TrainJob")
+    return resolve(settings.replace(cluster={"launcher": "trainjob"}), run)

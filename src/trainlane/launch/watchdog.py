@@ -8,7 +8,7 @@ from trainlane.launch.base import LaunchJob
 from trainlane.workspace import heartbeats
 from trainlane.workspace.records import Failure, Heartbeat, JobSpec, Phase
 
-_ANSWER_SECONDS = 4
+_ANSWER_SECONDS, _LAST_ANSWER_SECONDS = 4, 12  # NFS may take its time over the request and the stacks
 _LOOKS = 10  # at the other ranks, in one timeout
 _STEP_PHASES = (Phase.LOADING, Phase.FORWARD, Phase.BACKWARD, Phase.UPDATING)
 
@@ -26,7 +26,9 @@ class Watchdog:
         """Call this while all nodes run. It gives a failure a few seconds after asking for the stacks."""
         folder, now = self._job.folder, time.monotonic()
         if self._asked is not None:
-            return self._blame(self._asked - self._moved) if now - self._asked > _ANSWER_SECONDS else None
+            waited, ranks = now - self._asked, range(self._job.settings.cluster.world_size)
+            is_answered = waited > _LAST_ANSWER_SECONDS or (waited > _ANSWER_SECONDS and all(map(self._place, ranks)))
+            return self._blame(self._asked - self._moved) if is_answered else None
         first = Heartbeat.peek(folder.heartbeat(0)) or self._unstarted
         self.is_stepping = first.phase in _STEP_PHASES
         if self._counter != (counter := first.counter + first.progress):

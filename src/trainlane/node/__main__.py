@@ -1,8 +1,9 @@
 import sys
 from pathlib import Path
 
+from trainlane import host
 from trainlane.errors import explain
-from trainlane.node.supervisor import Supervisor
+from trainlane.node.supervisor import Supervisor, current_attempt
 from trainlane.workspace import AttemptFolder
 
 if __name__ == "__main__":
@@ -10,7 +11,9 @@ if __name__ == "__main__":
         print("usage: python -m trainlane.node ATTEMPT_FOLDER\nLaunchers start this on each node of a job.")
         sys.exit(0 if "--help" in sys.argv else 2)
     try:
-        sys.exit(Supervisor(AttemptFolder(Path(sys.argv[1]))).run())
+        with host.interruptible():
+            attempt = current_attempt(AttemptFolder(Path(sys.argv[1])))
+        sys.exit(Supervisor(attempt).run())
     except Exception as error:
         if not (known := explain(error)):
             raise

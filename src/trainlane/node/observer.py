@@ -4,11 +4,11 @@ import contextlib
 import glob
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from trainlane import console
-from trainlane.node import caches, gpus, hardware, preflight, shard_cache
+from trainlane.node import caches, gpus, hardware, preflight, shard_cache, verbs
 from trainlane.node.cgroup import Cgroup
 from trainlane.node.sensors import Sensor, sensors
 from trainlane.node.sysfs import Sysfs
@@ -59,6 +59,13 @@ class Observer:
             if sampler:
                 sampler.stop()
                 self._say(f"hardware of {label}:", *(f"  {line}" for line in hardware.summary(hwstat.read(files[0]))))
+
+    def send_rdma_traffic(self, goes_on: Callable[[], bool]) -> None:
+        if (nodes := self._settings.cluster.nodes) > 1:
+            findings = verbs.Ring(self._attempt, self._survey, nodes, goes_on).check()
+            self._survey.findings += findings
+            keep(self._survey, self._files.survey(self._node))
+            self._say(*(f"pre-flight {finding.level}: {finding}" for finding in findings))
 
     def fabric_fault(self) -> str:
         """What NCCL's logs blame for a failure at the start. Later, the same errors follow from any peer's death."""

@@ -15,13 +15,15 @@ from trainlane.node.observer import Observer
 from trainlane.node.relay import Relay
 from trainlane.node.torchrun import Torchrun, describe_exit, environment, local_ranks
 from trainlane.settings import Settings
-from trainlane.workspace import AttemptFolder
-from trainlane.workspace.files import refresh
+from trainlane.workspace import AttemptFolder, heartbeats
+from trainlane.workspace.files import flush, refresh
 from trainlane.workspace.layout import SHARED_HOST
 from trainlane.workspace.records import STOPPED_EARLY, Cause, Failure, Heartbeat, JobSpec, Lease, Outcome, Phase
 
 _FROZEN_SECONDS = 20
 _POLL_SECONDS = 0.5  # every node polls the shared volume, and on cores that its ranks need
+_REFRESH_SECONDS = 2
+_SUCCESSOR_SECONDS = 30
 
 
 def _status(process: psutil.Process) -> str:
@@ -29,6 +31,20 @@ def _status(process: psutil.Process) -> str:
         if process.is_running():
             return str(process.status())
     return psutil.STATUS_ZOMBIE
+
+
+def current_attempt(attempt: AttemptFolder) -> AttemptFolder:
+    """A job that its queue has suspended and started again still has the command of its first attempt."""
+    deadline = time.monotonic() + _SUCCESSOR_SECONDS
+    while True:
+        refresh(attempt.path, 3)
+        if attempt.successor.exists():
+            attempt = attempt.run.attempt(attempt.successor.read_text(encoding="utf-8"))
+            continue
+        spec = JobSpec.peek(attempt.spec) if attempt.save_request.exists() else None
+        if not (spec and spec.settings["cluster"]["queue"]) or time.monotonic() > deadline:
+            return attempt
+        time.sleep(1)
 
 
 class Supervisor:
@@ -42,6 +58,7 @@ class Supervisor:
             raise InputError(
                 f"{attempt.spec} is missing on {where}. All nodes must share one workspace.", code=NOT_SHARED
             )
+        self._slow_seconds = heartbeats.slow_seconds(spec)
         self._saves = spec.stage == "train"
         self._is_doctor = spec.stage == "doctor"
         self._settings = Settings.model_validate(spec.settings)
@@ -51,9 +68,11 @@ class Supervisor:
         self._deadline: float | None = None
         self._lease: Lease | None = None
         self._lease_seen = self._last_moving = time.monotonic()
-        self._stacks_dumped = False
+        self._stacks_dumped = self._is_frozen = False
         self._requests: set[Path] = set()  # none is ever withdrawn
-        self._next_poll = 0.0
+        self._next_poll = self._next_refresh = 0.0
+        self._heartbeat: Heartbeat | None = None
+        self._heartbeat_seen = time.monotonic()
 
     def run(self) -> int:
         os.umask(0o002)  # the next job may run under another UID of the same group
@@ -71,6 +90,11 @@ class Supervisor:
         if observer.refusal and not self._is_doctor:  # a doctor wants to hear from every node
             self._record("fatal", observer.refusal)
             return 1
+        if self._is_doctor:
+            deadline = time.monotonic() + self._cluster.start_seconds
+            observer.send_rdma_traffic(
+                lambda: self._holds_lease() and not self._stop_reason and time.monotonic() < deadline
+            )
         with observer.watching() as variables, contextlib.closing(Relay(local_ranks(variables))) as relay:
             torchrun = Torchrun(self._attempt, log, variables | relay.environment)
             try:
@@ -91,7 +115,7 @@ class Supervisor:
             ended = {rank: p for rank, p in ranks.items() if _status(p) == psutil.STATUS_ZOMBIE}
             if ended or code is not None:
                 return self._conclude(torchrun, observer, ended)
-            if not self._holds_lease():
+            if not self._holds_lease() or self._hangs_unattended():
                 return 1
             self._read_requests()
             relay.send(self._requests)
@@ -99,18 +123,37 @@ class Supervisor:
             if self._deadline is not None and time.monotonic() >= self._deadline:
                 return STOPPED_EARLY
             self._attend_to_hangs(torchrun, relay)
+            if self._is_frozen and (self._deadline is not None or (self._lease and self._lease.unattended)):
+                return 1  # nothing can be saved without that rank, and no step may be left to end the job
 
     def _holds_lease(self) -> bool:
         lease = Lease.peek(self._attempt.run.lease)
         if lease and lease != self._lease:
             self._lease, self._lease_seen = lease, time.monotonic()
+        if self._lease and self._lease.unattended:
+            self._lease_seen = time.monotonic()
         # Judged by our own clock alone, so clocks need not agree.
         if time.monotonic() - self._lease_seen > self._cluster.lease_seconds:
             self._ask_to_stop(f"saw no lease for {self._cluster.lease_seconds} s")
         return lease is None or lease.attempt == self._attempt.name
 
+    def _hangs_unattended(self) -> bool:
+        """With no step to follow the job, the first node sees to it that a hang does not keep the GPUs."""
+        now, is_ours = time.monotonic(), self._node == 0 and self._lease and self._lease.unattended
+        heartbeat = Heartbeat.peek(self._attempt.heartbeat(0)) if is_ours else None
+        if heartbeat is None or heartbeat != self._heartbeat:
+            self._heartbeat, self._heartbeat_seen = heartbeat, now
+            return False
+        if (seconds := now - self._heartbeat_seen) < 2 * max(heartbeat.timeout, self._slow_seconds):
+            return False
+        self._record("hang", f"saw no progress for {seconds:.0f} s, while no step followed the job")
+        return True
+
     def _read_requests(self) -> None:
         attempt = self._attempt
+        if time.monotonic() >= self._next_refresh:
+            refresh(attempt.path)
+            self._next_refresh = time.monotonic() + _REFRESH_SECONDS
         self._requests |= set(filter(Path.exists, {attempt.save_request, attempt.stack_request} - self._requests))
         if self._deadline is None and (self._stop_reason or attempt.save_request in self._requests):
             if attempt.save_request not in self._requests:
@@ -138,11 +181,16 @@ class Supervisor:
             self._stacks_dumped = True
             time.sleep(1.5)  # the ranks that can, say where they are
             if stopped:
+                self._is_frozen = True
                 what = "is frozen (stopped by a signal)"
                 self._record("hang", what if stopped[0] is not None else f"has a torchrun that {what}", stopped[0])
             host.send(ranks.values(), signal.SIGUSR2)
             for rank in (rank for rank in stopped if rank is not None):
                 self._wake_for_its_stack(rank, ranks[rank])
+            time.sleep(0.2)
+            for rank in ranks:  # NFS keeps what is written to an open file to itself
+                with contextlib.suppress(OSError):
+                    flush(self._attempt.stack(rank))
 
     def _wake_for_its_stack(self, rank: int, process: psutil.Process) -> None:
         """A stopped process prints only when woken. It must not train on, as it has been named and will be replaced."""
@@ -154,6 +202,7 @@ class Supervisor:
         host.send([process], signal.SIGSTOP)
 
     def _conclude(self, torchrun: Torchrun, observer: Observer, ended: dict[int, psutil.Process]) -> int:
+        refresh(self._attempt.path)  # another process of this machine may have found the outcome missing
         if outcome := Outcome.peek(self._attempt.outcome):
             if not outcome.finished:
                 return STOPPED_EARLY
@@ -181,6 +230,7 @@ class Supervisor:
         there takes seconds to say so, as torch's logger imports its compiler for a traceback."""
         deadline = time.monotonic() + 60
         while (code := torchrun.wait(0.1)) is None and time.monotonic() < deadline:
+            refresh(self._attempt.path)
             if self._attempt.done(0).exists():
                 return True
         return code == 0

@@ -212,10 +212,16 @@ def dump(settings: Settings, *, brief: bool = False) -> str:
 
 class _Quoting(yaml.SafeDumper):
     def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
-        return super().represent_scalar(tag, value, '"' if KFP_SYNTAX.search(value) else style)
+        return super().represent_scalar(
+            tag, value, '"' if KFP_SYNTAX.search(value) or not value.isprintable() else style
+        )
+
+    def expect_flow_sequence(self) -> None:
+        super().expect_flow_sequence()
+        self.whitespace = not isinstance(self.events[0] if self.events else None, yaml.SequenceStartEvent)  # no `[[`
 
 
 def as_parameter(settings: Settings) -> str:
-    """A brief recipe in which KFP finds nothing to replace."""
-    values = _values(settings, brief=True)
-    return escape_kfp_syntax(yaml.dump(values, Dumper=_Quoting, sort_keys=False, allow_unicode=True, width=MAX_BYTES))
+    """A brief recipe in which KFP finds nothing to replace. It is one line, as a run form's fields are."""
+    style: dict[str, Any] = {"default_flow_style": True, "sort_keys": False, "allow_unicode": True, "width": MAX_BYTES}
+    return escape_kfp_syntax(yaml.dump(_values(settings, brief=True), Dumper=_Quoting, **style).rstrip())

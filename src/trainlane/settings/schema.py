@@ -86,6 +86,8 @@ class Settings(Section):
                 "The eval settings apply to task=causal-lm without train.script. Your own code computes its own "
                 "metrics, so remove them."
             )
+        if train.script and (self.cluster.min_nodes or self.cluster.nodes) < self.cluster.nodes:
+            raise InputError("cluster.min_nodes does not apply to train.script, whose global batch we cannot keep.")
         has_stray_code = (train.code or train.files) and not self.eval.functions
         if not self.has_own_code and (has_stray_code or self.spec is not registry.builtin(self.task)):
             key = ("train.code" if train.code else "train.files") if has_stray_code else "data.kind"

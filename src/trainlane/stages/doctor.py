@@ -51,7 +51,7 @@ def examine_here(settings: Settings, workspace: Workspace, sysfs: Path | None) -
 def examine_nodes(settings: Settings, workspace: Workspace) -> Diagnosis:
     """The job's folder is kept only where its logs may be needed."""
     run = RunFolder(workspace.root / "doctor" / new_name("doctor-"))
-    settings = resolve(settings.replace(cluster={"max_restarts": 0}, monitor={"interval": 0}), run)
+    settings = resolve(settings.replace(cluster={"max_restarts": 0, "min_nodes": None}, monitor={"interval": 0}), run)
     spec = JobSpec(stage="doctor", settings=settings.model_dump(mode="json"), dataset="")
     run.lease.parent.mkdir(parents=True)
     failure: TrainlaneError | None = None

@@ -19,7 +19,7 @@ from trainlane.stages.download import secrets_of
 from trainlane.stages.locate import locate
 from trainlane.stages.pointers import Ticket
 from trainlane.stages.step import claim, reporting
-from trainlane.workspace import RunFolder, Workspace
+from trainlane.workspace import RunFolder, Workspace, requirements
 from trainlane.workspace.files import lock, write_text
 from trainlane.workspace.layout import new_name
 from trainlane.workspace.records import Plan
@@ -60,6 +60,7 @@ def plan_run(workspace: Workspace, recipe: str, overrides: str, name: str, form:
     best.check(settings)
     name = unquote(name.removeprefix(_QUOTED)) if name.startswith(_QUOTED) else name
     run = workspace.run(run_name(name, recipe_file))
+    requirements.check(workspace.root, needs_links=bool(settings.gate.metric))
     settings = registry.resolve(settings, run)
     if settings.model.weights and not is_remote(settings.model.weights):
         stored.check(workspace, workspace.root / settings.model.weights)  # damage would pass for another model
@@ -77,6 +78,7 @@ def plan_run(workspace: Workspace, recipe: str, overrides: str, name: str, form:
         ticket = Ticket(name=run.name, owner=secrets.token_hex(8))
         Plan(owner=ticket.owner, settings=settings.model_dump(mode="json")).save(run.plan)
         run.stop_request.unlink(missing_ok=True)
+        run.stopped.unlink(missing_ok=True)
         if not run.has_progress():
             write_text(run.settings, dump(settings))
     cluster = settings.cluster

@@ -32,6 +32,6 @@ def collect(run: RunFolder, *, is_stale: bool) -> dict[str, str]:
     shared = run.model.stat().st_mode & (stat.S_IRGRP | stat.S_IWGRP)
     for path in (run.model / name for name in files_in(run.model)):
         if not path.is_symlink():
-            with contextlib.suppress(PermissionError):  # safetensors, for one, makes its files private
+            with contextlib.suppress(OSError):  # safetensors, for one, makes its files private
                 path.chmod(path.stat().st_mode | shared)
     return digests.of_model(run.model)

@@ -21,7 +21,7 @@ from trainlane.settings import Settings
 from trainlane.stages import results
 from trainlane.stages.pointers import Ticket
 from trainlane.workspace import RunFolder, Workspace
-from trainlane.workspace.files import lock
+from trainlane.workspace.files import lock, refresh
 from trainlane.workspace.records import Plan
 
 
@@ -92,12 +92,20 @@ def stoppable(run: RunFolder, *, at_any_time: bool) -> Iterator[None]:
         done.set()
 
 
+def _note_stop(run: RunFolder) -> None:
+    """A request is obeyed once, so that KFP's Retry can continue the run."""
+    with contextlib.suppress(OSError):
+        run.stopped.touch()
+        run.stop_request.unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
 def step(name: str, ticket_text: str) -> Iterator[Step]:
     """Run a step after `plan`, as the only writer of its run."""
     with reporting(name):
         ticket, workspace = Ticket.model_validate_json(ticket_text), Workspace.of_step()
         run = workspace.run(ticket.name)
+        refresh(run.plan.parent, 3)  # the step before may have run on another machine
         if not run.plan.exists():
             raise run.vanished()
         with claim(run, wait=10):
@@ -105,6 +113,7 @@ def step(name: str, ticket_text: str) -> Iterator[Step]:
             plan = Plan.load(run.plan)
             if plan.owner != ticket.owner:
                 raise RunConflict(f"A later pipeline run has taken over the name {run.name}, so this one ends.")
+            run.stopped.unlink(missing_ok=True)
             try:
                 with stoppable(run, at_any_time=name in ("download", "shard")):
                     yield Step(workspace, run, Settings.model_validate(plan.settings))
@@ -112,5 +121,7 @@ def step(name: str, ticket_text: str) -> Iterator[Step]:
                 if not run.plan.exists():
                     raise run.vanished() from None
                 if not isinstance(error, RunConflict | Detached):
+                    if isinstance(error, Interrupted):
+                        _note_stop(run)
                     results.write_failure(run, str(explain(error) or redact(repr(error))))
                 raise

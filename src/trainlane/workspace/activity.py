@@ -5,10 +5,10 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from trainlane.errors import InputError
+from trainlane.errors import STOPPED, InputError
 from trainlane.workspace.files import lock
 from trainlane.workspace.layout import RunFolder
-from trainlane.workspace.records import Plan, Result
+from trainlane.workspace.records import Failure, Plan, Result
 
 _BETWEEN_STEPS = 1800  # a step's pod may wait this long for a machine, and no lock is held meanwhile
 
@@ -60,17 +60,28 @@ def _ending(run: RunFolder, result: Result | None) -> str:
     return result.status
 
 
+def _was_terminated(run: RunFolder) -> bool:
+    """KFP leaves a step the time to stop its job, but not to record that."""
+    if run.submission.exists():
+        return False
+    request = Failure.peek(run.attempt(run.state().attempts[-1].name).save_request)
+    return request is not None and request.code == STOPPED
+
+
 def status(run: RunFolder, result: Result | None = None) -> str:
-    """`running`, a result's status, `unattended` (a job without its step), `waiting` (for a step), or `unfinished`."""
+    """`running`, a result's status, `stopped`, `unattended` (a job without its step), `waiting`, or `unfinished`."""
     if is_followed(run):
         return "running"
     ending = _ending(run, result or Result.peek_brief(run.result))
+    is_stopped = run.stopped.exists() or run.stop_request.exists()
     if ending != "unfinished" and changed_at(run.result) >= changed_at(run.plan):
-        return ending
+        return "stopped" if is_stopped and ending == "failed" else ending
     if open_launcher(run):
-        return "unattended"
+        return "stopped" if _was_terminated(run) else "unattended"
+    if is_stopped:
+        return "stopped"
     is_on_cluster = not run.pipeline_log.exists()
-    if is_on_cluster and time.time() - last_change(run) < _BETWEEN_STEPS and not run.stop_request.exists():
+    if is_on_cluster and time.time() - last_change(run) < _BETWEEN_STEPS:
         return "waiting"
     return ending
 

@@ -77,17 +77,18 @@ def flush(path: Path) -> None:
 
 
 def refresh(folder: Path, levels: int = 0) -> None:
-    """NFS may remember that a name was missing until its folder is read. So read this one, and some above it."""
+    """NFS may remember that a name was missing until its folder is opened. So open this one, and some above it."""
     for place in reversed([folder, *folder.parents[:levels]]):
         with contextlib.suppress(OSError):
-            any(place.iterdir())
+            os.close(os.open(place, os.O_RDONLY))
 
 
 def seal(folder: Path) -> None:
     """Flush what a library wrote, and undo the private mode that some give their files."""
     for path in folder.rglob("*"):
         if path.is_file():
-            path.chmod(folder.stat().st_mode & 0o666)
+            with contextlib.suppress(OSError):  # SMB has no modes of its own
+                path.chmod(folder.stat().st_mode & 0o666)
         flush(path)
     flush(folder)
 

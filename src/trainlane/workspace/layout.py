@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from trainlane.errors import InputError, TrainlaneError
-from trainlane.workspace.files import files_in
+from trainlane.workspace.files import files_in, refresh
 from trainlane.workspace.records import Lease, RunState
 
 VARIABLE = "TRAINLANE_WORKSPACE"
@@ -128,6 +128,7 @@ class RunFolder:
         self.plan = path / ".state/plan.json"
         self.lease = path / ".state/lease.json"
         self.stop_request = path / ".state/stop"
+        self.stopped = path / ".state/stopped"  # by a request or a signal, until a step takes the run up again
         self.step_lock = path / ".state/step.lock"
         self.pipeline_lock = path / ".state/pipeline.lock"
         self.history = path / ".state/run.json"
@@ -192,6 +193,7 @@ class AttemptFolder:
         self.predictions = path / "predictions.jsonl"  # of a model that is not the run's own
         self.save_request = path / "save-and-stop"
         self.stack_request = path / "dump-stacks"
+        self.successor = path / "next-attempt"  # its name, for a job that its queue has suspended and starts again
 
     def log(self, node: int) -> Path:
         return self.path / f"node-{node}.log"
@@ -217,6 +219,11 @@ class AttemptFolder:
 
     def check_lease(self) -> None:
         """Refuse to go on once another attempt has taken over. Call it before each write to the run."""
-        lease = Lease.find(self.run.lease)
+        lease = None
+        for pause in (0, 0.05, 0.2, 1):  # on NFS, a file that is being replaced can be missing or stale for an instant
+            time.sleep(pause)
+            if lease := Lease.peek(self.run.lease):
+                break
+            refresh(self.run.lease.parent)
         if lease is None or lease.attempt != self.name:
             raise TrainlaneError(f"Attempt {self.name} has been replaced, and may no longer write to the run.")

@@ -13,7 +13,7 @@ from pydantic import field_validator
 from trainlane import console
 from trainlane.errors import InputError
 from trainlane.workspace import digests
-from trainlane.workspace.files import exclusive, flush
+from trainlane.workspace.files import exclusive, flush, refresh
 from trainlane.workspace.layout import Workspace
 from trainlane.workspace.records import Record, Verdict
 
@@ -88,6 +88,7 @@ class ModelFolder:
 
     def current_version(self) -> str | None:
         """A copy of the workspace may have dropped the link, or followed it. Then the folder's other files tell."""
+        refresh(self.path, 2)
         if self.current.is_symlink():
             return self.current.readlink().name
         with contextlib.suppress(InputError):

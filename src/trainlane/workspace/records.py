@@ -111,6 +111,7 @@ class JobSpec(Record):
     trained_details: dict[str, Any] = Field(default_factory=dict)  # of the dataset that that model was trained on
     global_batch: int = 0
     hangs: int = 0
+    nodes_asked: int = 0  # the user's cluster.nodes, where the settings have fewer
     is_followed: bool = True  # by a step, and so by a watchdog
     before_halving: dict[str, Any] = Field(default_factory=dict)  # the user's train settings that were replaced
     then_evaluate: bool = False  # the export, in the same job
@@ -118,9 +119,11 @@ class JobSpec(Record):
     model_key: str = ""  # of that model's files, as its folder may be another's by the time the gate looks
 
     def as_asked(self) -> Self:
-        """With the user's own micro-batch."""
+        """With the user's own micro-batch and number of nodes."""
         settings = self.settings | {"train": self.settings["train"] | self.before_halving}
-        return self.model_copy(update={"settings": settings, "before_halving": {}})
+        if self.nodes_asked:
+            settings["cluster"] = settings["cluster"] | {"nodes": self.nodes_asked}
+        return self.model_copy(update={"settings": settings, "before_halving": {}, "nodes_asked": 0})
 
 
 class Lease(Record):
@@ -128,6 +131,7 @@ class Lease(Record):
 
     attempt: str
     beat: float  # when it was last renewed
+    unattended: bool = False  # its follower was evicted, and it holds without being renewed
 
 
 class Phase(StrEnum):
@@ -168,6 +172,7 @@ class Failure(Record):
     time: float = 0
     node: int | None = None
     host: str = ""
+    machine: str = ""  # that is to blame, where the scheduler could be told to avoid it
     rank: int | None = None
     step: int | None = None
     phase: str = ""
@@ -208,6 +213,7 @@ class Attempt(BaseModel):
     ended: float | None = None
     cause: Cause | Literal["running", "finished"] = "running"
     message: str = ""
+    machine: str = ""  # as in the failure
     first_step: int = 0
     last_step: int = 0
     steps_lost: int = 0

@@ -3,7 +3,7 @@
 set -euo pipefail; . "$(dirname "$0")/env.sh"
 
 start_containerd() {
-  mkdir -p "$S/cni"; mkdir -m 2775 "$S/artifacts"
+  mkdir -p "$S/cni"; mkdir -m 2777 "$S/artifacts"
   cat >"$S/cni/10-bridge.conflist" <<JSON
 {"cniVersion": "0.4.0", "name": "pods", "plugins": [{
   "type": "bridge", "bridge": "cni0", "isGateway": false, "ipMasq": false,

@@ -1,6 +1,7 @@
 """Lets a test pace the ranks and make them fail, through files on the claim. The nodes have it on PYTHONPATH."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -25,3 +26,9 @@ if "LOCAL_RANK" in os.environ:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     register_optimizer_step_pre_hook(before_step)
+    if (ORDERS / "note-samples").exists():
+        import mishaps
+
+        from trainlane.workspace import AttemptFolder
+
+        mishaps.note_samples(AttemptFolder(Path(sys.orig_argv[-1])), int(os.environ["RANK"]))

@@ -211,7 +211,7 @@ def setup(**options):
 
 def test_setup_grants_no_more_than_is_used():
     things = setup(namespace="ml", secrets=["data"], service_accounts=["pipeline-runner-dspa"], storage_class="nfs")
-    assert things.keys() == {"PersistentVolumeClaim", "Role", "RoleBinding"}
+    assert things.keys() == {"PersistentVolumeClaim", "Job", "Role", "RoleBinding"}
     assert {thing["metadata"]["namespace"] for thing in things.values()} == {"ml"}
     claim, rules = things["PersistentVolumeClaim"]["spec"], things["Role"]["rules"]
     assert (claim["accessModes"], claim["storageClassName"]) == (["ReadWriteMany"], "nfs")

@@ -7,8 +7,11 @@ from pathlib import Path, PurePosixPath
 
 from trainlane.errors import InputError
 from trainlane.launch.follow import retry
+from trainlane.launch.kubernetes import states
 from trainlane.launch.kubernetes.api import Api, Object, Refused, own_namespace
 from trainlane.settings import Settings
+
+_IDENTITY = ("runAsUser", "runAsGroup", "fsGroup", "supplementalGroups")
 
 
 def is_step() -> bool:
@@ -27,6 +30,23 @@ def own_pod(api: Api) -> Object | None:
         return None
 
 
+def is_disrupted(pod: Object) -> bool:
+    """Taken away by a drain, the kubelet or the scheduler."""
+    return states.conditions(pod).get("DisruptionTarget", {}).get("status") == "True"
+
+
+def _with_identity(patch: Object, pod: Object, container: Object) -> Object:
+    """Nodes must write where the step has. OpenShift gives every pod of a project the same user by itself."""
+    given = pod["spec"].get("securityContext", {}) | container.get("securityContext", {})
+    identity = {key: given[key] for key in _IDENTITY if key in given}
+    if not identity or given.get("runAsUser") == 0 or "openshift.io/scc" in pod["metadata"].get("annotations", {}):
+        return patch
+    spec = patch.get("spec", {})
+    if not isinstance(spec, dict) or not isinstance(own := spec.get("securityContext", {}), dict):
+        return patch
+    return patch | {"spec": spec | {"securityContext": identity | own}}
+
+
 def _claim_of(pod: Object, container: Object, workspace: Path) -> tuple[str, str]:
     """The PVC that holds the workspace, and the workspace's folder in it."""
     mounts = [mount for mount in container.get("volumeMounts", []) if workspace.is_relative_to(mount["mountPath"])]
@@ -39,7 +59,7 @@ def _claim_of(pod: Object, container: Object, workspace: Path) -> tuple[str, str
 
 
 def inherit(settings: Settings, workspace: Path) -> Settings:
-    """Fill in the image, the PVC and the pull secrets that the settings leave open."""
+    """Fill in the image, the PVC, the user and the pull secrets that the settings leave open."""
     cluster = settings.cluster
     api = Api(cluster.namespace)
     found: dict[str, object] = {"namespace": api.namespace}
@@ -54,6 +74,7 @@ def inherit(settings: Settings, workspace: Path) -> Settings:
         found["pull_secrets"] = [secret["name"] for secret in pod["spec"].get("imagePullSecrets", [])]
         if is_step():  # a workbench's image is Jupyter's, not ours
             found["image"] = container["image"]
+        settings = settings.replace(cluster={"pod_patch": _with_identity(cluster.pod_patch, pod, container)})
     settings = settings.replace(cluster={key: getattr(cluster, key) or value for key, value in found.items()})
     if not settings.cluster.image:
         raise InputError("cluster.image is not set. Name the Trainlane image that the nodes are to run.")

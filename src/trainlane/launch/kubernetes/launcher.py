@@ -5,22 +5,30 @@ While all nodes run it asks seldom, as the first news of trouble comes through t
 """
 
 import contextlib
+import dataclasses
 import functools
+import json
 import os
 import time
+from pathlib import Path
 from typing import Protocol
 
 from trainlane.errors import InputError, TrainlaneError
-from trainlane.launch.base import JobStatus, LaunchJob, NodeStatus, Waiting, for_cluster, job_for
+from trainlane.launch.base import JobStatus, LaunchJob, NodeStatus, Unreachable, Waiting, for_cluster, job_for
 from trainlane.launch.follow import retry
-from trainlane.launch.kubernetes import here, pod, states
-from trainlane.launch.kubernetes.api import Api, Object, Refused, as_yaml
+from trainlane.launch.kubernetes import here, pod, queues, states
+from trainlane.launch.kubernetes.api import Api, Object, Refused, as_yaml, own_namespace
 from trainlane.settings import Settings
 from trainlane.workspace import RunFolder
 from trainlane.workspace.records import Failure
 
 _EVENT_SECONDS = 5
 _CALM_SECONDS = 10
+_IGNORED_SECONDS = 120
+
+
+class NotQueued(InputError):
+    """Kueue does not manage this kind of job here."""
 
 
 class Kind(Protocol):
@@ -35,6 +43,12 @@ class Kind(Protocol):
 
     def spec(self, job: LaunchJob) -> Object: ...
 
+    def suspension(self) -> Object:
+        """What to merge into a job."""
+
+    def is_ignored(self, resource: Object) -> bool:
+        """Whether the operator has yet to show that it knows of the job."""
+
     def selector(self, job: LaunchJob) -> str:
         """Matches the labels of the job's nodes."""
 
@@ -47,11 +61,15 @@ class KubernetesLauncher:
     def __init__(self, kind: Kind, namespace: str) -> None:
         self.name = kind.kind.lower()
         self._kind, self._namespace = kind, namespace
-        self._started: dict[tuple[str, int], str] = {}  # the UID of each node's pod, once it has run
+        self._started: dict[tuple[Path, int], str] = {}  # the UID of each attempt's pods, once they have run
+        self._attempt_of: dict[str, dict[str, Path]] = {}  # by the job's name and the pod's UID
+        self._pull_errors: dict[str, str] = {}
         self._warnings: list[Waiting] = []
+        self._queued: tuple[float, Waiting] | None = None  # with when it was asked for
         self._events_due = float("inf")
         self._pods: dict[int, Object] = {}  # as `status` last saw them
         self._calm_until: dict[str, float] = {}
+        self._is_disrupted = False
 
     @functools.cached_property
     def _api(self) -> Api:
@@ -65,7 +83,7 @@ class KubernetesLauncher:
         metadata = {
             "name": job.name,
             "namespace": cluster.namespace,
-            "labels": pod.labels(job) | ({"kueue.x-k8s.io/queue-name": cluster.queue} if cluster.queue else {}),
+            "labels": pod.labels(job) | ({queues.KUEUE_LABEL: cluster.queue} if cluster.queue else {}),
             "annotations": cluster.annotations,
         }
         return {
@@ -79,19 +97,51 @@ class KubernetesLauncher:
         return as_yaml(self.manifest(job))
 
     def _ownership(self) -> Object:
-        """The one addition to what `render` shows: the step's pod takes its job with it."""
+        """The step's workflow takes the job with it. The step's own pod may go at any time, and Retry deletes it."""
         if not here.is_step() or not (own := here.own_pod(self._api)):
             return {}
         metadata = own["metadata"]
-        owner = {"apiVersion": "v1", "kind": "Pod", "name": metadata["name"], "uid": metadata["uid"]}
+        owners = [
+            owner | {"blockOwnerDeletion": False, "controller": False} for owner in metadata.get("ownerReferences", [])
+        ]
         run_id = {key: value for key, value in metadata.get("labels", {}).items() if key == "pipeline/runid"}
-        return {"metadata": {"ownerReferences": [owner | {"blockOwnerDeletion": False}], "labels": run_id}}
+        return {"metadata": {"ownerReferences": owners or None, "labels": run_id}}
 
-    def _create(self, job: LaunchJob, extra: Object, **query: object) -> None:
+    def is_evicting_us(self) -> bool:
+        """KFP's Terminate leaves the pod in place. If we cannot tell, stopping loses nothing."""
+        if not here.is_step() or own_namespace() != self._api.namespace:
+            return False
+        with contextlib.suppress(Unreachable, Refused):
+            own = here.own_pod(self._api)
+            self._is_disrupted = own is not None and here.is_disrupted(own)
+            return own is None or self._is_disrupted or "deletionTimestamp" in own["metadata"]
+        return False
+
+    def disown(self, job: LaunchJob) -> None:
+        """A failed workflow is removed within a day. A pod that was simply deleted may be going with its workflow."""
+        if self._is_disrupted:
+            self._api.request("PATCH", self._path(job.name), {"metadata": {"ownerReferences": None}})
+        self._delete(_placeholder(job))
+
+    def has_spare_node(self, job: LaunchJob) -> bool:
+        """Steps may not read the machines, so the scheduler is asked: with a job of one node that does nothing."""
+        spare = _placeholder(job)
+        if self._api.find(self._path(spare.name)) is None:
+            self._create(spare, self._additions(spare))
+        pods = self._api.items("pods", labelSelector=self._kind.selector(spare))
+        return any(item["spec"].get("nodeName") for item in pods)
+
+    def _additions(self, job: LaunchJob) -> Object:
+        """To what `render` shows. Only Kueue can start a job that is made suspended."""
+        return self._ownership() | (self._kind.suspension() if job.settings.cluster.queue else {})
+
+    def _create(self, job: LaunchJob, extra: Object, **query: object) -> Object:
         try:
             self._kind.adapt(self._api, job)
             manifest = pod.merge(self.manifest(job), extra)
-            self._api.request("POST", self._path(), manifest, fieldValidation="Strict", **query)
+            return dict(
+                json.loads(self._api.request("POST", self._path(), manifest, fieldValidation="Strict", **query))
+            )
         except Refused as refusal:
             if refusal.status == 404 and refusal.kind != "namespaces":
                 raise TrainlaneError(f"This cluster has no {self._kind.kind}. Install {self._kind.operator}.") from None
@@ -103,23 +153,28 @@ class KubernetesLauncher:
 
     def resolve(self, settings: Settings, run: RunFolder) -> Settings:
         settings = here.inherit(for_cluster(settings), run.workspace.root)
-        try:
-            retry(lambda: self._create(job_for(run.attempt("train-1"), settings), {}, dryRun="All"), 60)
-        except Refused as refusal:
-            if refusal.status != 409:
-                raise
+        job = job_for(run.attempt("train-1"), settings)
+        trial = dataclasses.replace(job, name=f"{job.name.removesuffix('-1')}-0")  # no attempt has this name
+        accepted = retry(lambda: self._create(trial, {}, dryRun="All"), 60)
+        if settings.cluster.queue and not queues.is_suspended(accepted):
+            raise NotQueued(
+                f"Kueue does not manage a {self._kind.kind} in {self._api.namespace}, so the job would bypass the "
+                f"queue {settings.cluster.queue}.",
+                "Have Kueue's integration for that kind turned on for this namespace, or unset cluster.queue.",
+            )
         return settings
 
     def submit(self, job: LaunchJob) -> None:
-        ownership = self._ownership()
+        additions = self._additions(job)
         try:
-            self._create(job, ownership)
+            self._create(job, additions)
         except Refused as refusal:
             if refusal.status != 409:
                 raise
-            if ownership:  # or the job would go with the pod of the step that died
-                self._api.request("PATCH", self._path(job.name), ownership)
+            if "metadata" in additions:  # it may have been another run's, or nobody's
+                self._api.request("PATCH", self._path(job.name), {"metadata": additions["metadata"]})
         self._warnings, self._events_due = [], time.monotonic() + _EVENT_SECONDS
+        self._calm_until, self._queued = {}, None
 
     def status(self, job: LaunchJob) -> JobStatus | None:
         folder = job.folder
@@ -130,8 +185,12 @@ class KubernetesLauncher:
         return self._ask(job)
 
     def _find_pods(self, job: LaunchJob) -> dict[int, Object]:
-        """Where a pod has been replaced, the first one tells what happened."""
-        found = self._api.items("pods", labelSelector=self._kind.selector(job))
+        """Where a pod has been replaced, the first one tells what happened.
+
+        A job that its queue has suspended may still have the pods of its earlier attempt."""
+        found, attempt = self._api.items("pods", labelSelector=self._kind.selector(job)), job.folder.path
+        owners = self._attempt_of.setdefault(job.name, {})
+        found = [item for item in found if owners.setdefault(item["metadata"]["uid"], attempt) == attempt]
         found.sort(key=lambda item: item["metadata"]["creationTimestamp"], reverse=True)
         return {self._kind.node_of(item["metadata"]): item for item in found}
 
@@ -139,51 +198,65 @@ class KubernetesLauncher:
         resource = self._api.find(self._path(job.name))
         pods = self._pods = self._find_pods(job)
         if resource is None and all(states.is_abandoned(item) for item in pods.values()):
-            self._started = {key: uid for key, uid in self._started.items() if key[0] != job.name}
+            self._started = {key: uid for key, uid in self._started.items() if key[0] != job.folder.path}
             return None
         files = set(os.listdir(job.folder.path)) if job.folder.path.exists() else set()  # noqa: PTH208
         nodes = [self._node(job, node, pods.get(node), files) for node in range(job.settings.cluster.nodes)]
         conditions = {name: c for name, c in states.conditions(resource or {}).items() if c["status"] == "True"}
         waiting = [pods.get(index) for index, node in enumerate(nodes) if node.state == "waiting"]
-        spec = (resource or {}).get("spec", {})
-        is_suspended = "Suspended" in conditions or spec.get("runPolicy", spec).get("suspend")
+        is_suspended = bool(resource) and ("Suspended" in conditions or queues.is_suspended(resource or {}))
         failure = None
         # While all nodes still run they may be saving, and must be left to finish.
         if {node.state for node in nodes} != {"running"}:
             failure = _job_failure(job, resource, conditions.get("Failed"), nodes)
         elif resource:
             self._calm_until = {job.name: time.monotonic() + _CALM_SECONDS}
-        if waiting and is_suspended:
-            queue = job.settings.cluster.queue
-            return JobStatus(nodes, [Waiting(f"queued in {queue}" if queue else "suspended", is_queued=True)], failure)
-        return JobStatus(nodes, self._reasons(job, resource, waiting) if waiting and resource else [], failure)
+        reasons = []
+        if waiting and resource:
+            reasons = [self._in_queue(job, resource)] if is_suspended else self._reasons(job, resource, waiting)
+        return JobStatus(nodes, reasons, failure, is_suspended and "Failed" not in conditions)
+
+    def _in_queue(self, job: LaunchJob, resource: Object) -> Waiting:
+        if self._queued is None or time.monotonic() - self._queued[0] > _CALM_SECONDS:
+            self._queued = time.monotonic(), queues.reason(self._api, resource, job.settings.cluster.queue)
+        return self._queued[1]
 
     def _node(self, job: LaunchJob, node: int, found: Object | None, files: set[str]) -> NodeStatus:
         if job.folder.done(node).name in files:
             return NodeStatus("succeeded")
-        started = self._started.get((job.name, node))
+        started = self._started.get((job.folder.path, node))
         if started and (found is None or found["metadata"]["uid"] != started):
             return NodeStatus("failed", Failure(cause="lost", message="lost its pod, which was deleted", node=node))
         status = states.node_status(found, node, self._kind.container) if found else NodeStatus("waiting")
         if found and status.state != "waiting":
-            self._started[job.name, node] = found["metadata"]["uid"]
-        return status
+            self._started[job.folder.path, node] = found["metadata"]["uid"]
+        return dataclasses.replace(status, machine=found["spec"].get("nodeName", "") if found else "")
 
     def _reasons(self, job: LaunchJob, resource: Object, pods: list[Object | None]) -> list[Waiting]:
         if time.monotonic() > self._events_due:
             self._events_due = time.monotonic() + _EVENT_SECONDS
-            self._warnings = self._events(resource["metadata"])
-            if None in pods and not self._warnings:
-                self._warnings = [Waiting(f"for pods; if none come, check that {self._kind.operator} is running")]
-        reasons = [states.waiting(item, job.settings.cluster) for item in pods if item]
-        warnings = [warning for warning in self._warnings if None in pods or warning.certain_after is None]
+            events = self._events(resource["metadata"])
+            self._warnings = events or ([self._without_pods(resource, events is not None)] if None in pods else [])
+        reasons = [states.waiting(item, job.settings.cluster, self._pull_errors) for item in pods if item]
+        warnings = [w for w in self._warnings if None in pods or w.certain_after is None or "Multus" in w.reason]
         return list({waiting.reason: waiting for waiting in (*reasons, *warnings)}.values())
 
-    def _events(self, metadata: Object) -> list[Waiting]:
-        """OpenShift AI's runner may not read events, which must do no harm."""
-        events = []
-        with contextlib.suppress(Refused):
+    def _without_pods(self, resource: Object, has_no_events: bool) -> Waiting:
+        """An operator whose pods are refused writes only an event, and no status."""
+        if queues.awaits_gang(resource) and not self._pods:
+            return Waiting("for the gang scheduler to admit the job's PodGroup", is_queued=True)
+        is_ignored = has_no_events and not self._pods and self._kind.is_ignored(resource)
+        return Waiting(
+            f"for pods; if none come, check that {self._kind.operator} is running, or choose another cluster.launcher",
+            certain_after=_IGNORED_SECONDS if is_ignored else None,
+        )
+
+    def _events(self, metadata: Object) -> list[Waiting] | None:
+        """None where we may not read them, as on OpenShift AI."""
+        try:
             events = self._api.items("events", fieldSelector="type=Warning")
+        except Refused:
+            return None
         ours = (
             event
             for event in events
@@ -201,11 +274,21 @@ class KubernetesLauncher:
 
     def cancel(self, job: LaunchJob) -> None:
         self._calm_until = {}
+        self._delete(job)
+        if job.settings.cluster.min_nodes:
+            self._delete(_placeholder(job))
+
+    def _delete(self, job: LaunchJob) -> None:
         try:
             self._api.request("DELETE", self._path(job.name), {"propagationPolicy": "Background"})
         except Refused as refusal:
             if refusal.status != 404:
                 raise
+
+
+def _placeholder(job: LaunchJob) -> LaunchJob:
+    settings = job.settings.replace(cluster={"nodes": 1, "min_nodes": None})
+    return dataclasses.replace(job, name=f"{job.name}-spare", settings=settings, is_placeholder=True)
 
 
 def _job_failure(
@@ -220,4 +303,6 @@ def _job_failure(
         return Failure(cause="fatal", message=f"The job ran into cluster.deadline_seconds={limit}. Run it again.")
     if any(node.state == "failed" for node in nodes):
         return None
-    return Failure(cause="error", message=f"the operator says: {failed.get('message') or failed.get('reason')}")
+    return Failure(
+        cause="error", message=f"the operator says: {states.brief(failed.get('message') or failed.get('reason', ''))}"
+    )

@@ -9,7 +9,11 @@ from trainlane.launch.base import LaunchJob
 from trainlane.launch.kubernetes.api import Object
 from trainlane.settings import Settings
 
-POD_SECURITY = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+POD_SECURITY = {
+    "runAsNonRoot": True,
+    "seccompProfile": {"type": "RuntimeDefault"},
+    "fsGroupChangePolicy": "OnRootMismatch",  # by default each pod's start changes the group of every file on the PVC
+}
 CONTAINER_SECURITY = {
     "allowPrivilegeEscalation": False,
     "readOnlyRootFilesystem": True,
@@ -163,15 +167,25 @@ def _check_patched(pod: Object, container_name: str) -> None:
         )
 
 
+def _avoiding(pod: Object, machines: tuple[str, ...]) -> Object:
+    """A machine need match only one term, so each gets the condition. A field's selector takes one value."""
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    ours = [{"key": "metadata.name", "operator": "NotIn", "values": [machine]} for machine in machines]
+    terms = pod["spec"].get("affinity", {}).get("nodeAffinity", {}).get(required, {}).get("nodeSelectorTerms") or [{}]
+    terms = [term | {"matchFields": [*term.get("matchFields", []), *ours]} for term in terms]
+    return dict(merge(pod, {"spec": {"affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}}}))
+
+
 def template(job: LaunchJob, container_name: str) -> Object:
     settings, cluster = job.settings, job.settings.cluster
     volumes, mounts = _volumes(settings)
     patch = _patch_for(cluster.pod_patch, container_name)
     folder = f"{cluster.mount_path}/{job.folder.run.workspace.portable(job.folder.path)}"
+    program = ["-c", "pass"] if job.is_placeholder else ["-m", "trainlane.node", literal(folder)]
     container = {
         "name": container_name,
         "image": cluster.image,
-        "command": ["python3", "-P", "-u", "-m", "trainlane.node", literal(folder)],
+        "command": ["python3", "-P", "-u", *program],
         "env": _variables(settings, patch, container_name),
         "envFrom": [{"secretRef": {"name": name}} for name in cluster.secrets],
         "resources": _resources(settings),
@@ -198,4 +212,4 @@ def template(job: LaunchJob, container_name: str) -> Object:
     metadata = {"labels": labels(job), "annotations": annotations}
     pod: Object = merge({"metadata": metadata, "spec": _given(spec)}, patch)
     _check_patched(pod, container_name)
-    return pod
+    return _avoiding(pod, job.avoided) if job.avoided else pod

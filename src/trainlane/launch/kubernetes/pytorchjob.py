@@ -1,7 +1,7 @@
 """The training operator's PyTorchJob."""
 
 from trainlane.launch.base import LaunchJob
-from trainlane.launch.kubernetes import pod
+from trainlane.launch.kubernetes import pod, queues
 from trainlane.launch.kubernetes.api import Api, Object
 
 _LABEL = "training.kubeflow.org"
@@ -36,15 +36,24 @@ class PyTorchJob:
             for role, count in (("Master", 1), ("Worker", cluster.nodes - 1))
             if count
         }
+        # The operator makes Volcano's PodGroup from this, and not from the pods.
+        gang = {"queue": cluster.annotations.get(queues.VOLCANO_ANNOTATION), "priorityClass": cluster.priority_class}
         return {
             "nprocPerNode": str(cluster.processes),
             "runPolicy": {
                 "cleanPodPolicy": "Running",  # by default, workers keep their GPUs after the job has ended
                 "activeDeadlineSeconds": cluster.deadline_seconds,
                 "ttlSecondsAfterFinished": 86400,
+                **({"schedulingPolicy": {key: value for key, value in gang.items() if value}} if gang["queue"] else {}),
             },
             "pytorchReplicaSpecs": replicas,
         }
+
+    def suspension(self) -> Object:
+        return {"spec": {"runPolicy": {"suspend": True}}}
+
+    def is_ignored(self, resource: Object) -> bool:
+        return not resource.get("status")
 
     def selector(self, job: LaunchJob) -> str:
         return f"{_LABEL}/job-name={job.name}"

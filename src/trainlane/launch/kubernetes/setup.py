@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from trainlane.errors import InputError
-from trainlane.launch.kubernetes import trainjob
+from trainlane.launch.kubernetes import pod, trainjob
 from trainlane.launch.kubernetes.api import Object
 
 _NAME = "trainlane"
@@ -23,6 +23,30 @@ def _check(namespace: str, size: str, names: Mapping[str, Sequence[str]]) -> Non
         raise InputError(f"--size is '{size}'. Write it as Kubernetes does, such as 200Gi or 2T.")
 
 
+def _preparation(volume: str, image: str) -> Object:
+    """A new PVC often belongs to root alone, and KFP gives its steps no fsGroup. One that is in use is left as it is.
+
+    The pod names no user, so it is root's except on OpenShift, which makes the PVC writable in its own way.
+    """
+    script = 'cd /workspace && { [ -n "$(ls -A | grep -vx lost+found)" ] || chmod 2777 . || [ -w . ]; }'
+    container = {
+        "name": "prepare",
+        "image": image,
+        "command": ["sh", "-c", pod.literal(script)],
+        "resources": {"limits": {"cpu": "100m", "memory": "64Mi"}},
+        "securityContext": pod.CONTAINER_SECURITY,
+        "volumeMounts": [{"name": "workspace", "mountPath": "/workspace"}],
+    }
+    spec = {
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": False,
+        "containers": [container],
+        "volumes": [{"name": "workspace", "persistentVolumeClaim": {"claimName": volume}}],
+    }
+    template = {"metadata": {"annotations": {"sidecar.istio.io/inject": "false"}}, "spec": spec}
+    return {"backoffLimit": 1, "activeDeadlineSeconds": 3600, "ttlSecondsAfterFinished": 600, "template": template}
+
+
 def objects(
     *,
     namespace: str,
@@ -32,6 +56,7 @@ def objects(
     accounts: Sequence[str],
     secrets: Sequence[str],
     runtime: bool = False,
+    shell_image: str,
 ) -> list[Object]:
     """Without `accounts`, the Role is bound to a new one. Only the named secrets can be read.
 
@@ -56,6 +81,7 @@ def objects(
         rule("", "pods", "get", "list"),
         rule("", "pods/log", "get"),
         rule("", "events", "list"),
+        rule("kueue.x-k8s.io", "workloads", "list"),
     ]
     if secrets:
         rules.append(rule("", "secrets", "get") | {"resourceNames": list(secrets)})
@@ -63,6 +89,7 @@ def objects(
     rbac = "rbac.authorization.k8s.io"
     return [
         made("v1", "PersistentVolumeClaim", volume, spec=claim),
+        made("batch/v1", "Job", f"prepare-{volume}"[:52].rstrip(".-"), spec=_preparation(volume, shell_image)),
         *([] if accounts else [made("v1", "ServiceAccount", _NAME)]),
         made(f"{rbac}/v1", "Role", _NAME, rules=rules),
         made(

@@ -11,6 +11,9 @@ from trainlane.settings.sections.cluster import Cluster
 from trainlane.workspace.records import STOPPED_EARLY, Cause, Failure
 
 _PASSING_PULL = re.compile(r"time(d )?out|toomanyrequests|too many requests|QPS|\b50[234]\b|EOF|reset by peer", re.I)
+_BARE_BACK_OFF = re.compile(r'(Back-off pulling image "[^"]*")?')  # before Kubernetes 1.32 it omits the cause
+# The runtime is still relabelling, or handing over, the files of a large PVC.
+_PASSING_CREATION = re.compile("deadline exceeded|name is reserved")
 
 
 def conditions(resource: Object) -> dict[str, Object]:
@@ -54,26 +57,36 @@ def _unschedulable(message: str, cluster: Cluster) -> Waiting:
             f"unschedulable, as no machine is large enough: {why}. Lower cluster.procs_per_node, cpus or memory, "
             "check tolerations, or set cluster.autoscaling=true if machines are added on demand",
             certain_after=15,
+            is_for_a_machine=True,
         )
     return Waiting(f"unschedulable: {why}")
 
 
-def _container_waits(state: Object, image: str) -> Waiting | None:
+def _container_waits(state: Object, image: str, pull_errors: dict[str, str]) -> Waiting | None:
     reason, message = state.get("reason", ""), state.get("message", "")
+    if reason == "ErrImagePull":
+        pull_errors[image] = message
+    elif reason == "ImagePullBackOff" and _BARE_BACK_OFF.fullmatch(message):
+        message = pull_errors.get(image, "")
     if reason in ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"):
         # Its two states take turns, so the message is not part of what has to last.
         return Waiting(
             f"the image {image} cannot be pulled. Check its name, and cluster.pull_secrets",
-            certain_after=None if _PASSING_PULL.search(message) else 15,
+            certain_after=None
+            if _PASSING_PULL.search(message) or (reason, message) == ("ImagePullBackOff", "")
+            else 15,
             detail=message,
         )
+    if reason == "CreateContainerError" and _PASSING_CREATION.search(message):
+        return Waiting("the container runtime is busy, as when it relabels a PVC with many files", detail=message)
     if reason in ("CreateContainerConfigError", "CreateContainerError"):
         advice = ". The image needs a numeric USER other than 0" if "runAsNonRoot" in message else ""
         return Waiting(f"the container cannot be created{advice}", certain_after=15, detail=message)
     return None
 
 
-def waiting(pod: Object, cluster: Cluster) -> Waiting:
+def waiting(pod: Object, cluster: Cluster, pull_errors: dict[str, str]) -> Waiting:
+    """`pull_errors` keeps the last one of each image from call to call."""
     if pod["spec"].get("schedulingGates"):
         return Waiting("queued behind a scheduling gate", is_queued=True)
     scheduled = conditions(pod).get("PodScheduled", {})
@@ -83,16 +96,23 @@ def waiting(pod: Object, cluster: Cluster) -> Waiting:
         return Waiting("for the scheduler")
     for kind in ("initContainerStatuses", "containerStatuses"):
         for status in _statuses(pod, kind):
-            if found := _container_waits(status.get("state", {}).get("waiting", {}), status["image"]):
+            if found := _container_waits(status.get("state", {}).get("waiting", {}), status["image"], pull_errors):
                 return found
     if any("running" in state for state in _states(pod, "initContainerStatuses").values()):
         return Waiting("for the master's pod")
     return Waiting("pulling the image and mounting volumes")
 
 
+def brief(message: str) -> str:
+    """An API server that refuses a change quotes the whole object before it gives the cause."""
+    return message if len(message) <= 500 else f"{message[:200]} ... {message[-250:]}"
+
+
 def warning(event: Object) -> Waiting | None:
     """Some causes show in no status."""
     reason, message = event.get("reason", ""), event.get("message", "")
+    if missing := re.search(r"cannot find a network-attachment-definition \(.*?\) in namespace \(.*?\)", message):
+        return Waiting(f"Multus {missing[0]}. Check network.attachments", certain_after=10)
     if reason in ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"):
         return Waiting(f"a pod cannot be set up ({reason})", detail=message)
     if not reason.startswith("FailedCreate") and not reason.endswith("CreationFailed"):
@@ -100,7 +120,7 @@ def warning(event: Object) -> Waiting | None:
     if "exceeded quota" in message:
         return Waiting("for room in the namespace's quota", detail=message)
     if re.search("forbidden|invalid|denied", message):
-        return Waiting("the cluster refuses its pods", certain_after=10, detail=message)
+        return Waiting("the cluster refuses its pods", certain_after=10, detail=brief(message))
     return None
 
 

@@ -64,7 +64,7 @@ def _carried(fields: Object, allowed: tuple[str, ...], security: Object) -> Obje
     """The fields that a TrainJob can carry. One that the user asked for is never dropped."""
     for name, value in fields.items():
         if name not in (*allowed, *_DISPENSABLE) and (name, value) != ("securityContext", security):
-            other = " or network.capabilities" if name == "securityContext" else ""
+            other = ", network.capabilities or the step's own user" if name == "securityContext" else ""
             source = _SOURCES.get(name, f"cluster.pod_patch{other}")
             raise InputError(
                 f"A TrainJob cannot set {name}, which {source} asks for. "
@@ -121,9 +121,10 @@ class TrainJob:
             self._runtime = {"kind": "TrainingRuntime", "name": name or OWN_RUNTIME}
             return
         self._runtime = _cluster_runtime(job)
-        if not name and "terminationGracePeriodSeconds" not in self._form.pod_fields:
+        if not name and (job.settings.cluster.queue or "terminationGracePeriodSeconds" not in self._form.pod_fields):
+            where = "in a queue" if job.settings.cluster.queue else "under this release of Kubeflow Trainer"
             console.warn(
-                "under this release of Kubeflow Trainer, nodes have only 30 s to save when they are stopped; "
+                f"{where}, nodes have only 30 s to save when they are stopped; "
                 "the runtime that `trainlane setup --trainjob` prints lifts that limit"
             )
 
@@ -136,6 +137,14 @@ class TrainJob:
                 f"A TrainJob cannot add the container '{others[0]['name']}' that cluster.pod_patch names. "
                 f"The nodes' own is '{_NODE}'."
             )
+        names = [mount["name"] for mount in container["volumeMounts"]]
+        if twice := [mount["mountPath"] for mount in container["volumeMounts"] if names.count(mount["name"]) > 1]:
+            raise InputError(
+                f"A TrainJob cannot mount one volume twice, as at {twice[0]} and {twice[1]}. "
+                "Use one of these paths, or cluster.launcher=pytorchjob."
+            )
+        if cluster.queue:  # Kueue drops it on admitting the job, and JobSet refuses that as a change
+            template["spec"].pop("terminationGracePeriodSeconds", None)
         if folder := container.pop("workingDir", ""):  # no release has a field for it
             container["command"] = [*_IN_FOLDER, pod.literal(str(folder)), *container["command"]]
         trainer = {key: container.pop(name) for name, key in _IN_TRAINER.items() if name in container}
@@ -153,6 +162,12 @@ class TrainJob:
             "trainer": {"numNodes": cluster.nodes, "numProcPerNode": cluster.processes, **trainer},
             form.overrides: [patch],
         }
+
+    def suspension(self) -> Object:
+        return {"spec": {"suspend": True}}
+
+    def is_ignored(self, resource: Object) -> bool:
+        return False  # one that is attended to may have no status either
 
     def selector(self, job: LaunchJob) -> str:
         return f"jobset.sigs.k8s.io/jobset-name={job.name},jobset.sigs.k8s.io/replicatedjob-name={_NODE}"

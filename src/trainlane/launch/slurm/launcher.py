@@ -6,9 +6,9 @@ from pathlib import Path
 
 from trainlane import console
 from trainlane.errors import InputError, Interrupted, RunConflict, TrainlaneError
+from trainlane.launch.attempts import mark_as_lost
 from trainlane.launch.base import LaunchJob, for_cluster, is_same_work
 from trainlane.launch.follow import retry
-from trainlane.launch.restarts import mark_as_lost
 from trainlane.launch.slurm import batch, script
 from trainlane.launch.slurm.batch import BatchJob
 from trainlane.settings import Settings

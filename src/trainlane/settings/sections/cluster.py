@@ -22,6 +22,9 @@ class Cluster(Section):
         "auto", "What starts the nodes. In a pipeline's pod `auto` is PyTorchJob, else TrainJob; elsewhere, `local`."
     )
     nodes: int = setting(1, "Nodes to train on.", ge=1, le=4096, old="NNODES")
+    min_nodes: int | None = setting(
+        None, "Kubernetes: [go on with as few as these](resume.md#fewer-nodes) while the others cannot be had.", ge=1
+    )
     procs_per_node: int | None = setting(
         None,
         "Processes on each node, one for each GPU. Unset: this machine's GPUs, else 1.",
@@ -50,7 +53,9 @@ class Cluster(Section):
     env: dict[str, str] = setting(
         {}, "Environment variables for the nodes. [Secrets](secrets.md) among them are not stored."
     )
-    max_restarts: int = setting(3, "Restarts after a crash, a lost node or a hang.", ge=0)
+    max_restarts: int = setting(
+        3, "Restarts after a crash, a lost node or a hang, since the last new checkpoint.", ge=0
+    )
     start_seconds: int = setting(1800, "The time that nodes have to start, not counting a queue.", ge=1)
     grace_seconds: int = setting(120, "The time that nodes have to save after a stop signal.", ge=1)
     lease_seconds: int = setting(120, "Nodes save and stop when nobody has followed them this long.", ge=5)

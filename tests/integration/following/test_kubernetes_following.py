@@ -3,96 +3,18 @@
 import base64
 import itertools
 import re
-import time
 
 import pytest
 
-from tests.support.api_server import CREATED, NAMESPACE, RUNNING, ApiServer, container, ended, unschedulable
+from tests.support.api_server import CREATED, NAMESPACE, RUNNING, container, ended, unschedulable
+from tests.support.following import CREATING, TRAINER, WORKFLOW, Run, settings_for
 from trainlane.errors import InputError, TrainlaneError
-from trainlane.launch import follow, restarts, watchdog
+from trainlane.launch import follow
 from trainlane.launch.base import job_for
-from trainlane.launch.kubernetes import api, here, launcher
+from trainlane.launch.kubernetes import api, here
 from trainlane.launch.registry import launcher_for, launcher_name
 from trainlane.settings import load
-from trainlane.workspace.records import Failure, JobSpec, Outcome
-
-CREATING = container(waiting={"reason": "ContainerCreating"})
-TRAINER = "trainer.kubeflow.org/v1alpha1"
-
-
-class Clock:
-    """Stands for the `time` module. Sleeping costs nothing, and sets off what the test has planned."""
-
-    time = staticmethod(time.time)
-
-    def __init__(self):
-        self.now, self._planned = 0.0, []
-
-    def monotonic(self):
-        return self.now
-
-    def at(self, seconds, action, *arguments):
-        self._planned.append((seconds, action, arguments))
-        self._planned.sort(key=lambda plan: plan[0])
-
-    def sleep(self, seconds):
-        self.now += seconds
-        assert self.now < 7200, "the wait never ends"
-        while self._planned and self._planned[0][0] <= self.now:
-            _, action, arguments = self._planned.pop(0)
-            action(*arguments)
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    clock = Clock()
-    for module in (api, follow, launcher, restarts, watchdog):
-        monkeypatch.setattr(module, "time", clock)
-    return clock
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch, clock):
-    with ApiServer(tmp_path / "kubeconfig") as server:
-        monkeypatch.setenv("KUBECONFIG", str(server.kubeconfig))
-        yield server
-
-
-def settings_for(*overrides):
-    given = ["launcher=pytorchjob", "image=trainlane:1", "volume=work", "max_restarts=0", *overrides]
-    return load("quickstart", [f"cluster.{setting}" for setting in given])
-
-
-class Run:
-    """A stage of a run whose nodes the test plays."""
-
-    def __init__(self, server, space, *overrides):
-        self.server, self.settings, self.folder = server, settings_for(*overrides), space.run("a")
-        self.attempt = self.folder.attempt("train-1")
-        self.job = job_for(self.attempt, self.settings)
-        self.folder.plan.parent.mkdir(parents=True, exist_ok=True)
-
-    def pods(self, status):
-        for node in range(self.settings.cluster.nodes):
-            self.server.set_pod(node, status)
-
-    def succeed(self):
-        Outcome(finished=True).save(self.attempt.outcome)
-        self.pods(ended(0, "Completed"))
-
-    def follow(self, poll_seconds=None):
-        made = launcher_for(self.settings)
-        made.poll_seconds = poll_seconds or made.poll_seconds
-        spec = JobSpec(stage="train", settings=self.settings.model_dump(mode="json"), dataset="")
-        restarts.run_job(made, self.folder, spec)
-        assert [attempt.cause for attempt in self.folder.state().attempts] == ["finished"]
-        assert len(self.server.created) == 1 and not self.server.jobs
-
-    def error(self, poll_seconds=None):
-        with pytest.raises(TrainlaneError) as caught:
-            self.follow(poll_seconds)
-        assert len(self.server.created) == 1 and not self.server.jobs
-        return str(caught.value)
+from trainlane.workspace.records import Failure
 
 
 def test_passing_faults_and_a_rotated_token_are_ridden_out(server, space, clock, capsys):
@@ -180,6 +102,7 @@ _PASSING = {
     "busy": (unschedulable(f"{_TOO_SMALL}3 No preemption victims found."), "Insufficient nvidia.com/gpu"),
     "unbound": (unschedulable("pod has unbound immediate PersistentVolumeClaims."), "offers ReadWriteMany"),
     "registry": (container(waiting={"reason": "ErrImagePull", "message": "toomanyrequests"}), "toomanyrequests"),
+    "relabelling": (container(waiting={"reason": "CreateContainerError", "message": "name is reserved"}), "is busy"),
     "pulling": (CREATING, "pulling the image"),
 }
 
@@ -296,35 +219,14 @@ def test_the_master_s_success_is_not_the_job_s(server, space, clock):
     assert "Node 1 (worker-0 on machine-1) failed: RuntimeError: at the very end" in run.error()
 
 
-@pytest.fixture
-def step(server, tmp_path, monkeypatch):
-    """Makes this process a pipeline's step."""
-    (tmp_path / "namespace").write_text(NAMESPACE)
-    monkeypatch.setattr(api, "_ACCOUNT", tmp_path)
-    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
-    monkeypatch.setenv("KFP_POD_NAME", "step")
-    mount = {"name": "v", "mountPath": str(tmp_path), "subPath": "ml"}
-    server.documents[f"/api/v1/namespaces/{NAMESPACE}/pods/step"] = {
-        "metadata": {"name": "step", "uid": "7", "labels": {"pipeline/runid": "run-7"}},
-        "spec": {
-            "containers": [
-                {"name": "wait", "image": "argo"},
-                {"name": "main", "image": "ours", "volumeMounts": [mount]},
-            ],
-            "volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "work"}}],
-            "imagePullSecrets": [{"name": "registry"}],
-        },
-    }
-
-
-def test_a_job_takes_after_its_step_which_owns_it(server, space, step):
+def test_a_job_takes_after_its_step_whose_workflow_owns_it(server, space, step):
     settings = here.inherit(load("quickstart", ["cluster.launcher=pytorchjob"]), space.root)
     cluster = settings.cluster
     assert (cluster.image, cluster.volume, cluster.volume_path) == ("ours", "work", "ml/workspace")
     assert (cluster.namespace, cluster.pull_secrets) == (NAMESPACE, ["registry"])
     launcher_for(settings).submit(job_for(space.run("a").attempt("train-1"), settings))
     metadata = server.created[0]["metadata"]
-    owner = {"apiVersion": "v1", "kind": "Pod", "name": "step", "uid": "7", "blockOwnerDeletion": False}
+    owner = WORKFLOW | {"controller": False, "blockOwnerDeletion": False}
     assert metadata["ownerReferences"] == [owner] and metadata["labels"]["pipeline/runid"] == "run-7"
     with pytest.raises(InputError, match="the workspace is on the PVC work"):
         here.inherit(settings_for("volume=other"), space.root)
@@ -421,3 +323,34 @@ def test_a_deadline_is_told_from_a_run_that_is_named_after_one(server, space, cl
     run, failed = Run(server, space), {"type": "Failed", "status": "True", "reason": reason, "message": message}
     clock.at(1, lambda: server.jobs[run.job.name].update(status={"conditions": [failed]}))
     assert ("cluster.deadline_seconds" in run.error()) == is_deadline
+
+
+@pytest.mark.parametrize(("cause", "ends_after"), [("429 toomanyrequests", 40), ("not found", 15)])
+def test_a_back_off_that_omits_its_cause_is_judged_by_the_last_pull(server, space, clock, cause, ends_after):
+    run = Run(server, space, "start_seconds=40")
+    clock.at(0.5, run.pods, container(waiting={"reason": "ErrImagePull", "message": cause}))
+    clock.at(3, run.pods, container(waiting={"reason": "ImagePullBackOff", "message": 'Back-off pulling image "a:1"'}))
+    assert cause in run.error() and ends_after < clock.now < ends_after + 5
+
+
+def test_a_wrong_attachment_and_a_missing_operator_end_the_wait_soon(server, space, clock):
+    assert "choose another cluster.launcher" in Run(server, space).error() and clock.now < 130
+    server.created.clear()
+    run, began = Run(server, space), clock.now
+    clock.at(began + 2, run.pods, CREATING)
+    missing = "cannot find a network-attachment-definition (rocee) in namespace (team): not found"
+    server.warn(f"{run.job.name[:-1]}2-master-0", "FailedCreatePodSandBox", f"plugin failed (add): Multus: {missing}")
+    assert "(rocee) in namespace (team). Check network.attachments" in run.error() and clock.now < began + 30
+
+
+def test_nodes_take_the_steps_user_except_on_openshift(server, space, step):
+    def security(*overrides):
+        return (
+            here.inherit(settings_for(*overrides), space.root).cluster.pod_patch.get("spec", {}).get("securityContext")
+        )
+
+    assert security() is None
+    step["spec"]["containers"][1]["securityContext"] = {"runAsUser": 1000, "runAsGroup": 1000, "privileged": False}
+    assert security("pod_patch={spec: {securityContext: {runAsGroup: 5}}}") == {"runAsUser": 1000, "runAsGroup": 5}
+    step["metadata"]["annotations"] = {"openshift.io/scc": "restricted-v2"}
+    assert security() is None
