@@ -17,7 +17,7 @@ KIT_CUDA ?= 13
 DEVICE ?= cuda
 RESULTS ?= gpu-results
 
-.PHONY: run install-dev install-beds test test-fast test-sweeps test-cluster test-slurm test-fabric lint format pipeline docs image bench gpu-kit test-gpu bench-gpu
+.PHONY: run install-dev install-beds test test-fast test-sweeps test-cluster test-slurm test-fabric test-vm lint format pipeline docs image bench gpu-kit test-gpu bench-gpu
 
 run: $(VENV)/.installed
 	$(BIN)/trainlane run quickstart
@@ -41,7 +41,7 @@ test-fast: $(VENV)/.installed-dev
 test-sweeps: $(VENV)/.installed-dev
 	TRAINLANE_SWEEP=all $(BIN)/pytest tests/sweeps
 
-# These three need root. docs/testing.md says what each installs and starts.
+# These four need root. docs/testing.md says what each installs and starts.
 test-cluster: $(VENV)/.installed-dev
 	VENV=$(abspath $(VENV)) tests/cluster/run.sh
 
@@ -50,6 +50,9 @@ test-slurm: $(VENV)/.installed-dev
 
 test-fabric: $(VENV)/.installed-dev
 	VENV=$(abspath $(VENV)) tests/fabric/run.sh
+
+test-vm: $(VENV)/.installed-dev
+	VENV=$(abspath $(VENV)) tests/vm/run.sh
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
