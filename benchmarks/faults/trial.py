@@ -1,10 +1,9 @@
-"""One run of the real command on two nodes, with one fault in it."""
+"""One run of the real command on two nodes, with faults in it."""
 
 import contextlib
+import dataclasses
 import json
 import os
-import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -13,8 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from benchmarks.faults.actions import Fault, Injector
 from benchmarks.faults.watch import processes, wait_for
 from trainlane import host
 from trainlane.workspace import Workspace
@@ -25,63 +23,79 @@ SETTINGS = [
     *("cluster.nodes=2", "cluster.accelerator=cpu", "data.augment=crop-flip", "data.shard_size=100kB"),
     *("train.batch_size=8", "train.epochs=3", "train.save_steps=3", "train.log_steps=1"),
 ]
-_PATIENCE = 600  # seconds, after which a run counts as hung
-
-
-@dataclass(frozen=True)
-class Fault:
-    stage: str = ""
-    moment: int = 0  # which of the stage's file operations
-    action: str = ""
-    node: int = 0
+_PATIENCE = 400  # seconds, after which a run counts as hung
 
 
 @dataclass
 class Ending:
-    codes: list[int] = field(default_factory=list)  # of the command: once, or again after an error
+    codes: list[int] = field(default_factory=list)  # of the command: once, and again after each error
     error: str = ""
-    output: str = ""
     weights: str = ""
     attempts: list[dict[str, Any]] = field(default_factory=list)
-    injected: float = 0
+    injected: list[Fault] = field(default_factory=list)
     moments: dict[str, int] = field(default_factory=dict)
+    seconds: float = 0
 
 
 class Trial:
-    def __init__(self, folder: Path, source: str, fault: Fault) -> None:
-        self.space, self._fault, self._source = Workspace.at(folder / "workspace"), fault, source
+    def __init__(self, folder: Path, source: str, *faults: Fault) -> None:
+        self.space, self._faults, self._source = Workspace.at(folder / "workspace"), faults, source
         self._run, self._signals = self.space.run("run"), folder / "signals"
-        self._ballast = self.space.root / "ballast"
+        self._output, self._errors = folder / "output", folder / "errors"
+        self._injector = Injector(self.space, self._signals)
+        self._due: dict[str, Fault] = {}
 
     def run(self) -> Ending:
-        """Raises if the run hangs, leaves a process behind, or fails without one clear message."""
-        ending = Ending()
+        """Raises if the run hangs, leaves a process behind, or fails without a fault or without one clear message."""
+        ending, began = Ending(), time.monotonic()
         self._signals.mkdir(parents=True)
+        for fault in self._faults:
+            self._schedule(fault)
         with self._own_disk():
-            command = self._start()
-            try:
-                if self._fault.action:
-                    wait_for(lambda: (self._signals / "held").exists() or command.poll() is not None, _PATIENCE)
-                    assert command.poll() is None, f"the moment never came: {command.communicate()}"
-                    ending.injected = time.time()
-                    self._inject(command)
-                    (self._signals / "held").rmdir()
-                self._finish(command, ending)
-                if command.returncode:
-                    self._ballast.unlink(missing_ok=True)
-                    self._finish(command := self._start(), ending)
-                assert command.returncode == 0, ending.error
-                wait_for(lambda: not processes(self.space), 30)
-            finally:
-                host.send([*host.family(command.pid) * (command.poll() is None), *processes(self.space)])
+            while self._try_once(ending):
+                assert len(ending.codes) <= len(ending.injected), ending.error
+                self._injector.repair()
+            ending.seconds = time.monotonic() - began
             ending.weights = sha256_of(self._run.model / "model.safetensors")
             ending.attempts = json.loads(self._run.result.read_text())["attempts"]
         ending.moments = {stage: (self._signals / stage).stat().st_size for stage in STAGES}
         return ending
 
+    def _schedule(self, fault: Fault) -> None:
+        if (moment := f"{fault.stage}-{fault.moment}") in self._due:
+            return self._schedule(dataclasses.replace(fault, moment=fault.moment + 1))
+        self._due[moment] = fault
+        return (self._signals / f"due-{moment}").touch()
+
+    def _try_once(self, ending: Ending) -> int:
+        command = self._start()
+
+        def has_ended() -> bool:
+            for held in self._signals.glob("held-*"):
+                fault = self._due[held.name.removeprefix("held-")]
+                if command.poll() is None and self._injector.inject(fault, command.pid):
+                    ending.injected.append(fault)
+                else:
+                    self._schedule(dataclasses.replace(fault, moment=(self._signals / fault.stage).stat().st_size + 1))
+                held.unlink()
+            return command.poll() is not None
+
+        try:
+            wait_for(has_ended, _PATIENCE)
+            wait_for(lambda: has_ended() and not (self._signals / "stall").exists())
+            wait_for(lambda: has_ended() and not processes(self.space), 60)
+        finally:
+            host.send([*(host.family(command.pid) if command.poll() is None else []), *processes(self.space)])
+        output, error = self._output.read_text(), self._errors.read_text()
+        ending.codes.append(command.returncode)
+        ending.error = error.strip() or ending.error
+        assert "Traceback" not in output + error, output + error
+        assert command.returncode <= 0 or error.startswith("error: "), error
+        return command.returncode
+
     @contextlib.contextmanager
     def _own_disk(self) -> Iterator[None]:
-        if self._fault.action != "fill the disk":
+        if not any("fill the disk" in fault.action for fault in self._faults):
             yield
             return
         self.space.root.mkdir()
@@ -91,55 +105,17 @@ class Trial:
         finally:
             subprocess.run(["umount", "--lazy", self.space.root], check=True)
 
-    def _start(self) -> subprocess.Popen[str]:
+    def _start(self) -> subprocess.Popen[bytes]:
         variables = {
             "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent / "site"), os.getenv("PYTHONPATH")])),
             "FAULT_FOLDER": str(self._signals),
-            "FAULT_MOMENT": f"{self._fault.stage} {self._fault.moment}",
             "FAULT_WORKSPACE": str(self.space.root),
         }
         arguments = ["run", "quickstart", f"data.source={self._source}", *SETTINGS, "--name", "run"]
-        return subprocess.Popen(
-            [sys.executable, "-m", "trainlane", *arguments, "--workspace", self.space.root],
-            env=os.environ | variables,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-
-    def _finish(self, command: subprocess.Popen[str], ending: Ending) -> None:
-        output, error = command.communicate(timeout=_PATIENCE)
-        ending.codes.append(command.returncode)
-        ending.output, ending.error = ending.output + output, error.strip() or ending.error
-        assert "Traceback" not in output + error, output + error
-        assert command.returncode <= 0 or error.startswith("error: "), error
-
-    def _inject(self, command: subprocess.Popen[str]) -> None:
-        action, node = self._fault.action, self._fault.node
-        rank = processes(self.space, "trainlane.training", RANK=node)
-        supervisor = processes(self.space, "trainlane.node", PET_NODE_RANK=node)
-        targets: dict[str, tuple[list[psutil.Process], int]] = {
-            "kill a rank": (rank, signal.SIGKILL),
-            "freeze a rank": (rank, signal.SIGSTOP),
-            "kill a node": ([p for root in supervisor for p in host.family(root.pid)], signal.SIGKILL),
-            "kill the node command": (supervisor, signal.SIGKILL),
-            "SIGTERM to a node": (supervisor, signal.SIGTERM),
-            "SIGUSR1 to a node": (supervisor, signal.SIGUSR1),
-            "kill the step": (processes(self.space, "kfp.dsl.executor_main"), signal.SIGKILL),
-            "kill everything": (host.family(command.pid), signal.SIGKILL),
-            "cut a checkpoint": (host.family(command.pid), signal.SIGKILL),
-            "Ctrl-C": (host.family(command.pid)[:1], signal.SIGINT),
-        }
-        if action == "fill the disk":
-            with contextlib.suppress(OSError), self._ballast.open("wb") as file:
-                file.write(bytes(shutil.disk_usage(self.space.root).free))
-            return
-        victims, number = targets[action]
-        assert victims, f"there is nothing to {action}"
-        host.send(victims, number)
-        if number != signal.SIGKILL:
-            time.sleep(1)  # the held run would otherwise be over before it has heard
-        if action == "cut a checkpoint":
-            time.sleep(0.2)
-            file = self._run.checkpoint(self._run.checkpoint_steps()[-1]) / f"__{node}_0.distcp"
-            os.truncate(file, file.stat().st_size // 2)
+        with self._output.open("w") as output, self._errors.open("w") as errors:
+            return subprocess.Popen(
+                [sys.executable, "-m", "trainlane", *arguments, "--workspace", self.space.root],
+                env=os.environ | variables,
+                stdout=output,
+                stderr=errors,
+            )

@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from benchmarks.faults.trial import Fault, Trial
+from benchmarks.faults.actions import Fault
+from benchmarks.faults.trial import Trial
 from tests.support import samples
 from tests.support.command import ROOT, finish, processes, result, start, trainlane, wait_for
 from trainlane import host
