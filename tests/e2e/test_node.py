@@ -170,6 +170,10 @@ def test_a_node_that_must_stop_does_not_wait_for_a_frozen_rank_to_save(start):
     assert "frozen" in Failure.load(node.attempt.node_failure(0)).message
 
 
+def test_sharded_ranks_on_a_cpu_give_large_buffers_back(start):
+    assert {rank.environ()["MALLOC_MMAP_THRESHOLD_"] for rank in start("train.parallelism=fsdp").ranks()} == {"1048576"}
+
+
 def test_a_revoked_lease_ends_the_node_and_the_signal_after_it_is_no_preemption(start):
     node = start()
     both = node.ranks()

@@ -86,7 +86,8 @@ class Supervisor:
             signal.signal(number, lambda got, _: self._ask_to_stop(f"received {signal.Signals(got).name}"))
         if SHARED_HOST in os.environ:
             host.when_closed(0, lambda: self._ask_to_stop("lost the step that started it"))
-        observer = Observer(self._attempt, self._node, self._settings, environment(self._cluster))
+        defaults = environment(self._cluster, is_sharded=self._settings.train.parallelism != "ddp")
+        observer = Observer(self._attempt, self._node, self._settings, defaults)
         if observer.refusal and not self._is_doctor:  # a doctor wants to hear from every node
             self._record("fatal", observer.refusal)
             return 1

@@ -115,12 +115,14 @@ def describe_exit(code: int) -> str:
     return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
 
 
-def environment(cluster: Cluster) -> dict[str, str]:
+def environment(cluster: Cluster, *, is_sharded: bool = False) -> dict[str, str]:
+    gathers_on_host = is_sharded and not cluster.has_gpus
     defaults = {
         "OMP_NUM_THREADS": "1",  # each rank raises this to its share of the CPU quota
         "OMP_WAIT_POLICY": "PASSIVE",  # on a busy machine, a thread that spins takes the core of the one it waits for
         # glibc would return each step's activations to the kernel and fault them in again: a fifth of a CPU step.
-        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        # But the buffers in which FSDP gathers each block fragment the heap, to more than the whole model's size.
+        "MALLOC_MMAP_THRESHOLD_": str(1 << 20 if gathers_on_host else 32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(8 << 30),
         "TORCH_CPP_LOG_LEVEL": "ERROR",
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(cluster.grace_seconds),  # where SIGTERM reaches torchrun too
