@@ -34,7 +34,7 @@ def is_clutter(name: str) -> bool:
 
 
 def entries(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not is_clutter(path.name))
+    return [folder / name for name in sorted(os.listdir(folder)) if not is_clutter(name)]  # noqa: PTH208 (quicker)
 
 
 def unwrap(folder: Path) -> Path:
