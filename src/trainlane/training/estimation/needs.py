@@ -22,7 +22,7 @@ _GPU_CONTEXT = 1 << 30  # on the GPU: the context, the kernels, and NCCL's buffe
 _GPU_LIBRARIES = 2 << 30  # on the host, in each rank
 _COMPILER = 512 << 20  # likewise, with train.compile
 _LOADER = 256 << 20  # two windows of samples
-_FRAGMENTATION = {"gpu": 0.05, "cpu": 0.25}  # of what a pass allocates and frees
+_FRAGMENTATION, _HEAP_FRAGMENTATION = 0.05, 0.25  # of what a pass allocates and frees
 _POD_MARGIN = 1.2
 
 
@@ -84,7 +84,8 @@ class Needs:
     def _device(self) -> Parts:
         parts = self._step()
         passing = _total(parts) - sum(parts[name] for name in self._state())
-        share = _FRAGMENTATION["gpu" if self._cluster.has_gpus else "cpu"]
+        # A sharded rank on a CPU gives large buffers straight back to the kernel.
+        share = _FRAGMENTATION if self._cluster.has_gpus or self._is_sharded else _HEAP_FRAGMENTATION
         runtime = _GPU_CONTEXT if self._cluster.has_gpus else self._libraries
         return parts | {"fragmentation": int(share * passing), "runtime": runtime}
 
