@@ -44,6 +44,7 @@ _REMARKS: dict[tuple[str, Place], str] = {
     (_ADDED, (CONTAINER,)): _CHANGEABLE,
     (_ADDED, (CONTAINER, "envFrom")): "it comes from cluster.secrets",
     (_ADDED, (POD, "spec", "securityContext")): _SECURITY,
+    (_ADDED, (POD, "spec", "securityContext", "fsGroupChangePolicy")): "pods start sooner on a PVC with many files",
     (_ADDED, (CONTAINER, "securityContext")): _SECURITY,
     (_ADDED, (CONTAINER, "securityContext", "runAsNonRoot")): _NOT_ROOT,
     (_ADDED, (CONTAINER, "securityContext", "readOnlyRootFilesystem")): (

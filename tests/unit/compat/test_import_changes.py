@@ -78,7 +78,8 @@ def test_what_can_be_kept_is_kept(imported):
     unsaid = silent_changes(done.text, dataclasses.replace(done.made, notes=[]))
     kept = ("resources", "workingDir", "env.POD", "env.LOG", "env.HF_HOME", "env.EMPTY", "env.LITERAL", "runAsUser")
     kept += ("/data", "/scratch", "/cache", "/host", "/keys", "fsGroup", "tolerations", "networks", "automount")
-    assert [path for path in unsaid if any(word in path for word in kept)] == []
+    added = "template.spec.securityContext.fsGroupChangePolicy"
+    assert [path for path in unsaid if any(word in path for word in kept)] == [added]
     assert done.settings.train.script == ["/workspace/ranker/fit.py", "--tag", "1.10", "--price", "$5"]
     assert [entry["name"] for entry in done.container["env"][-3:]] == ["POD", "LOG", "HF_HOME"]
     assert done.container["env"][-2]["value"] == "/data/$(POD).log"  # not escaped
