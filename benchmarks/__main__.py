@@ -23,6 +23,7 @@ ROWS = {
     "train-limit": "cnn.train_limit",
     "lora-default": "lora.lora_default",
     "lora-tuned": "lora.lora_tuned",
+    "dpo": "preferences.dpo",
     "generate": "generating.generate",
     "overhead": "overhead.overhead",
     "prepare-lora": "overhead.prepare_lora",

@@ -31,17 +31,17 @@ RANK, ALPHA = 8, 16  # on every linear layer but the head
 @dataclass(frozen=True)
 class Exercise:
     model: Path
-    data: Path  # a folder with train.jsonl and test.jsonl, whose rows have a prompt and a completion
+    data: Path  # a folder with train.jsonl and test.jsonl, whose rows have a prompt and its answers
     scratch: Path
     on_gpu: bool = False
 
     def rows(self) -> list[dict[str, str]]:
         """As a peer needs them to see the tokens that we do."""
         rows = map(json.loads, (self.data / "train.jsonl").read_text().splitlines())
-        return [{"prompt": row["prompt"] + "\n", "completion": row["completion"]} for row in rows]
+        return [row | {"prompt": row["prompt"] + "\n"} for row in rows]
 
 
-def _peer_options(exercise: Exercise, options: dict[str, Any]) -> dict[str, Any]:
+def peer_options(exercise: Exercise, options: dict[str, Any]) -> dict[str, Any]:
     import torch
 
     logging.disable(logging.WARNING)
@@ -52,13 +52,13 @@ def _peer_options(exercise: Exercise, options: dict[str, Any]) -> dict[str, Any]
     return quiet | place | {"num_train_epochs": ROUNDS + 2} | options
 
 
-def _adapters() -> Any:
+def adapters() -> Any:
     from peft import LoraConfig
 
     return LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
 
 
-def _train(trainer: Any, pipe: Connection) -> None:
+def take_turns(trainer: Any, pipe: Connection) -> None:
     batches = len(trainer.get_train_dataloader())
     turns.wait_after(pipe, math.ceil(batches / trainer.args.gradient_accumulation_steps))
     trainer.train()
@@ -69,8 +69,8 @@ def trl(exercise: Exercise, pipe: Connection, **options: Any) -> None:
     from trl import SFTConfig, SFTTrainer
 
     datasets.disable_progress_bars()
-    config, rows = SFTConfig(**_peer_options(exercise, options)), datasets.Dataset.from_list(exercise.rows())
-    _train(SFTTrainer(str(exercise.model), config, train_dataset=rows, peft_config=_adapters()), pipe)
+    config, rows = SFTConfig(**peer_options(exercise, options)), datasets.Dataset.from_list(exercise.rows())
+    take_turns(SFTTrainer(str(exercise.model), config, train_dataset=rows, peft_config=adapters()), pipe)
 
 
 def trainer(
@@ -79,7 +79,7 @@ def trainer(
     import transformers
     from peft import get_peft_model
 
-    arguments = transformers.TrainingArguments(**_peer_options(exercise, options))
+    arguments = transformers.TrainingArguments(**peer_options(exercise, options))
     tokenizer, rows = transformers.AutoTokenizer.from_pretrained(exercise.model), []
     tokenizer.pad_token = tokenizer.eos_token
     for row in exercise.rows():
@@ -88,9 +88,9 @@ def trainer(
     model = transformers.AutoModelForCausalLM.from_pretrained(exercise.model, **model_init_kwargs)
     model.config.use_cache = False
     # Adapters in the model's own type spare a cast of every layer's input.
-    model = get_peft_model(model, _adapters(), autocast_adapter_dtype=False)
+    model = get_peft_model(model, adapters(), autocast_adapter_dtype=False)
     collate = transformers.DataCollatorWithFlattening() if flatten else transformers.DataCollatorForSeq2Seq(tokenizer)
-    _train(transformers.Trainer(model, arguments, collate, rows), pipe)
+    take_turns(transformers.Trainer(model, arguments, collate, rows), pipe)
 
 
 def _settings(exercise: Exercise, overrides: list[str]) -> Settings:

@@ -27,11 +27,19 @@ def gsm8k(scratch: Path, held_out: int = 1) -> Exercise:
         rows = [{"prompt": problem["question"], "completion": problem["answer"]} for problem in problems]
     write_rows(scratch / "data/train.jsonl", rows[:ROWS])
     write_rows(scratch / "data/test.jsonl", rows[ROWS:])
+    return Exercise(smollm(scratch), scratch / "data", scratch)
+
+
+def smollm(scratch: Path) -> Path:
     recipe = load("lora")
     model = (
         os.environ.get("TRAINLANE_SMOLLM") or recipe.spec.preparation.download_model(recipe, Workspace.at(scratch)).path
     )
-    return Exercise(Path(model).resolve(), scratch / "data", scratch)
+    return Path(model).resolve()
+
+
+def has_bf16() -> bool:
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 def lora_default(scratch: Path) -> dict[str, Any]:
@@ -42,8 +50,7 @@ def lora_default(scratch: Path) -> dict[str, Any]:
 
 def lora_tuned(scratch: Path) -> dict[str, Any]:
     """All use bf16 where the CPU has instructions for it."""
-    exercise, has = gsm8k(scratch), torch.cpu.get_capabilities()
-    is_narrow = any(has.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    exercise, is_narrow = gsm8k(scratch), has_bf16()
     model = {"dtype": "bfloat16", "attn_implementation": "eager"} if is_narrow else {"dtype": "float32"}
     single = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "model_init_kwargs": model}
     paired = single | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "flatten": True}

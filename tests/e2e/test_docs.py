@@ -30,6 +30,7 @@ PAGES = {path.name: path for path in (*sorted(ROOT.glob("*.md")), *sorted((ROOT 
 RUN_ELSEWHERE = {
     "fine-tuning.md": "test_hub",
     "text-data.md": "test_hub",
+    "preferences.md": "test_dpo",
     "data.md": "test_image_tars",
     "evaluation.md": "test_evaluate",
     "own-code.md": "test_own_code",
@@ -64,6 +65,8 @@ def small_run(arguments, variables, log):
     smaller = ["model.name=tiny", "data.max_seq_length=64", "train.max_steps=1"] if is_text else []
     if str(recipe.get("model", {}).get("weights")).startswith("hf://"):
         smaller += ["model.weights=", "data.image_size=32"]  # test_hub fetches such weights
+    if "/" in recipe.get("model", {}).get("name", "") and not is_text:  # test_backbones has such models
+        smaller += ["model.name=resnet8", "model.freeze=false", "data.image_size=32"]
     smaller += ["data.max_samples=20", "data.max_eval_samples=20", "train.save_epochs=0"]
     if not {"export", "early_stopping_patience"} & recipe.get("train", {}).keys():
         smaller += ["train.eval_epochs=0"]

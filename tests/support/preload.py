@@ -11,6 +11,7 @@ for module in (
     "torch._dynamo",
     "trainlane.tasks.causal_lm.task",
     "trainlane.tasks.image_classification.task",
+    "trainlane.tasks.image_classification.trivial_augment",
     "trainlane.training.loop",
     "trainlane.training.rank",
     "trainlane.training.sharded",

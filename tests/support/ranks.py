@@ -5,6 +5,7 @@ import contextlib
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import signal
 import sys
 import time
 from dataclasses import dataclass
@@ -124,3 +125,17 @@ def without_dropout(attempt, rank):
     import torch
 
     torch.nn.Dropout.forward = lambda self, x: x
+
+
+def killed_in_step_8(attempt, rank):
+    from trainlane.training.loop import Loop
+
+    step = Loop._step
+
+    def dying(self, number, batches):
+        if number == 7 and attempt.name == "train-1":
+            self._state.checkpoints.wait()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return step(self, number, batches)
+
+    Loop._step = dying

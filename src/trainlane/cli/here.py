@@ -9,9 +9,9 @@ import typer
 
 from trainlane import client, console
 from trainlane.cli.options import WORKSPACE, Json, Name, Overrides, Recipe, Workspace
-from trainlane.client.here import find_run
 from trainlane.escaping import printable
 from trainlane.settings import shipped_recipes
+from trainlane.stages.finding import find_run
 from trainlane.tasks.ask import MAX_TOKENS
 from trainlane.workspace.layout import EVALUATIONS
 from trainlane.workspace.models import superseded
@@ -40,7 +40,7 @@ def run(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = WORK
     Its steps are plan, download, shard, train, evaluate and promote. Settings are not flags, but follow the recipe:
 
     \b
-      trainlane run photos data.source=my-photos train.epochs=3
+      trainlane run few-photos data.source=my-photos train.epochs=10
 
     docs/settings.md lists the keys.
     """

@@ -63,16 +63,19 @@ def for_pipeline(recipe: Recipe, overrides: Overrides, image: str, volume: str) 
     settings = settings_of(recipe, [*override_items(overrides), *given])
     credentials.refuse_secrets(settings)
     settings = gate.settled(settings, find_recipe(str(recipe)))
-    cluster, source = settings.cluster, settings.data.source
+    cluster, data = settings.cluster, settings.data
     if not cluster.image:
         raise InputError("No image is named. Build one with `make image`, push it, and give it as --image.")
     if "." in cluster.volume or len(cluster.volume) > 63:  # KFP names the pod's volume after it
         raise InputError(f"KFP cannot mount the PVC {cluster.volume}. Use a name of up to 63 characters and no dot.")
     if cluster.volume_path:
         raise InputError("cluster.volume_path does not apply to a pipeline, whose workspace is the whole PVC.")
-    if not source and not settings.train.script:
+    if not data.sources and not settings.train.script:
         raise InputError("data.source is not set. Give a URL, or a path in the PVC.")
-    for key, path in (("data.source", source), ("data.eval_source", settings.data.eval_source)):
+    for key, path in (
+        *(("data.mix" if data.mix else "data.source", one) for one in data.sources),
+        ("data.eval_source", data.eval_source),
+    ):
         if path != SYNTHETIC and path.startswith(("/", "~")) and not Path(path).is_relative_to(MOUNT):
             with contextlib.suppress(OSError):
                 if Path(path).expanduser().exists():  # else it may well be a folder of the image

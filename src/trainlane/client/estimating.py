@@ -32,9 +32,9 @@ def _placed(settings: Settings, workspace: Workspace) -> Settings:
 def _shards(settings: Settings, folders: list[Path]) -> tuple[int | None, str]:
     """Their size, and a note on it."""
     data = settings.data
-    sources = [source for source in (data.source, data.eval_source) if source]
-    if not data.source or any(map(is_remote, sources)):
-        return None, f"the shards' size is not known {'without a download' if data.source else 'without data.source'}"
+    sources = [source for source in (*data.sources, data.eval_source) if source]
+    if not data.sources or any(map(is_remote, sources)):
+        return None, f"the shards' size is not known {'without a download' if data.sources else 'without data.source'}"
     if data.source == SYNTHETIC:
         return 0, ""
     try:

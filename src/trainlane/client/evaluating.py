@@ -6,7 +6,6 @@ from pathlib import Path
 
 from trainlane import console, host
 from trainlane.client.display import output_shown_on_stderr, shown_on_stderr
-from trainlane.client.finding import find_model
 from trainlane.client.request import Overrides, in_workspace, override_items
 from trainlane.data.sources import credentials
 from trainlane.errors import Detached, InputError, RunConflict, explain
@@ -15,6 +14,7 @@ from trainlane.redaction import redact
 from trainlane.settings import Settings, dump
 from trainlane.stages import evaluation_job, results
 from trainlane.stages.evaluation_plan import EvaluationPlan, plan_evaluation
+from trainlane.stages.finding import find_model
 from trainlane.stages.step import claim
 from trainlane.workspace import RunFolder, Workspace, activity
 from trainlane.workspace.files import files_in, key_of, lock, remove, stamp_of, write_text

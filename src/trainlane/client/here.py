@@ -12,13 +12,13 @@ from trainlane.client.request import Overrides, Recipe, in_workspace, settings_o
 from trainlane.data.sources import credentials
 from trainlane.errors import InputError
 from trainlane.settings import Settings
-from trainlane.settings.load import as_parameter, find_recipe, suggest
+from trainlane.settings.load import as_parameter, find_recipe
 from trainlane.stages import download, gate, plan, shard
 from trainlane.stages.locate import locate
 from trainlane.stages.step import already_running
-from trainlane.workspace import RunFolder, Workspace
+from trainlane.workspace import Workspace
 from trainlane.workspace.files import lock, remove
-from trainlane.workspace.layout import EVALUATIONS, VARIABLE
+from trainlane.workspace.layout import VARIABLE
 from trainlane.workspace.records import Result
 
 
@@ -96,13 +96,3 @@ def prepare(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path 
         downloads = download.fetch_all(settings, space)
         console.step("shard")
         return shard.make_dataset(settings, space, downloads).path
-
-
-def find_run(run: str | Path, workspace: str | Path) -> RunFolder:
-    """A run or an evaluation by its name, or by its folder's path."""
-    space = Workspace.at(workspace)
-    for path in (space.root / "runs" / run, Path(run).resolve(), space.root / run, space.root / EVALUATIONS / run):
-        if (folder := RunFolder(path)).plan.exists():
-            return folder
-    hint = suggest(str(run), (folder.name for folder in space.runs()))
-    raise InputError(f"There is no run '{run}' in {space.root}.{hint}")

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainlane.client.display import shown_on_stderr
-from trainlane.client.here import find_run
 from trainlane.client.request import Overrides, Recipe, explained, in_workspace, settings_of
 from trainlane.data.sources import credentials
 from trainlane.errors import InputError
 from trainlane.report import comparison, plain, verdict
 from trainlane.report.facts import Facts
 from trainlane.stages.doctor import Diagnosis, examine_here, examine_nodes
+from trainlane.stages.finding import find_run
 from trainlane.workspace import Workspace
 from trainlane.workspace.files import write_text
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from trainlane.client.finding import find_model
 from trainlane.client.request import explained
 from trainlane.errors import InputError
 from trainlane.stages import stored
+from trainlane.stages.finding import find_model
 from trainlane.tasks import registry
 from trainlane.tasks.ask import MAX_TOKENS, ask
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainlane.client.here import find_run
 from trainlane.client.request import explained, in_workspace
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.launch.registry import launcher_for
 from trainlane.launch.restarts import stop_unattended
 from trainlane.redaction import redact
 from trainlane.settings import Settings
+from trainlane.stages.finding import find_run
 from trainlane.workspace import RunFolder, Workspace, activity
 from trainlane.workspace.records import Plan, Result, scalars
 

@@ -40,13 +40,18 @@ def model_card(name: str, version: str, made: Provenance) -> str:
     front = {"tags": ["trainlane"], **settings.spec.card_metadata(settings)}
     facts = {
         "Model": _code(settings.model.name),
-        "Data": f"{_code(settings.data.source)}, digest {_code(made.dataset_digest)}",
+        "Data": f"{_code(', '.join(settings.data.sources))}, digest {_code(made.dataset_digest)}",
         **({"Evaluation data": _code(settings.data.eval_source)} if settings.data.eval_source else {}),
         "Run": f"{_code(made.run)}, {made.steps:,} steps",
         "Published": f"{moment(made.time)} by Trainlane {made.trainlane}",
         "Gate": _code(made.verdict.reason),
         "Replaces": made.replaces or "nothing",
     }
+    if made.started_from:
+        facts["Continued from"] = ", which continued from ".join(
+            f"{_code(adapter.get('name'))} (SHA-256 {_code(adapter.get('sha256', '')[:12])})"
+            for adapter in made.started_from
+        )
     if made.verdict.conditions:
         facts["Conditions met"] = ", ".join(_code(condition.text) for condition in made.verdict.conditions)
     if made.classes:

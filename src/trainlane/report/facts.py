@@ -161,6 +161,11 @@ class Facts:
         return intervals.of(self.predictions, self.main_score) if self.main_score else None
 
     @property
+    def sources(self) -> str:
+        valid = self.valid_settings
+        return ", ".join(valid.data.sources) if valid else str(self.settings.get("data.source") or "")
+
+    @property
     def throughput(self) -> float | None:
         """The median leaves out the first steps, which are slow."""
         rates = [rate for _, rate in self.curves.get("throughput", [])]

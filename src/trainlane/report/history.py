@@ -76,10 +76,11 @@ def provenance(facts: Facts) -> dict[str, str]:
     basis, first = facts.run.state().basis, facts.surveys[0] if facts.surveys else None
     variables = first.environment.items() if first else ()
     found = {
-        "Data": facts.settings.get("data.source"),
+        "Data": facts.sources,
         "Evaluation data": facts.settings.get("data.eval_source"),
         "Data digest": facts.data_digest,
         "Base model digest": basis and basis.base_model_digest,
+        "Continued from": facts.settings.get("model.adapter"),
         "Global batch": basis and basis.global_batch,
         "Launcher": facts.attempts and facts.attempts[-1].launcher,
         "Image": (first and first.image) or facts.settings.get("cluster.image") or "none",

@@ -21,8 +21,9 @@ _USUAL_SIZE = 224
 
 
 def _image_size(facts: "Facts") -> int:
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        return int(max(json.loads((facts.model / "config.json").read_bytes())["preprocessing"]["size"]))
+    for name in ("trainlane.json", "config.json"):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            return int(max(json.loads((facts.model / name).read_bytes())["preprocessing"]["size"]))
     return int(facts.settings.get("data.image_size") or _USUAL_SIZE)
 
 

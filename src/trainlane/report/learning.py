@@ -44,6 +44,8 @@ def sanity_warning(evaluation: dict[str, Any]) -> str:
         )
     if is_number(perplexity) and is_number(before) and perplexity >= before:
         return "The model is no better than the base model. Lower train.learning_rate, or add data."
+    if is_number(preferred := evaluation.get("reward_accuracy")) and preferred <= 0.5:
+        return "The model prefers the chosen answers no more often than chance would. Add pairs, or train for longer."
     answers = {name: (evaluation.get(name), evaluation.get(f"base_{name}")) for name in METRICS}
     gains = {name: (new, old) for name, (new, old) in answers.items() if is_number(new) and is_number(old)}
     if gains and all(new <= old and new < 1 for new, old in gains.values()):

@@ -19,6 +19,8 @@ _TITLES = {
     "prompt": "Prompt",
     "text": "Text",
     "reference": "Reference",
+    "chosen": "Chosen",
+    "rejected": "Rejected",
     "output": "Answer",
     "base_output": "Base model",
 }

@@ -52,7 +52,7 @@ def _subtitle(facts: Facts) -> list[str]:
     parts = [
         facts.run.is_evaluation and facts.run.workspace.portable(facts.model),
         " ".join(map(str, script)) if isinstance(script, list) and script else script or settings.get("model.name"),
-        settings.get("data.source"),
+        facts.sources,
         f"{console.count(nodes, 'node')} x {each}",
         facts.attempts and words.moment(facts.attempts[0].started),
     ]
@@ -94,6 +94,7 @@ def of_run(facts: Facts) -> str:
         scale=scores.scale(facts),
         conditions=_conditions(facts),
         scores=scores.tiles(facts),
+        by_source=scores.by_source(facts),
         weakest=classes.weakest(facts.evaluation, facts.predictions),
         are_predictions_damaged=bool(facts.scores) and facts.run.predictions.exists() and not facts.predictions,
         worst=found.worst(),

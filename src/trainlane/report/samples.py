@@ -69,10 +69,12 @@ class EvaluationSamples:
             return Tokenizer.from_file(str(self._facts.model / "tokenizer.json"))
 
     def texts(self, index: int) -> dict[str, str]:
-        """The prompt and the reference, or running text."""
+        """The prompt and the reference, or running text. A preference pair has its two answers."""
         if "max_seq_length" not in self._details or not self._tokenizer or (content := self._content(index)) is None:
             return {}
-        ids, labels, _ = sample.decode(content)
+        (ids, labels), *others = sample.documents(content)
         first = int(np.argmax(labels != sample.IGNORED))
         parts = {"prompt": ids[:first], "reference": ids[first:]} if first > 1 else {"text": ids}
+        for rejected in others:
+            parts = {"prompt": ids[:first], "chosen": ids[first:], "rejected": rejected[0, first:]}
         return {name: self._tokenizer.decode(part.tolist()).strip() for name, part in parts.items()}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from trainlane import console
 from trainlane.evaluation import intervals
 from trainlane.report import words
-from trainlane.report.facts import Facts
+from trainlane.report.facts import Facts, is_number
 from trainlane.workspace.records import Comparison, Verdict
 
 _COUNTS = ("samples", "tokens", "trained_on")
@@ -39,6 +39,22 @@ def tiles(facts: Facts) -> list[Tile]:
         for name in sorted(names, key=_COUNTS.__contains__)
         if name not in placed
     ]
+
+
+def by_source(facts: Facts) -> words.Table | None:
+    """For a mix."""
+    parts = facts.evaluation.get("per_source")
+    if not (isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)):
+        return None
+    names = [name for name in parts[0] if name != "source"]
+    rows = [
+        [
+            words.shortened(part.get("source"), 80),
+            *(words.score(n, part[n]) if is_number(part.get(n)) else "" for n in names),
+        ]
+        for part in parts
+    ]
+    return words.Table(["By source", *(words.capitalized(words.label(name)) for name in names)], rows)
 
 
 def own_interval(facts: Facts) -> str:

@@ -32,6 +32,7 @@ _REASONS = {
     "train": "it trains nothing",
     "data.max_samples": "that limits training, as data.max_eval_samples does the samples that are scored",
     "data.eval_fraction": "it holds nothing out, and scores all of a source that has no splits",
+    "data.mix": "it scores one source, or else the model's own",
     "data.augment": "it trains nothing",
     "data.packing": "it trains nothing",
 }
@@ -80,7 +81,7 @@ def settings_for_evaluation(trained: Settings, items: Sequence[str], *, is_own_s
     if not _is_same_place(trained, given.get("cluster.launcher") or "auto"):
         dropped += [*_MACHINES, *_FOR_SPEED]
     if named_source(given):
-        dropped += [*_SOURCE, "data.max_samples", *(() if is_own_source else _READING)]
+        dropped += [*_SOURCE, "data.mix", "data.max_samples", *(() if is_own_source else _READING)]
     if "eval.metrics" in given and not trained.has_own_code and ":" not in str(given["eval.metrics"]):
         dropped += ["train.code", "train.files"]  # they held the functions of the earlier metrics
     source, kept = named_source(given), _without(trained, dropped)

@@ -50,6 +50,15 @@ def _parse_list(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _parse_parts(value: Any) -> Any:
+    words = {"true": True, "backbone": True, "false": False, "": False}
+    if isinstance(value, str) and value.lower() in words:
+        return words[value.lower()]
+    if not isinstance(value := _parse_list(value), bool | list):
+        raise ValueError("should be true, false, or a list of the model's parts")
+    return value or False
+
+
 def _parse_digest(value: Any) -> Any:
     if isinstance(value, dict):
         for name in value:
@@ -64,5 +73,6 @@ def _parse_digest(value: Any) -> Any:
 
 Size = Annotated[int, BeforeValidator(parse_size)]
 Names = Annotated[list[str], BeforeValidator(_parse_list)]
+Parts = Annotated[bool | list[str], BeforeValidator(_parse_parts)]
 Digests = Annotated[str | dict[str, str], BeforeValidator(_parse_digest)]
 Document = Annotated[dict[str, Any], BeforeValidator(typed)]

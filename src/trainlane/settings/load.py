@@ -15,7 +15,8 @@ from pydantic import ValidationError
 from trainlane import console
 from trainlane.errors import InputError
 from trainlane.escaping import KFP_SYNTAX, escape_kfp_syntax
-from trainlane.settings import limits
+from trainlane.settings import limits, unsupported
+from trainlane.settings.fields import TEXT
 from trainlane.settings.schema import Settings
 from trainlane.settings.text import MAX_BYTES, parse_override, parse_yaml
 from trainlane.tasks import registry
@@ -47,6 +48,8 @@ def find_recipe(recipe: str, folders: Sequence[Path] = (Path(),)) -> Path | None
             return path.absolute()
     if "\n" in recipe or ": " in recipe or recipe.startswith("{"):
         return None
+    if not re.search(r"/|\.ya?ml$", recipe):
+        unsupported.refuse(recipe)
     raise InputError(
         f"'{recipe}' is neither a file nor a shipped recipe.{suggest(recipe, shipped)} "
         f"The shipped ones are {', '.join(shipped)}."
@@ -69,6 +72,7 @@ def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
             raise InputError(f"{key!a} holds a NUL, or bytes that are not UTF-8. Type it again, or rename the file.")
         yield key, value
     else:
+        unsupported.refuse(key)
         raise InputError(f"Unknown setting {key[:100]!r}. Did you mean '{_nearest(key[:100])}'?")
 
 
@@ -102,6 +106,13 @@ def _outdated(flat: Mapping[str, Any], layer: Mapping[str, Any]) -> Iterator[tup
     for key, bound in (("data.source", sorted(_BOUND_TO_SOURCE)), ("model.name", ["model.revision"])):
         if key in flat and layer.get(key, flat[key]) != flat[key]:
             yield key, bound
+    if layer.get("data.mix") and flat.get("data.source"):
+        yield "data.mix", ["data.source", *sorted(_BOUND_TO_SOURCE)]
+    if layer.get("data.source"):
+        yield "data.source", ["data.mix"]
+    has_own_code = any(":" in str(given.get("task")) or given.get("train.script") for given in (flat, layer))
+    if "/" in str(layer.get("model.name")) and not has_own_code:
+        yield "model.name", ["model.weights"]  # it has its own
     if layer.get("model.method") == "full":
         yield "model.method", [key for key in flat if key.startswith("lora.")]
     if layer.get("train.epochs"):
@@ -151,6 +162,8 @@ def _validate(values: dict[str, Any], asked: Collection[str]) -> Settings:
         problems = []
         for problem in error.errors():
             key = ".".join(map(str, problem["loc"]))
+            if key == "model.method":
+                unsupported.refuse(str(problem["input"]))
             reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
             given = "" if isinstance(problem["input"], dict) else f" is {problem['input']!r}, but"
             problems.append(f"{key}{given or ':'} {reason.partition(', unable to')[0]}.")
@@ -158,11 +171,22 @@ def _validate(values: dict[str, Any], asked: Collection[str]) -> Settings:
     for entry in settings.entries():
         if entry.value == entry.field.default and entry.key not in asked:
             continue
-        if entry.only not in ("", settings.kind):
-            actual = "task is" if settings.kind == settings.task else "run's data is for"
-            raise InputError(f"{entry.key} applies to {entry.only}, and this {actual} {settings.kind}. Remove it.")
+        if entry.only not in ("", settings.kind, settings.task):
+            actual = f"run's data is for {settings.kind}" if settings.has_own_code else f"task is {settings.task}"
+            raise InputError(f"{entry.key} applies to {entry.only}, and this {actual}. Remove it.")
         if entry.key.startswith("lora.") and settings.model.method == "full":
             raise InputError(f"{entry.key} applies to adapters, and model.method is full. Remove it.")
+    if settings.model.adapter and settings.model.method == "full":
+        raise InputError(
+            "model.adapter does not apply, as model.method is full. "
+            "Export that adapter's run with lora.merge=true, and give its model/merged folder as model.name."
+        )
+    if settings.model.revision and settings.kind != TEXT and not settings.has_library_model:
+        raise InputError("model.revision applies where model.name is a model on the hub. Remove it.")
+    if settings.model.weights and settings.has_library_model:
+        raise InputError(f"model.weights does not apply, as {settings.model.name} has its own. Remove it.")
+    if settings.model.freeze and not (settings.model.weights or settings.has_library_model):
+        raise InputError("model.freeze would keep random weights. Give model.weights, or a pretrained model.name.")
     if settings.model.method == "qlora" and settings.train.parallelism != "ddp":
         raise InputError("4-bit weights cannot be sharded. Set train.parallelism=ddp, or model.method=lora.")
     if not settings.model.name and (settings.spec.has_base_model or not settings.has_own_code):

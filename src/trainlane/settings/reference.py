@@ -21,7 +21,7 @@ trainlane run quickstart train.epochs=2 cluster.env.NCCL_DEBUG=INFO 'cluster.lab
 - `key=` with no value restores the default.
 - Overriding `data.source` drops what the recipe says of its own source: `sha256`, `mirrors`, `format`, `classes`,
   `class_map`, `image_field` and `label_field`. Likewise `train.epochs` drops its `max_steps`, and `model.name` its
-  `revision`. With a recipe of your own, a warning names them.
+  `revision`, and its `weights` where the new model has its own. With a recipe of your own, a warning names them.
 - The limits are 4,194,304 samples in one step, 1,024 `train.workers`, a `data.image_size` of 8,192, a
   `data.max_seq_length` of 16,777,216, a `lora.rank` of 16,384, and 2,097,152 synthetic samples. One machine runs up to
   256 processes, and needs 300 MB for each node and each process.

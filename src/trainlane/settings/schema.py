@@ -1,5 +1,6 @@
 """The sections put together. docs/settings.md is generated from this."""
 
+import operator
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,9 +10,11 @@ from pydantic import field_validator, model_validator
 from pydantic.fields import FieldInfo
 
 from trainlane.errors import InputError
-from trainlane.settings.fields import TEXT, Section, setting
+from trainlane.settings import unsupported
+from trainlane.settings.fields import IMAGE, TEXT, Section, setting
 from trainlane.settings.sections.cluster import Cluster
 from trainlane.settings.sections.data import Data
+from trainlane.settings.sections.dpo import Dpo
 from trainlane.settings.sections.evaluation import Eval, lm_eval_direction, metric_name
 from trainlane.settings.sections.gate import Gate
 from trainlane.settings.sections.model import Lora, Model
@@ -35,7 +38,14 @@ _KEYED_WHEN_SET = (
     "data.sample_by",
     "model.new_tokens",
     "model.router_aux_loss_coef",
+    "model.freeze",
+    "train.mixup",
+    "train.cutmix",
+    "train.class_weights",
+    "train.ema",
+    "dpo.beta",
 )
+_OF_OUR_TASKS = ("model.adapter", "model.freeze", "train.mixup", "train.cutmix", "train.class_weights")
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,7 @@ class Settings(Section):
     data: Data = Data()
     model: Model = Model()
     lora: Lora = setting(Lora(), "", only=TEXT)
+    dpo: Dpo = setting(Dpo(), "", only="dpo")
     train: Train = Train()
     eval: Eval = setting(Eval(), "", only=TEXT, free=True)
     cluster: Cluster = setting(Cluster(), "", free=True)
@@ -71,6 +82,7 @@ class Settings(Section):
     @classmethod
     def _names_a_task(cls, task: str) -> str:
         if task not in registry.TASKS and not re.fullmatch(r"\w+(\.\w+)*:\w+", task):
+            unsupported.refuse(task)
             names = ", ".join(map(repr, registry.TASKS))
             raise ValueError(f"should be {names}, or your own as module:Class, such as my_task:MyTask")
         return task
@@ -86,12 +98,17 @@ class Settings(Section):
                 "The eval settings apply to task=causal-lm without train.script. Your own code computes its own "
                 "metrics, so remove them."
             )
+        replaced = (*_OF_OUR_TASKS, *(["train.ema"] if train.script else [])) if self.has_own_code else ()
+        for key in (key for key in replaced if operator.attrgetter(key)(self)):
+            raise InputError(f"{key} does not apply to your own task or script. Remove it, and do that in your code.")
         if train.script and (self.cluster.min_nodes or self.cluster.nodes) < self.cluster.nodes:
             raise InputError("cluster.min_nodes does not apply to train.script, whose global batch we cannot keep.")
         has_stray_code = (train.code or train.files) and not self.eval.functions
         if not self.has_own_code and (has_stray_code or self.spec is not registry.builtin(self.task)):
             key = ("train.code" if train.code else "train.files") if has_stray_code else "data.kind"
             raise InputError(f"{key} applies to your own task or train.script, and this run has neither. Remove it.")
+        if self.kind == FILES and self.data.mix:
+            raise InputError("data.mix does not apply, as the script reads its own data. Set data.source.")
         if self.kind == FILES and not train.script:
             raise InputError("data.kind=files applies only to train.script. A task gets images or text.")
         return self
@@ -106,9 +123,14 @@ class Settings(Section):
         return bool(self.train.script) or ":" in self.task
 
     @property
+    def has_library_model(self) -> bool:
+        """Whether `model.name` stands for an image model's files, which timm or transformers builds."""
+        return "/" in self.model.name and self.kind == IMAGE and not self.has_own_code
+
+    @property
     def spec(self) -> TaskSpec:
         has_script = bool(self.train.script)
-        kind = FILES if has_script and not self.data.source else self.data.kind
+        kind = FILES if has_script and not self.data.sources else self.data.kind
         return registry.spec_for(self.task, kind, has_script=has_script)
 
     @property

@@ -22,6 +22,11 @@ def _fetched_no_model(basis: ResumeFingerprint, settings: Settings) -> bool:
     return settings.kind == FILES and not basis.base_model_digest
 
 
+def _sources(settings: Settings) -> str:
+    parts = ", ".join(f"{part.source} at {part.weight:g}" for part in settings.data.mix)
+    return f"data.mix is now {parts}" if parts else f"data.source is now {settings.data.source}"
+
+
 def _refuse(run: RunFolder, differences: list[str]) -> None:
     if differences:
         raise RunConflict(
@@ -54,20 +59,28 @@ def check_settings(run: RunFolder, settings: Settings) -> int:
     return basis.global_batch
 
 
-def check(run: RunFolder, settings: Settings, dataset_digest: str, base_model_digest: str) -> ResumeFingerprint:
+def check(
+    run: RunFolder, settings: Settings, dataset_digest: str, base_model_digest: str, adapter_digest: str = ""
+) -> ResumeFingerprint:
     """Also compare the data and the starting weights, by content. Gives the basis to record."""
     basis = ResumeFingerprint(
         settings=_fixed(settings),
         dataset_digest=dataset_digest,
         base_model_digest=base_model_digest,
+        adapter_digest=adapter_digest,
         global_batch=check_settings(run, settings),
         batch_per_process=settings.train.global_batch(1) if not settings.train.global_batch_size else 0,
     )
     if begun := earlier(run):
         weights = base_model_digest if _fetched_no_model(begun, settings) else begun.base_model_digest
         compared = (
-            (f"the data (data.source is now {settings.data.source})", begun.dataset_digest, dataset_digest),
+            (f"the data ({_sources(settings)})", begun.dataset_digest, dataset_digest),
             ("the starting weights", weights, base_model_digest),
+            (
+                f"the adapter (model.adapter is now {settings.model.adapter or 'unset'})",
+                begun.adapter_digest,
+                adapter_digest,
+            ),
         )
         _refuse(
             run,

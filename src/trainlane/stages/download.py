@@ -5,7 +5,7 @@ import contextlib
 from trainlane.data.sources import SYNTHETIC, credentials, fetch, tell
 from trainlane.launch.kubernetes import here
 from trainlane.settings import Settings
-from trainlane.stages import stored
+from trainlane.stages import adapters, stored
 from trainlane.stages.pointers import Downloads
 from trainlane.stages.step import step
 from trainlane.workspace import Workspace
@@ -25,6 +25,9 @@ def secrets_of(settings: Settings, name: str) -> contextlib.AbstractContextManag
 
 def fetch_data(settings: Settings, workspace: Workspace) -> Downloads:
     data = settings.data
+    if data.mix:
+        parts = [fetch_data(settings.replace(data={"source": name, "mix": []}), workspace) for name in data.sources]
+        return Downloads(data="", data_digest="", mix=parts)
     if data.source in (SYNTHETIC, ""):  # a user's script may need none
         downloads = Downloads(data=data.source, data_digest=data.source)
     else:
@@ -47,4 +50,7 @@ def fetch_all(settings: Settings, workspace: Workspace) -> Downloads:
     if weights:
         stored.check(workspace, weights.path)
         downloads.base_model, downloads.base_model_digest = workspace.portable(weights.path), weights.digest
+    if weights and settings.model.adapter:
+        with secrets_of(settings, settings.model.secret):
+            downloads.adapter = workspace.portable(adapters.download(settings, workspace, weights))
     return downloads

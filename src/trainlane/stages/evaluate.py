@@ -113,6 +113,8 @@ def _gate_lacks_predictions(run: RunFolder, settings: Settings, outcome: Outcome
 def announce(outcome: Outcome) -> None:
     """The main figures and the weakest class, for the terminal."""
     console.note(console.headline(outcome.evaluation))
+    for own in outcome.evaluation.get("per_source", ()):
+        console.note(f"{own['source']}: {console.headline(own)}")
     if outcome.test:
         console.note(f"test split: {console.headline(outcome.test)}")
     if warning := classes.never_right_warning(outcome.evaluation):

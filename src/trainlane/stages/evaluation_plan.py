@@ -14,6 +14,7 @@ from trainlane.redaction import redact_url
 from trainlane.settings import Settings
 from trainlane.settings.evaluating import named_source, overrides_for_evaluation, settings_for_evaluation
 from trainlane.stages import eval_settings, own_code
+from trainlane.stages.locate import locate_mix
 from trainlane.stages.trained_model import TrainedModel
 from trainlane.workspace import Workspace
 
@@ -30,7 +31,7 @@ class EvaluationPlan:
 
 
 def _is_own_source(source: str, trained: Settings, home: Workspace, folders: Sequence[Path]) -> bool:
-    own = [address for address in (trained.data.source, trained.data.eval_source) if address]
+    own = [address for address in (*trained.data.sources, trained.data.eval_source) if address]
     found = next((path for folder in folders if (path := folder / Path(source).expanduser()).exists()), None)
     return any(found.resolve() == (home.root / address).resolve() if found else source == address for address in own)
 
@@ -58,6 +59,7 @@ def plan_evaluation(model: TrainedModel, overrides: Sequence[str], workspace: Wo
     dataset = None if changes_data else _own_dataset(model)
 
     if dataset is None:
+        settings = locate_mix(settings, workspace, home)
         for name in ("source", "eval_source", "class_map"):
             folders = here if f"data.{name}" in given or (name == "source" and source) else home
             hint = "" if folders is here else f" {model.name} was trained on it. To score other data, set data.source."

@@ -8,6 +8,7 @@ import numpy as np
 
 from trainlane.data.shards import identity
 from trainlane.data.shards.format import MANIFEST, Manifest
+from trainlane.data.sources import is_remote
 from trainlane.errors import TrainlaneError
 from trainlane.settings import Settings
 from trainlane.workspace import RunFolder, Workspace
@@ -50,7 +51,7 @@ class Lineage:
         self._seen: set[Path] = set()
 
     def of_model(self, made: Provenance, name: str) -> Trained:
-        return self._of_dataset(made.dataset, made.dataset_digest, name) | self._of_weights(made.base_model)
+        return self._of_dataset(made.dataset, made.dataset_digest, name) | self._of_start(made)
 
     def of_version(self, models: ModelFolder, version: str) -> Trained:
         if (path := models.kept(version, IDS)) and (record := Kept.peek(path.with_name(KEPT))):
@@ -64,7 +65,7 @@ class Lineage:
         spec = JobSpec.peek(run.attempt(trainings[-1]).spec) if trainings else None
         if spec is None or state.basis is None:
             return Trained(unknown=frozenset([name]))
-        return self._of_dataset(spec.dataset, state.basis.dataset_digest, name) | self._of_weights(spec.base_model)
+        return self._of_dataset(spec.dataset, state.basis.dataset_digest, name) | self._of_start(spec)
 
     def _of_dataset(self, path: str, digest: str, name: str) -> Trained:
         folder = self._workspace.root / path
@@ -72,6 +73,10 @@ class Lineage:
             if (manifest := Manifest.peek(folder / MANIFEST)) and manifest.digest == digest:
                 return Trained(identity.trained_ids(folder))
         return Trained(unknown=frozenset([name]))
+
+    def _of_start(self, made: Provenance | JobSpec) -> Trained:
+        adapter = made.settings["model"].get("adapter") or ""
+        return self._of_weights(made.base_model) | self._of_weights("" if is_remote(adapter) else adapter)
 
     def _of_weights(self, path: str) -> Trained:
         """Nothing can be known of weights from elsewhere, such as the hub's."""

@@ -14,7 +14,7 @@ from trainlane.launch import registry
 from trainlane.settings import Settings, dump, load
 from trainlane.settings.load import find_recipe
 from trainlane.settings.text import split_overrides
-from trainlane.stages import continuation, eval_settings, gate, sizing, stored
+from trainlane.stages import adapters, continuation, eval_settings, gate, sizing, stored
 from trainlane.stages.download import secrets_of
 from trainlane.stages.locate import locate
 from trainlane.stages.pointers import Ticket
@@ -65,7 +65,7 @@ def plan_run(workspace: Workspace, recipe: str, overrides: str, name: str, form:
     if settings.model.weights and not is_remote(settings.model.weights):
         stored.check(workspace, workspace.root / settings.model.weights)  # damage would pass for another model
     with secrets_of(settings, settings.model.secret):
-        settings = settings.spec.preparation.check_model(settings, workspace)
+        settings = settings.spec.preparation.check_model(adapters.settled(settings, workspace), workspace)
         if not _is_queued_with(run, settings):
             settings = sizing.sized(settings, workspace, folders)
         eval_settings.fetch_lm_eval(settings, workspace)

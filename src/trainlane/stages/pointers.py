@@ -47,6 +47,8 @@ class Downloads(Parameter):
     data_digest: str
     base_model: str = ""
     base_model_digest: str = ""
+    adapter: str = ""
+    mix: list["Downloads"] = []  # the data of each source
     eval_data: str = ""
     eval_data_digest: str = ""
 

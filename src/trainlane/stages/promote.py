@@ -10,7 +10,7 @@ from trainlane.errors import InputError, Rejected, explain
 from trainlane.redaction import redact
 from trainlane.report.card import model_card
 from trainlane.settings import Settings
-from trainlane.stages import comparing, gate, kept, results, stored
+from trainlane.stages import adapters, comparing, gate, kept, results, stored
 from trainlane.stages.download import secrets_of
 from trainlane.stages.lineage import Lineage, Trained
 from trainlane.stages.pointers import DatasetPointer, ModelPointer
@@ -140,4 +140,5 @@ def _provenance(current: Step, data: DatasetPointer, trained: ModelPointer) -> P
         base_model=trained.base_model,
         base_model_digest=basis.base_model_digest if basis else "",
         evaluation=scalars(evaluation),
+        started_from=adapters.ancestors(run.model),
     )

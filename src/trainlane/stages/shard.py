@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainlane import console, host
+from trainlane.data import mix
 from trainlane.data.shards import store
 from trainlane.data.shards.format import DAMAGED, MANIFEST, Manifest
 from trainlane.data.sources import Source
@@ -123,6 +124,22 @@ def _describe(dataset: store.Dataset, source: Source) -> None:
         console.warn(warning.replace("SOURCE/", f"{source.folder}/"))
 
 
+def _mixed(settings: Settings, workspace: Workspace, downloads: Downloads, *, in_this_process: bool) -> store.Dataset:
+    """Each source is sharded as it would be alone, so that other runs and mixes share it."""
+    parts = []
+    for part, fetched in zip(settings.data.mix, downloads.mix, strict=True):
+        console.note(f"{part.source}:")
+        alone = settings.replace(data={"source": part.source, "mix": []}, train={"class_weights": {}})
+        fetched = fetched.model_copy(update={"base_model": downloads.base_model})
+        dataset = make_dataset(alone, workspace, fetched, in_this_process=in_this_process)
+        parts.append(mix.Part(part.source, part.weight, dataset))
+    dataset = store.publish(workspace, mix.key(parts), lambda into: mix.write(parts, into))
+    console.note(f"mixing {dataset.manifest.splits['train'].samples:,} samples an epoch", *dataset.manifest.notes)
+    for warning in dataset.manifest.warnings:
+        console.warn(warning)
+    return dataclasses.replace(dataset, reused=all(part.dataset.reused for part in parts))
+
+
 def make_dataset(
     settings: Settings,
     workspace: Workspace,
@@ -133,6 +150,8 @@ def make_dataset(
     evaluation_only: bool = False,
 ) -> store.Dataset:
     """With `evaluation_only`, it holds the held-out splits of `data.source`, or else all of it as one."""
+    if downloads.mix:
+        return _mixed(settings, workspace, downloads, in_this_process=in_this_process)
     source, fixed = Source(workspace.root / downloads.data, downloads.data_digest), None
     if downloads.eval_data and not evaluation_only:
         fixed = Source(workspace.root / downloads.eval_data, downloads.eval_data_digest)

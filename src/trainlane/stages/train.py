@@ -1,5 +1,7 @@
 """Has the nodes train the model, unless they already have. The same job evaluates its export."""
 
+from pathlib import Path
+
 from trainlane import console
 from trainlane.errors import InputError, RunConflict, TrainlaneError
 from trainlane.evaluation.best import History
@@ -26,7 +28,7 @@ def train(ticket: str, downloads: str, data: DatasetPointer) -> ModelPointer:
 
 def train_model(current: Step, fetched: Downloads, data: DatasetPointer) -> ModelPointer:
     run, settings = current.run, current.settings
-    basis = continuation.check(run, settings, data.digest, fetched.base_model_digest)
+    basis = continuation.check(run, settings, data.digest, fetched.base_model_digest, Path(fetched.adapter).name)
     _keep_to_one_trainer(run, settings)
     _note(run, model_files=stored.recorded_files(run))
     spec = JobSpec(
@@ -34,6 +36,7 @@ def train_model(current: Step, fetched: Downloads, data: DatasetPointer) -> Mode
         settings=settings.model_dump(mode="json"),
         dataset=data.path,
         base_model=fetched.base_model,
+        adapter=fetched.adapter,
         global_batch=basis.global_batch,
         then_evaluate=not settings.train.script,
     )

@@ -38,11 +38,12 @@ class TrainedModel:
         return manifest if manifest and manifest.digest == self.dataset_digest else None
 
     def _described(self) -> dict[str, Any]:
-        """Its data, as the dataset describes it, or else an image model's own config.json."""
+        """Its data, as the dataset describes it, or else an image model's own record."""
         if manifest := self.manifest():
             return {"classes": manifest.classes, **manifest.details}
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            return dict(json.loads((self.folder / "config.json").read_bytes()))
+        for name in ("trainlane.json", "config.json"):
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                return dict(json.loads((self.folder / name).read_bytes()))
         return {}
 
     def known_classes(self) -> list[str]:

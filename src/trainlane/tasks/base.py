@@ -35,6 +35,8 @@ class Context:
     run: RunFolder | None = None
     trained_details: dict[str, Any] | None = None  # of the dataset that a model to be loaded was trained on
     report_progress: Callable[[], None] = lambda: None  # to be called often in long work, which is otherwise a hang
+    adapter: Path | None = None  # to continue from
+    dataset: Path | None = None  # the manifest's folder
     may_defer: bool = False  # models go to `Parallel` before any use, so their weights may be `deferred` ones
 
 
@@ -114,6 +116,34 @@ class SupportsBulkCollate(Protocol):
     """What a task may add if each tensor of its batches has a row for each sample, whatever the others are."""
 
     collates_at_once: int  # samples. Tiny ones cost less than the calls for a batch, so several batches share those
+
+
+@runtime_checkable
+class SupportsMixing(Protocol):
+    """What a task may add to blend samples. A micro-batch's `partners` then have, for each of its own samples, the row
+    of another. Any further rows are only there as partners."""
+
+    mixes_samples: bool
+
+
+@runtime_checkable
+class SupportsPrecompute(Protocol):
+    """What a task may add if it needs values of each sample that training never changes. They are computed once, with
+    the model as `build` gave it, and `collate` then finds them in `samples.precomputed`."""
+
+    precomputed_name: str  # in words
+    precomputed_width: int  # values for each sample, known after `build`. With 0, nothing is precomputed
+
+    def precompute(self, model: nn.Module, batch: Batch) -> Tensor:
+        """A row for each sample."""
+
+
+@runtime_checkable
+class SupportsReference(SupportsPrecompute, Protocol):
+    """What a task may add if it measures a model against another one's precomputed values."""
+
+    def reference(self, folder: Path) -> nn.Module:
+        """The model that the export in this folder started from."""
 
 
 @runtime_checkable

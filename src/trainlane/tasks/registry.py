@@ -8,6 +8,7 @@ from trainlane.tasks.spec import TaskSpec
 TASKS = {  # each module has a `SPEC`
     "image-classification": "trainlane.tasks.image_classification.spec",
     "causal-lm": "trainlane.tasks.causal_lm.spec",
+    "dpo": "trainlane.tasks.dpo.spec",
 }
 
 DEFAULT_TASK = "image-classification"

@@ -11,6 +11,7 @@ from trainlane.evaluation import best
 from trainlane.settings import Settings
 from trainlane.tasks.base import LogCallback, SupportsLayout, Trainer
 from trainlane.training import optim
+from trainlane.training.averaging import Average
 from trainlane.training.checkpoints import Checkpoints
 from trainlane.training.evaluation import evaluate
 from trainlane.training.loader import BatchLoader
@@ -47,10 +48,10 @@ class TrainState:
         self.per_epoch = self.loader.order.steps_per_epoch
         self.total = self.train.total_steps(self.per_epoch)
         self.optimizer, self.scaler = optim.create(self.parallel.model, self.train), self.parallel.scaler()
-        keep = self.train.keep_checkpoints
+        keep, self.average = self.train.keep_checkpoints, Average(self.parallel, self.world, self.train.ema)
         layout = self.task.layout() if isinstance(self.task, SupportsLayout) else {}
         self.checkpoints = Checkpoints(
-            self.attempt, self.world, self.parallel, self.optimizer, self.scaler, keep, layout
+            self.attempt, self.world, self.parallel, self.optimizer, self.scaler, keep, layout, self.average
         )
 
     @property
@@ -127,6 +128,11 @@ class Logging(Callback):
         self._loss = self._count = self._seconds = 0.0
 
 
+class Averaging(Callback):
+    def on_step_end(self, state: TrainState, loss: float, count: float, seconds: float) -> None:
+        state.average.update(state.step)
+
+
 class Checkpointing(Callback):
     def on_restore(self, state: TrainState) -> None:
         self._set_deadline(state)
@@ -185,7 +191,8 @@ class Evaluation(Callback):
     def _evaluate(self, state: TrainState) -> None:
         state.world.seed(state.train.seed, state.world.rank)  # so that a resumed run draws the same
         generates = state.train.best_metric in state.settings.eval.names
-        metrics = evaluate(state.task, state.parallel, state.eval_loader, state.monitor, with_answers=generates)
+        with state.average.applied():
+            metrics = evaluate(state.task, state.parallel, state.eval_loader, state.monitor, with_answers=generates)
         columns = best.eval_columns(metrics)
         row = {"step": state.step, "epoch": state.step / state.per_epoch, **columns}
         state.checkpoints.evaluations.append(row)
@@ -204,7 +211,7 @@ class Evaluation(Callback):
 
 
 class BestWeights(Callback):
-    """Leaves the best step's weights in the model, where those are to be exported."""
+    """Leaves the weights to export in the model: the best step's where those are wanted, or their averages."""
 
     def on_train_end(self, state: TrainState) -> None:
         if not state.is_finished:
@@ -214,6 +221,7 @@ class BestWeights(Callback):
             state.monitor.enter(Phase.EXPORTING, slow=True)
             state.checkpoints.load_best(step)
             state.loaded_step = step
+        state.average.swap()
 
     def _choose(self, state: TrainState) -> int:
         if state.train.export == "last":
@@ -231,4 +239,4 @@ class BestWeights(Callback):
 def default_callbacks() -> list[Callback]:
     """A step's row is written before its checkpoint, so that a resumed run lacks none. Its evaluation comes after, as
     saving gives every rank the BatchNorm statistics that are kept."""
-    return [Logging(), Checkpointing(), Evaluation(), BestWeights()]
+    return [Logging(), Averaging(), Checkpointing(), Evaluation(), BestWeights()]

@@ -26,6 +26,7 @@ from trainlane.errors import InputError
 from trainlane.settings.sections.cluster import Cluster
 from trainlane.tasks import host_memory
 from trainlane.training import checkpoint_io, metadata
+from trainlane.training.averaging import Average
 from trainlane.training.host_group import new_host_group
 from trainlane.training.parallel import Parallel, local
 from trainlane.training.world import World, broadcast_object
@@ -75,11 +76,13 @@ class Checkpoints:
         scaler: torch.GradScaler,
         keep: int,
         layout: dict[str, Any],
+        average: Average | None = None,
     ) -> None:
         # Not `catch_warnings`, which the thread that saves cannot use safely.
         warnings.filterwarnings("ignore", module=r"torch\.distributed\.checkpoint")
         self._attempt, self._run, self._world, self._keep = attempt, attempt.run, world, keep
         self._parallel, self._optimizer, self._scaler, self._layout = parallel, optimizer, scaler, layout
+        self._average = average
         # On the training group, the writer's collectives would be mixed up with the gradients'.
         self._group: Any = new_host_group()
         self._memory = _node_memory(parallel.settings.cluster)
@@ -96,7 +99,8 @@ class Checkpoints:
         return values
 
     def _model_state(self) -> dict[str, Tensor]:
-        return {f"model/{name}": tensor for name, tensor in self._parallel.state().items()}
+        parts = {"model": self._parallel.state(), "ema": self._average.state() if self._average else {}}
+        return {f"{part}/{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 
     @torch.no_grad()
     def save(self, step: int, ranking: Sequence[int] = ()) -> None:

@@ -4,14 +4,17 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from trainlane.data.order import Ids, Order, Window, mix
 from trainlane.data.parallel import chunks, ordered_map
 from trainlane.data.shards.reader import Samples, SplitReader
-from trainlane.tasks.base import Batch, Seeds, SupportsBulkCollate, Trainer
+from trainlane.tasks.base import Batch, Seeds, SupportsBulkCollate, SupportsMixing, Trainer
+from trainlane.training.partners import Partners
 from trainlane.training.world import World
 
 _Piece = tuple[Samples, Seeds | None, list[int]]  # of one or several micro-batches, with the size of each
@@ -52,15 +55,17 @@ class BatchLoader:
         self.reader, self.order = reader, order
         self.count_flops: Callable[[Batch, int], float] | None = None  # of a batch of so many samples
         self.totals = Totals()
+        self.precomputed: NDArray[np.float32] | None = None  # a row for each sample
         self._task, self._world = task, world
         self._repeated: dict[int, MicroBatch] | None = {} if repeat else None
         self._padding_batch: MicroBatch | None = None
         self._copies = torch.cuda.Stream(world.device) if world.device.type == "cuda" else None
         # The same on every rank, because sharded models communicate in each pass.
         self._per_step = -(-order.global_batch // (world.size * batch_size))
-        self._together = (
-            max(task.collates_at_once // batch_size, 1) if isinstance(task, SupportsBulkCollate) and not repeat else 1
-        )
+        mixes = isinstance(task, SupportsMixing) and task.mixes_samples and order.seed is not None
+        self._partners = Partners(order, reader) if mixes else None
+        is_bulk = isinstance(task, SupportsBulkCollate) and not (repeat or mixes)
+        self._together = max(cast(SupportsBulkCollate, task).collates_at_once // batch_size, 1) if is_bulk else 1
 
     def padding_batch(self) -> MicroBatch:
         if self._padding_batch is None:
@@ -91,15 +96,19 @@ class BatchLoader:
             self.totals.reading_seconds += time.perf_counter() - began
             seeds = None if self.order.seed is None else mix(self.order.seed, window.epoch, window.ids, 1)
             for group in chunks(self._micro_batch_rows(window, steps), self._together):
-                rows = np.concatenate(group)
-                yield samples.take(rows), None if seeds is None else seeds[rows], list(map(len, group))
+                rows, sizes = np.concatenate([part for _, part in group]), [len(part) for _, part in group]
+                if self._partners and len(rows):
+                    mixed = self._partners.add_to(samples.take(rows), group[0][0])
+                    yield mixed, mix(self.order.seed or 0, window.epoch, mixed.ids, 1), sizes
+                else:
+                    yield samples.take(rows), None if seeds is None else seeds[rows], sizes
             began = time.perf_counter()
 
-    def _micro_batch_rows(self, window: Window, steps: range) -> Iterator[Ids]:
+    def _micro_batch_rows(self, window: Window, steps: range) -> Iterator[tuple[int, Ids]]:
         for step in range(max(steps.start, window.steps.start), min(steps.stop, window.steps.stop)):
             mine = window.at(step)
             for index in range(self._per_step):
-                yield mine[index * len(mine) // self._per_step : (index + 1) * len(mine) // self._per_step]
+                yield step, mine[index * len(mine) // self._per_step : (index + 1) * len(mine) // self._per_step]
 
     def _collate_several(self, piece: _Piece) -> list[MicroBatch]:
         samples, seeds, sizes = piece
@@ -138,8 +147,11 @@ class BatchLoader:
             return replace(made, batch=self._moved(batch), arrival=torch.cuda.current_stream().record_event())
 
     def _on_host(self, samples: Samples, seeds: Seeds | None) -> MicroBatch:
+        if self.precomputed is not None:
+            samples = replace(samples, precomputed=self.precomputed[samples.ids])
         batch = self._task.collate(samples, seeds)
-        return MicroBatch(batch, is_real=True, flops=self.count_flops(batch, len(samples)) if self.count_flops else 0)
+        own = len(samples if samples.partners is None else samples.partners)
+        return MicroBatch(batch, is_real=True, flops=self.count_flops(batch, own) if self.count_flops else 0)
 
     def _moved(self, batch: Batch) -> Batch:
         return {

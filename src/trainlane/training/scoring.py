@@ -1,5 +1,6 @@
 """A rank's part in the evaluate stage: it scores an exported model, and keeps the predictions."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +15,10 @@ from trainlane.data.shards import identity
 from trainlane.errors import TrainlaneError
 from trainlane.evaluation import metrics, predictions
 from trainlane.evaluation.predictions import Row
-from trainlane.tasks.base import SupportsBaseline, SupportsGeneration
+from trainlane.tasks.base import SupportsBaseline, SupportsGeneration, SupportsReference
 from trainlane.training.evaluation import answer, heartbeat, joined, predict
 from trainlane.training.parallel import Parallel
+from trainlane.training.precomputing import Table, precompute
 from trainlane.training.stages import Stages
 from trainlane.workspace.records import Outcome, Phase
 
@@ -42,12 +44,16 @@ class Scoring:
         self._is_own = not stages.spec.model
         self._is_full = self._is_own or stages.attempt.run.is_evaluation
         self._with_baseline = self._task if isinstance(self._task, SupportsBaseline) and self._is_full else None
+        self._references: dict[str, Table] = {}
 
     def run(self) -> Outcome:
         stages, attempt = self._stages, self._stages.attempt
         folder = attempt.run.model if self._is_own else attempt.run.workspace.root / stages.spec.model
         has_test = self._is_own and "test" in stages.manifest.splits
         splits = ["eval", "test"] if has_test else ["eval"]
+        if isinstance(self._task, SupportsReference):
+            self._references = self._of_reference(self._task, folder, splits)
+            self._make_room()
         scored = self._of_model(self._load(folder), splits, "the trained model" if self._with_baseline else "the model")
         if self._with_baseline:
             self._add_baseline(self._with_baseline, scored)
@@ -79,6 +85,13 @@ class Scoring:
                 settings = settings.replace(train={"parallelism": sharding, "cpu_offload": True})
         return self._stages.parallelize(model, training=False, settings=settings)
 
+    def _of_reference(self, task: SupportsReference, folder: Path, splits: list[str]) -> dict[str, Table]:
+        parallel, label = self._parallelize(task.reference(folder)), f"computing {task.precomputed_name}"
+        return {
+            split: precompute(task, parallel, loader, self._monitor, loader.order.steps_per_epoch, label)
+            for split, loader in zip(splits, map(self._stages.loader, splits), strict=True)
+        }
+
     def _of_model(self, model: nn.Module, splits: list[str], which: str) -> dict[str, _Scored]:
         parallel, task = self._parallelize(model), self._task
         scored = {split: self._score(parallel, split, which) for split in splits}
@@ -90,6 +103,7 @@ class Scoring:
 
     def _score(self, parallel: Parallel, split: str, which: str) -> _Scored:
         stages, task, loader = self._stages, self._task, self._stages.loader(split)
+        loader.precomputed = self._references.get(split)
         label = f"evaluating {which}" if split == "eval" else f"scoring the test split with {which}"
         rows, answers = predict(task.measure, parallel, loader, self._monitor, label=label), list[Row]()
         if isinstance(task, SupportsGeneration) and (self._wanted.metrics or (self._is_full and split == "eval")):
@@ -102,6 +116,8 @@ class Scoring:
         if getattr(task, "measures_whole_batches", False):
             singly = predict(task.measure, parallel, stages.loader(split, batch_size=1), self._monitor)
             rows = singly if self._agree(metrics.values(rows), metrics.values(singly)) else []
+        if rows and (parts := stages.manifest.details.get("mix")):
+            summary["per_source"] = _per_source(rows, parts[split])
         return _Scored(summary, rows, [made["example"] for made in answers if "example" in made])
 
     def _tell_of(self, answers: list[Row], which: str) -> None:
@@ -160,6 +176,15 @@ class Scoring:
             parallel, loader = self._stages.parallelize(model, training=False), self._stages.loader("eval")
             rows = predict(self._task.measure, parallel, loader, self._monitor, label="evaluating the unmerged adapter")
             scored.metrics |= _named("adapter", metrics.values(rows))
+
+
+def _per_source(rows: list[Row], parts: list[tuple[str, int]]) -> list[dict[str, Any]]:
+    """A mix's held-out samples lie source by source."""
+    ends = itertools.accumulate(count for _, count in parts)
+    return [
+        {"source": source, "samples": count, **metrics.values(rows[end - count : end])}
+        for (source, count), end in zip(parts, ends, strict=True)
+    ]
 
 
 def _named(prefix: str, found: dict[str, Any]) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """What a rank needs in either stage, and its part in training: the pieces are put together here."""
 
+import dataclasses
 import gc
 import os
 
@@ -12,17 +13,19 @@ from trainlane.data.order import Order
 from trainlane.data.shards.format import MANIFEST, Manifest
 from trainlane.data.shards.reader import SplitReader
 from trainlane.data.sources import SYNTHETIC
+from trainlane.data.splits import SPLIT_NAMES
 from trainlane.errors import TrainlaneError
 from trainlane.settings import Settings
-from trainlane.tasks.base import Context, SupportsLayout
+from trainlane.tasks.base import Context, SupportsLayout, SupportsPrecompute
 from trainlane.tasks.own import trainer_class
+from trainlane.training import precomputing
 from trainlane.training.loader import BatchLoader
 from trainlane.training.monitor import RankMonitor
 from trainlane.training.parallel import Parallel, Replicated
 from trainlane.training.whole_state import NotFinite
 from trainlane.training.world import World
 from trainlane.workspace import AttemptFolder, digests, ownership
-from trainlane.workspace.files import seal, staged
+from trainlane.workspace.files import key_of, seal, staged
 from trainlane.workspace.records import JobSpec, Outcome, Phase
 
 
@@ -47,6 +50,8 @@ class Stages:
             run=attempt.run,
             trained_details=self.spec.trained_details,
             report_progress=monitor.report_progress,
+            adapter=root / self.spec.adapter if self.spec.adapter else None,
+            dataset=self.dataset,
             may_defer=True,
         )
         code = root / self.spec.code if self.spec.code else attempt.run.code
@@ -107,8 +112,12 @@ class Stages:
                 + (f", sharded ({train.parallelism})" if train.parallelism != "ddp" else "")
             )
         parallel = self.parallelize(model, training=True)
-        loaders = self.loader("train"), self.loader("eval")
-        state = TrainState(self.settings, self.task, parallel, *loaders, world, self.attempt, self.monitor)
+        loader, eval_loader = self.loader("train"), self.loader("eval")
+        try:
+            self._precompute(parallel, loader, eval_loader)
+        except precomputing.Stopped:
+            return Outcome(finished=False, step=max(self.attempt.run.checkpoint_steps(), default=0))
+        state = TrainState(self.settings, self.task, parallel, loader, eval_loader, world, self.attempt, self.monitor)
         Loop(state, default_callbacks()).run()
         state.checkpoints.close()
         state.optimizer.state.clear()  # the export needs room for whole tensors
@@ -116,6 +125,24 @@ class Stages:
             return Outcome(finished=False, step=state.step)
         step = state.loaded_step or state.step
         return Outcome(finished=True, step=state.step, exported_step=step, model_files=self.export(parallel, step))
+
+    def _precompute(self, parallel: Parallel, loader: BatchLoader, eval_loader: BatchLoader) -> None:
+        """Before any checkpoint is loaded, and only for the samples that the run will meet."""
+        task, train, run = self.task, self.settings.train, self.attempt.run
+        if not (isinstance(task, SupportsPrecompute) and task.precomputed_width):
+            return
+        per_epoch = loader.order.steps_per_epoch
+        total, basis = train.total_steps(per_epoch), run.state().basis if self.world.rank == 0 else None
+        origin = basis.model_dump(exclude={"batch_per_process"}) if basis else self.attempt.name
+        intervals = filter(None, (train.eval_steps, train.eval_epochs * per_epoch))
+        evaluates = train.export == "best" or min(intervals, default=total) < total
+        for split, target in ({"train": loader} | ({"eval": eval_loader} if evaluates else {})).items():
+            order = dataclasses.replace(target.order, global_batch=self.spec.global_batch)
+            source = BatchLoader(target.reader, order, self.task, self.world, train.batch_size)
+            store = precomputing.Store(run.precomputed(split), key_of(origin, str(self.world.dtype)))
+            steps = min(total, per_epoch) if target is loader else order.steps_per_epoch
+            label = f"computing {task.precomputed_name} for {SPLIT_NAMES[split]}"
+            target.precomputed = precomputing.precompute(task, parallel, source, self.monitor, steps, label, store)
 
     def export(self, parallel: Parallel, step: int) -> dict[str, str] | None:
         """On rank 0, gives each file's digest."""

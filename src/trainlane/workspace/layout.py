@@ -152,6 +152,9 @@ class RunFolder:
     def attempt(self, name: str) -> "AttemptFolder":
         return AttemptFolder(self.logs / name)
 
+    def precomputed(self, split: str) -> Path:
+        return self.path / f".state/precomputed-{split}.npz"
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:09}"
 

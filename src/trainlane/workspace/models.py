@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from trainlane import console
 from trainlane.errors import InputError
@@ -41,6 +41,7 @@ class Provenance(Record):
     base_model_digest: str
     evaluation: dict[str, float]
     verdict: Verdict
+    started_from: list[dict[str, str]] = Field(default_factory=list)  # adapters, the nearest first
 
     @field_validator("settings")
     @classmethod

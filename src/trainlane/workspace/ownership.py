@@ -35,7 +35,7 @@ _OF_RUN = re.compile(
 # For a run that has no list of its exported files.
 _OF_EXPORT = re.compile(
     r"(merged/)?((adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|chat_template\.jinja|merges\.txt"
-    r"|((adapter_|generation_|tokenizer_)?config|trainlane|tokenizer|special_tokens_map|added_tokens|vocab)\.json"
+    r"|((adapter_|generation_|tokenizer_|preprocessor_)?config|trainlane|tokenizer|special_tokens_map|added_tokens|vocab)\.json"
     r"|tokenizer\.model)"
 )
 

@@ -105,6 +105,7 @@ class JobSpec(Record):
     settings: dict[str, Any]
     dataset: str
     base_model: str = ""
+    adapter: str = ""  # to continue from
     model: str = ""  # to evaluate, where it is not the run's own
     code: str = ""  # that model's own task, where it has one
     classes: list[str] = Field(default_factory=list)  # that model's, where they are not the dataset's
@@ -138,6 +139,7 @@ class Phase(StrEnum):
     """What a rank is doing. The values are stored, and follow "stalled while" in a message."""
 
     STARTING = "starting"
+    PRECOMPUTING = "precomputing"
     LOADING = "loading"
     SHARING_STATISTICS = "sharing statistics"
     FORWARD = "computing the loss"
@@ -234,6 +236,7 @@ class ResumeFingerprint(BaseModel):
     base_model_digest: str
     global_batch: int
     batch_per_process: int
+    adapter_digest: str = ""
 
 
 class Comparison(BaseModel):

@@ -31,7 +31,7 @@ from trainlane.data.images.source import (
 from trainlane.data.images.survey import Survey
 from trainlane.data.order import Ids
 from trainlane.data.parallel import ordered_map
-from trainlane.data.shards.format import INDEX, Shard, Split, index_path, row_keys
+from trainlane.data.shards.format import INDEX, Shard, Split, index_path, row_keys, spreading_stride
 from trainlane.data.sources import tars
 from trainlane.data.sources.local import matches, walk
 from trainlane.data.splits import Parts, SampleIds
@@ -100,12 +100,12 @@ def _scan(data: Data, path: Path) -> _Scanned:
 
 
 def _stride(labels: Ids) -> int:
-    """1 for shuffled samples. For sorted ones the golden section, which spreads neighbours most evenly."""
+    """1 for shuffled samples."""
     count = len(labels)
     by_chance = float(((np.bincount(labels) / count) ** 2).sum())
     if np.count_nonzero(labels[1:] == labels[:-1]) / count <= by_chance + 0.01 + 4 * math.sqrt(by_chance / count):
         return 1
-    return next(stride for stride in range(round(count * 0.618034), 2 * count) if math.gcd(stride, count) == 1)
+    return spreading_stride(count)
 
 
 class Tars(Sequence[File]):

@@ -1,5 +1,6 @@
 """The stored form of a dataset: its manifest, and the index beside each shard."""
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
@@ -44,6 +45,11 @@ def record_checksums(records: memoryview, rows: NDArray[np.void]) -> NDArray[np.
         ends = np.cumsum(sizes).tolist()
         pieces = map(records.__getitem__, map(slice, [0, *ends], ends))
     return np.fromiter(map(xxh3_64_intdigest, pieces), np.uint64, len(rows)) ^ row_keys(rows)
+
+
+def spreading_stride(count: int) -> int:
+    """The golden section, which spreads neighbours most evenly."""
+    return next(stride for stride in range(round(count * 0.618034), 2 * count) if math.gcd(stride, count) == 1)
 
 
 def index_path(dataset: Path, shard_name: str) -> Path:

@@ -29,6 +29,8 @@ class Samples:
     offsets: Ids
     lengths: Ids
     labels: Ids
+    precomputed: NDArray[np.float32] | None = None  # see `SupportsPrecompute`
+    partners: Ids | None = None  # see `SupportsMixing`
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -46,10 +48,14 @@ class Samples:
 
 
 def _damaged(dataset: Path, path: Path, problem: str) -> NoReturn:
-    with contextlib.suppress(OSError):
-        (dataset / DAMAGED).write_text(f"{path.name} {problem}\n", errors="backslashreplace")
+    owner = (
+        path.parent if index_path(path.parent, path.name).exists() and (path.parent / MANIFEST).exists() else dataset
+    )
+    for folder in {dataset, owner}:  # a mix reads the shards of other datasets
+        with contextlib.suppress(OSError):
+            (folder / DAMAGED).write_text(f"{path.name} {problem}\n", errors="backslashreplace")
     remedy = "Run again to have the dataset written afresh"
-    if path.parent != dataset:
+    if path.parent != owner:
         remedy = "It is read in place, so it must stay as it was, and be at this path on every node"
     raise TrainlaneError(f"The shard {path} {problem}. {remedy}.")
 

@@ -77,10 +77,11 @@ def _split(settings: Settings) -> tuple[Settings, list[str], dict[str, str]]:
     safe = settings.replace(
         data={
             "source": unsigned(data.source),
+            "mix": [part.model_copy(update={"source": unsigned(part.source)}) for part in data.mix],
             "eval_source": unsigned(data.eval_source),
             "mirrors": list(map(unsigned, data.mirrors)),
         },
-        model={"name": unsigned(model.name), "weights": unsigned(model.weights)},
+        model={"name": unsigned(model.name), "weights": unsigned(model.weights), "adapter": unsigned(model.adapter)},
         train={"script": list(map(in_argument, settings.train.script))},
         cluster={"env": {name: value for name, value in env.items() if name not in hidden}},
     )

@@ -17,6 +17,7 @@ from trainlane.data.sources import SYNTHETIC
 from trainlane.data.splits import SampleIds
 from trainlane.data.text import files, rows, shapes
 from trainlane.data.text.example import Example
+from trainlane.data.text.shapes import Shapes
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 
@@ -42,8 +43,8 @@ def check_options(data: Data) -> None:
 class _Reader:
     """The rows of one source."""
 
-    def __init__(self, source: Path, data: Data, *, scoring: bool) -> None:
-        self._data, self._fields = data, dict[str, None]()
+    def __init__(self, source: Path, data: Data, kinds: Shapes, *, scoring: bool) -> None:
+        self._data, self._kinds, self._fields = data, kinds, dict[str, None]()
         self.layout = files.find(source, data.format, data.encoding, scoring=scoring)
         first = self.layout.train[0]
         self.format = self.layout.formats[first]
@@ -52,7 +53,7 @@ class _Reader:
         texts = [path for path, kind in self.layout.formats.items() if kind == "text"]
         self._has_many_files = sum(not files.is_named_as_split(path) for path in texts) >= _MANY_FILES
         self.whole_files = list(filter(self._is_one_row, texts))
-        self.shape = shapes.detect(self._first(self.layout.train), data)
+        self.shape = kinds.detect(self._first(self.layout.train), data)
 
     def _check_options(self, first: Path) -> None:
         data = self._data
@@ -78,7 +79,7 @@ class _Reader:
         for path in paths:
             kind = self.layout.formats.get(path) or files.format_of(path, data.format, data.encoding)
             unit = "document" if self._is_one_row(path) else data.sample_by
-            yield from rows.read(path, kind, lambda cells: bool(shapes.match(cells, data)), data.encoding, unit)
+            yield from rows.read(path, kind, lambda cells: bool(self._kinds.match(cells, data)), data.encoding, unit)
 
     def _first(self, paths: Sequence[Path]) -> Row:
         for row in self.rows(paths):
@@ -102,15 +103,15 @@ class _Reader:
         return np.frombuffer(ids, np.uint64).reshape(-1, 2) if hashed else np.zeros((count, 2), np.uint64)
 
 
-def _for_scoring(source: Path, data: Data, warnings: list[str]) -> _Reader:
+def _for_scoring(source: Path, data: Data, kinds: Shapes, warnings: list[str]) -> _Reader:
     """The format and the fields that are named may be those of the training data alone."""
     unnamed = dict.fromkeys(("text_field", "prompt_field", "response_field"), "")
     try:
-        return _Reader(source, data, scoring=True)
+        return _Reader(source, data, kinds, scoring=True)
     except InputError as error:
         for update in ({"format": "auto"}, {"format": "auto", **unnamed}):
             with contextlib.suppress(InputError):
-                reader = _Reader(source, data.model_copy(update=update), scoring=True)
+                reader = _Reader(source, data.model_copy(update=update), kinds, scoring=True)
                 if "text_field" in update:
                     warnings.append(f"scoring {', '.join(reader.shape.fields)} instead, as {error.args[0]}")
                 return reader
@@ -127,11 +128,21 @@ class Corpus:
     """Making one reads every row, so that a bad one is found before the slow work begins."""
 
     def __init__(
-        self, source: Path, data: Data, eval_source: Path | None = None, *, evaluation_only: bool = False
+        self,
+        source: Path,
+        data: Data,
+        eval_source: Path | None = None,
+        *,
+        evaluation_only: bool = False,
+        kinds: Shapes = shapes,
     ) -> None:
-        self._data, self._splits = data, dict[str, _Split]()
+        self._data, self._kinds, self._splits = data, kinds, dict[str, _Split]()
         self.notes, self.warnings = list[str](), list[str]()
-        reader = _for_scoring(source, data, self.warnings) if evaluation_only else _Reader(source, data, scoring=False)
+        reader = (
+            _for_scoring(source, data, kinds, self.warnings)
+            if evaluation_only
+            else _Reader(source, data, kinds, scoring=False)
+        )
         self._readers = [reader]
         self.layout, self.format, self.shape = reader.layout, reader.format, reader.shape
         self.available, self.sizes = dict[str, int](), dict[str, int]()
@@ -178,7 +189,7 @@ class Corpus:
         self.warnings.append(f"the test split is left out: {error.args[0]}")
 
     def _fixed(self, source: Path) -> _Reader:
-        reader = _for_scoring(source, self._data, self.warnings)
+        reader = _for_scoring(source, self._data, self._kinds, self.warnings)
         if len(kinds := {reader.shape.name, self.shape.name}) > 1 and kinds != _OF_MESSAGES:
             raise InputError(
                 f"data.eval_source holds {reader.shape.name} ({', '.join(reader.shape.fields)}), but data.source holds "

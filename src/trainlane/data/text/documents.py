@@ -2,6 +2,7 @@
 
 import array
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -9,12 +10,16 @@ from xxhash import xxh3_64_intdigest
 from trainlane import console, host
 from trainlane.data.parallel import ordered_map
 from trainlane.data.splits import SPLIT_NAMES
-from trainlane.data.text import sample
+from trainlane.data.text import sample, shapes
 from trainlane.data.text.corpus import Corpus
 from trainlane.data.text.encode import Encoder
 from trainlane.data.text.example import Example
+from trainlane.data.text.packing import packed
 from trainlane.data.text.sample import IGNORED, Counts, Document
+from trainlane.data.text.shapes import Shapes
+from trainlane.data.text.shuffle import shuffled
 from trainlane.errors import InputError
+from trainlane.settings.sections.data import Data
 
 _BATCH_CHARACTERS = 1 << 17  # for each core
 _BATCH_CORES = 16  # the tokenizer takes some 200 bytes for each character
@@ -36,11 +41,13 @@ def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
 
 
 class Documents:
+    shapes: Shapes = shapes
+
     def __init__(self, corpus: Corpus, encoder: Encoder, length: int, vocabulary: int) -> None:
-        self.corpus, self.encoder, self._length = corpus, encoder, length
+        self.corpus, self.encoder, self.length = corpus, encoder, length
         self._progress = console.Progress("tokenising", sum(corpus.sizes.values()))
         self._done = 0
-        self._hashes = {split: array.array("Q") for split in corpus.sizes}
+        self.hashes = {split: array.array("Q") for split in corpus.sizes}
         self.counts = {split: Counts() for split in corpus.sizes}
         self.stop_ids: set[int] = set()
         self.is_target = np.zeros(vocabulary, bool)  # in training
@@ -48,33 +55,50 @@ class Documents:
         self.first: Document | None = None
         self.origins = {split: list[str]() for split in corpus.sizes if split != "train"}  # of each document
 
-    def of(self, split: str) -> Iterator[Document]:
+    def samples(self, split: str, data: Data, scratch: Path) -> Iterator[list[Document]]:
+        made = shuffled(self.of(split), data.seed, scratch) if split == "train" else self.of(split)
+        if split == "train" and data.packing:
+            return packed(made, data.max_seq_length, data.seed)
+        return ([document] for document in made)
+
+    def encoded(self, examples: Iterable[Example], per_row: int = 1) -> Iterator[tuple[Example, list[Document]]]:
         # Batched again, since a template may add much to each row.
-        batches = _batches(self.encoder.rendered(_batches(self.corpus.examples(split))))
+        batches = _batches(self.encoder.rendered(_batches(examples)))
         # The tokenizer has threads of its own. One of ours lets the next batch be read meanwhile.
         for batch, results in ordered_map(lambda batch: (batch, self.encoder(batch)), batches, 1):
-            for example, documents in zip(batch, results, strict=True):
-                yield from self._fit(example, documents, split)
+            yield from zip(batch, results, strict=True)
             self._done += len(batch)
-            self._progress.update(self._done, "rows")
+            self._progress.update(self._done // per_row, "rows")
+
+    def _fitted(self, split: str) -> Iterator[Document]:
+        for example, documents in self.encoded(self.corpus.examples(split)):
+            yield from self._fit(example, documents, split)
+
+    def drop(self, example: Example, split: str) -> None:
+        self.counts[split].dropped += 1
+        if self.counts[split].dropped <= _NAMED_DROPS:
+            console.note(f"dropping {example.where}, which has nothing to learn from")
+
+    def of(self, split: str) -> Iterator[Document]:
+        yield from self._fitted(split)
         if not self.counts[split].targets:
             raise InputError(
                 f"No {SPLIT_NAMES[split]} row has a token to learn from: each of the "
                 f"{self.corpus.sizes[split]:,} is empty, has no response, or has none within data.max_seq_length "
-                f"({self._length} tokens). Check the fields ({', '.join(self.corpus.shape.fields)}), or raise it."
+                f"({self.length} tokens). Check the fields ({', '.join(self.corpus.shape.fields)}), or raise it."
             )
 
     def seen_in_training(self, split: str) -> int:
         """How many held-out rows have the very tokens of a training row."""
-        return int(np.isin(self._hashes[split], self._hashes.get("train", [])).sum())
+        return int(np.isin(self.hashes[split], self.hashes.get("train", [])).sum())
 
     def _parts(self, document: Document) -> Iterator[Document]:
         """Running text in parts that each begin as the whole does. They overlap by a token, which is no target."""
         start = self.encoder.start
         kept = len(start) if document[0, : len(start)].tolist() == start else 0
-        yield document[:, : self._length].copy()
-        for first in range(self._length - 1, document.shape[1] - 1, self._length - kept - 1):
-            part = np.hstack([document[:, :kept], document[:, first : first + self._length - kept]])
+        yield document[:, : self.length].copy()
+        for first in range(self.length - 1, document.shape[1] - 1, self.length - kept - 1):
+            part = np.hstack([document[:, :kept], document[:, first : first + self.length - kept]])
             part[1, : kept + 1] = IGNORED
             yield part
 
@@ -82,7 +106,7 @@ class Documents:
         counts, targets_before = self.counts[split], self.counts[split].targets
         whole = bool(example.messages) or example.labelled  # its second part would lack the prompt
         for document in documents:
-            for part in [document[:, : self._length].copy()] if whole else self._parts(document):
+            for part in [document[:, : self.length].copy()] if whole else self._parts(document):
                 part[1, :1] = IGNORED
                 if targets := sample.targets(part):
                     counts.tokens += part.shape[1]
@@ -94,14 +118,12 @@ class Documents:
                         self.origins[split].append(example.where)
                     yield part
         if counts.targets == targets_before:
-            counts.dropped += 1
-            if counts.dropped <= _NAMED_DROPS:
-                console.note(f"dropping {example.where}, which has nothing to learn from")
+            self.drop(example, split)
             return
         counts.rows += 1
-        counts.cut += example.is_cut or (whole and any(document.shape[1] > self._length for document in documents))
+        counts.cut += example.is_cut or (whole and any(document.shape[1] > self.length for document in documents))
         self.divided += split == "train" and len(documents) > 1
-        self._hashes[split].append(xxh3_64_intdigest(np.ascontiguousarray(documents[-1]).data))
+        self.hashes[split].append(xxh3_64_intdigest(np.ascontiguousarray(documents[-1]).data))
         if example.tokens is None and split != "test":
             for labels in (document[1] for document in documents):
                 is_last = labels != IGNORED  # an answer ends where its labels do

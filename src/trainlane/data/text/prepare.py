@@ -15,9 +15,7 @@ from trainlane.data.text import files, sample, summary
 from trainlane.data.text.corpus import Corpus
 from trainlane.data.text.documents import Documents
 from trainlane.data.text.encode import Encoder
-from trainlane.data.text.packing import packed
 from trainlane.data.text.sample import Document, TextDetails
-from trainlane.data.text.shuffle import shuffled
 from trainlane.data.text.tokenizer import load_tokenizer, stop_ids, stop_tokens, tokenizer_digest
 from trainlane.errors import InputError
 from trainlane.settings import Settings
@@ -44,7 +42,7 @@ def _write_split(name: str, samples: Iterable[list[Document]], data: Data, into:
     def records() -> Iterator[Packed]:
         first = 0
         for chunk in chunks(samples, min(_CHUNK_TOKENS // data.max_seq_length + 1, 1024)):
-            ids.extend(sample.identify(document) for documents in chunk for document in documents)
+            ids.extend(number for documents in chunk for number in sample.ids(documents, packed=data.packing))
             members = Members(["npy"] * len(chunk), [sample.encode(documents) for documents in chunk])
             yield pack(first, [members], [sum(map(sample.targets, documents)) for documents in chunk])
             first += len(chunk)
@@ -55,12 +53,8 @@ def _write_split(name: str, samples: Iterable[list[Document]], data: Data, into:
 
 
 def _samples(documents: Documents, split: str, data: Data, into: Path) -> Iterator[list[Document]]:
-    made = shuffled(documents.of(split), data.seed, into) if split == "train" else documents.of(split)
     try:
-        if split == "train" and data.packing:
-            yield from packed(made, data.max_seq_length, data.seed)
-        else:
-            yield from ([document] for document in made)
+        yield from documents.samples(split, data, into)
     except InputError as error:
         if split != "test":
             raise
@@ -75,14 +69,16 @@ def write(
     eval_source: Source | None = None,
     *,
     evaluation_only: bool = False,
+    kind: type[Documents] = Documents,
 ) -> Manifest:
     data, length = settings.data, settings.data.max_seq_length
-    corpus = Corpus(source.path, data, eval_source.path if eval_source else None, evaluation_only=evaluation_only)
+    fixed = eval_source.path if eval_source else None
+    corpus = Corpus(source.path, data, fixed, evaluation_only=evaluation_only, kinds=kind.shapes)
     tokenizer = load_tokenizer(
         model, data.chat_template, trusted=settings.model.trust_remote_code, new_tokens=settings.model.new_tokens
     )
     encoder = Encoder(tokenizer, corpus.shape.name, data, stop_tokens(model, tokenizer))
-    documents = Documents(corpus, encoder, length, max(tokenizer.get_vocab().values()) + 1)
+    documents = kind(corpus, encoder, length, max(tokenizer.get_vocab().values()) + 1)
     splits = {}
     for name in list(corpus.sizes):
         split = _write_split(name, _samples(documents, name, data, into), data, into)

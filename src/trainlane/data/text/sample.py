@@ -41,6 +41,7 @@ class TextDetails(BaseModel):
     packed: bool
     fill: float  # training tokens over training samples times max_seq_length
     chat: bool  # whether rows went through a chat template
+    is_mixed: bool = False  # whether some samples have another shape
     stop_ids: list[int] = Field(default_factory=list)  # what responses end with: not always the tokenizer's end token
     target_ids: list[int] = Field(default_factory=list)  # the added and special tokens that training has as targets
     special_tokens: str = "tokens"  # data.special_tokens, for prompts
@@ -55,6 +56,11 @@ def identify(document: Document) -> int:
     """A hash of its tokens through the last target. What follows that is never learnt."""
     end = np.flatnonzero(document[1] != IGNORED).max(initial=0) + 1
     return xxh3_64_intdigest(document[0, :end].astype("<i4").tobytes())
+
+
+def ids(documents: Sequence[Document], *, packed: bool) -> list[int]:
+    """Each document of a pack is a row. Otherwise a sample is one, also where it has the two sides of a pair."""
+    return list(map(identify, documents)) if packed else [identify(np.hstack(documents))]
 
 
 def encode(documents: Sequence[Document]) -> bytes:
@@ -77,4 +83,5 @@ def documents(content: memoryview) -> list[Document]:
 
 def ids_of(samples: Samples, manifest: Manifest) -> SampleIds:
     contents = map(samples.content, range(len(samples)))
-    return np.array([identify(document) for content in contents for document in documents(content)], np.uint64)
+    packed = manifest.details.get("packed", True)
+    return np.array([number for content in contents for number in ids(documents(content), packed=packed)], np.uint64)

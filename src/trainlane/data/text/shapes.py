@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -34,9 +34,9 @@ _FOR_THE_TEMPLATE = ("tools", "functions", "documents", "chat_template_kwargs")
 
 _PREFERENCE = ("rejected", "rejected_response", "rejected_messages")
 _RATINGS = ("label", "kto_tag")
-_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _WEIGHTS = ("weight", "sample_weight", "loss_weight")
-_TELLING = frozenset((*_PREFERENCE, *_RATINGS, *_MEDIA, *_WEIGHTS))
+_TELLING = frozenset((*_PREFERENCE, *_RATINGS, *MEDIA, *_WEIGHTS))
 
 
 def _tokens(fields: Fields) -> Example:
@@ -61,20 +61,20 @@ def _refuse_other_kinds(fields: Fields, prompt: str) -> None:
     """Rows that look like plain fine-tuning data, and are not. `prompt` is the field that holds it, if any."""
     ignore = "To ignore it, remove it, or name the fields to train on in data.prompt_field and data.response_field"
     for name in fields.filled(_PREFERENCE):
-        is_text = not prompt and not _as_messages(fields.get("chosen", needed=False))
+        is_text = not prompt and not as_messages(fields.get("chosen", needed=False))
         fix = (
             f"data.prompt_field={prompt} and " * bool(prompt) + f"data.{'text' if is_text else 'response'}_field=chosen"
         )
         raise fields.refuse(
             name,
             "makes this preference data, which fine-tuning cannot learn from. "
-            f"To train on the preferred answers alone, set {fix}",
+            f"Set task=dpo. To train on the preferred answers alone, set {fix}",
         )
     for name in fields.filled(_RATINGS):
         is_rating = name != "label" or "completion" in fields.names or str(fields.get(name)).strip().isalpha()
         if is_rating and truth(fields.get(name)) is False:
             raise fields.refuse(name, f"marks the answer as a bad one, which would be trained as good. {ignore}")
-    for name in fields.filled(_MEDIA):
+    for name in fields.filled(MEDIA):
         raise fields.refuse(name, f"is not text, and the answer would be trained without it. {ignore}")
     for name in fields.filled(_WEIGHTS):
         if not truth(fields.get(name)):
@@ -160,7 +160,7 @@ class Shape:
 
     def _exchange(self, fields: Fields) -> list[Any]:
         prompt, response = (fields.get(name) for name in self.fields)
-        if isinstance(prompt, list) or _as_messages(prompt) or _as_messages(response):
+        if isinstance(prompt, list) or as_messages(prompt) or as_messages(response):
             for name in fields.filled([*self._second_parts(), *self._unless_named("history", *REASONING)]):
                 raise fields.refuse(
                     name, "has no place among the row's messages. Put it into one of them, or remove it"
@@ -179,7 +179,7 @@ class Shape:
         """Either field may be a part of a conversation, and the response may repeat the prompt."""
 
         def turns(name: str, value: Any, role: str) -> list[Message]:
-            items = value if isinstance(value, list) else _as_messages(value) or [{"role": role, "content": value}]
+            items = value if isinstance(value, list) else as_messages(value) or [{"role": role, "content": value}]
             return messages.read(fields, name, items)
 
         before, after = turns(self.fields[0], prompt, "user"), turns(self.fields[1], response, "assistant")
@@ -192,7 +192,7 @@ class Shape:
         return [message | {"weight": 0} if message["role"] == "assistant" else message for message in before] + after
 
 
-def _as_messages(value: Any) -> list[Any]:
+def as_messages(value: Any) -> list[Any]:
     """Empty unless the value is a message, a list of them, or such a list as a table's cell holds it."""
     if isinstance(value, str) and _JSON_MESSAGES.match(value):
         with contextlib.suppress(ValueError, RecursionError):
@@ -200,6 +200,14 @@ def _as_messages(value: Any) -> list[Any]:
     items = value if isinstance(value, list) else [value]
     first = items[0] if items and isinstance(items[0], dict) else {}
     return items if first.keys() & {"role", "from"} and first.keys() & {"content", "value", "tool_calls"} else []
+
+
+class Shapes(Protocol):
+    """Tells which shape a source's rows have. This module is one."""
+
+    def match(self, names: Collection[str], data: Data) -> Shape | None: ...
+
+    def detect(self, row: Row, data: Data) -> Shape: ...
 
 
 def match(names: Collection[str], data: Data) -> Shape | None:
@@ -224,7 +232,7 @@ def detect(row: Row, data: Data) -> Shape:
     for option in ("text_field", "prompt_field", "response_field"):
         if (name := getattr(data, option)) and plain(name) not in fields.names:
             raise InputError(f"{row.where} has no field '{name}', which data.{option} names. {has}")
-    if data.response_field and _as_messages(fields.get(data.response_field)):  # it holds its own prompt
+    if data.response_field and as_messages(fields.get(data.response_field)):  # it holds its own prompt
         return Shape("chat", (data.response_field,), is_named=True)
     if fields.filled(_PREFERENCE):
         _refuse_other_kinds(fields, next(iter(fields.filled([prompt for prompt, _ in _PAIRS])), ""))

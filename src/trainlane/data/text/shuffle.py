@@ -17,13 +17,13 @@ _PILES = 64
 _PILE_BYTES = 8 << 20
 
 
-def _read(pile: IO[bytes]) -> Iterator[Document]:
+def _read(pile: IO[bytes], rows: int) -> Iterator[Document]:
     pile.seek(0)
     while size := pile.read(4):
-        yield np.frombuffer(pile.read(int.from_bytes(size, "little")), np.int32).reshape(2, -1)
+        yield np.frombuffer(pile.read(int.from_bytes(size, "little")), np.int32).reshape(rows, -1)
 
 
-def shuffled(documents: Iterable[Document], seed: int, folder: Path) -> Iterator[Document]:
+def shuffled(documents: Iterable[Document], seed: int, folder: Path, rows: int = 2) -> Iterator[Document]:
     """Every order is equally likely. The piles have no names, so not even a crash leaves them behind."""
     chance = random.Random(int(mix(seed)[0]))
     with contextlib.ExitStack() as stack:
@@ -36,8 +36,8 @@ def shuffled(documents: Iterable[Document], seed: int, folder: Path) -> Iterator
         for number, (pile, count) in enumerate(zip(piles, counts, strict=True)):
             own_seed = int(mix(seed, number)[0]) >> 1
             if pile.tell() > _PILE_BYTES and count > 1:
-                yield from shuffled(_read(pile), own_seed, folder)
+                yield from shuffled(_read(pile, rows), own_seed, folder, rows)
             else:
-                held = list(_read(pile))
+                held = list(_read(pile, rows))
                 yield from (held[place] for place in permutation(count, own_seed))
             pile.close()

@@ -154,7 +154,7 @@ def image_of(settings: Settings) -> str:
 def _container(settings: Settings, workspace: Workspace) -> list[str]:
     """The workspace and the inputs outside it appear at the paths that they have here."""
     data, model = settings.data, settings.model
-    inputs = [Path(text) for text in (data.source, data.eval_source, model.name, model.weights)]
+    inputs = [Path(text) for text in (*data.sources, data.eval_source, model.name, model.weights)]
     found = [next(filter(Path.exists, (path, *path.parents))) for path in inputs if path.is_absolute()]
     paths = [workspace.root, *(path for path in found if path != path.parent)]
     if odd := [path for path in paths if re.search(r'[,:"]', str(path))]:

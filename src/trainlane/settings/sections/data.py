@@ -1,10 +1,15 @@
 """Where the data is, and how it becomes shards."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import JsonValue, field_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from trainlane.settings.fields import IMAGE, TEXT, Digests, Names, Section, Size, setting
+
+
+class Weighted(Section):
+    source: str = Field(min_length=1)
+    weight: float = Field(1.0, gt=0)
 
 
 class Data(Section):
@@ -15,6 +20,11 @@ class Data(Section):
         "or `synthetic`, to measure a model without loading.",
         free=True,
         old="--data_path DATA_PATH TRAINING_DATA_PATH",
+    )
+    mix: list[Weighted] = setting(
+        [],
+        "[Several sources](data.md#mixing-sources) instead, as in `[{source: a, weight: 3}, {source: b}]`.",
+        free=True,
     )
     eval_source: str = setting(
         "",
@@ -104,10 +114,10 @@ class Data(Section):
         "`auto` is `squash` for small images, else `center`.",
         only=IMAGE,
     )
-    augment: Literal["auto", "none", "flip", "crop", "crop-flip"] = setting(
+    augment: Literal["auto", "none", "flip", "crop", "crop-flip", "trivial"] = setting(
         "auto",
         "`crop` pads and crops small images, and takes a random resized crop of large ones. "
-        "`auto` is `crop-flip`, but `none` for small grey images.",
+        "`auto` is `crop-flip`, but `none` for small grey images. `trivial` adds TrivialAugment to `auto`.",
         only=IMAGE,
     )
     decoder: Literal["cpu", "gpu"] = setting(
@@ -140,6 +150,23 @@ class Data(Section):
         1024, "Tokens in one training sample.", only=TEXT, old="MAX_SEQ_LENGTH", ge=8, keyed=True
     )
     packing: bool = setting(True, "Fill each training sample with several rows.", only=TEXT, keyed=True)
+
+    @property
+    def sources(self) -> list[str]:
+        """Those to train on."""
+        return [self.source] if self.source else [part.source for part in self.mix]
+
+    @model_validator(mode="after")
+    def _a_mix_stands_alone(self) -> Self:
+        if not self.mix:
+            return self
+        for name in filter(lambda name: getattr(self, name), ("source", "eval_source", "sha256", "mirrors")):
+            raise ValueError(f"mix replaces data.{name}, as each of its sources is fetched and evaluated; remove one")
+        if len(self.mix) < 2 or "synthetic" in self.sources:
+            raise ValueError("mix takes two or more real sources; for one, set data.source")
+        if len(set(self.sources)) < len(self.mix):
+            raise ValueError("mix names a source twice; add up its weights")
+        return self
 
     @field_validator("pixel_range")
     @classmethod

@@ -2,24 +2,29 @@
 
 from typing import Literal
 
-from trainlane.settings.fields import IMAGE, TEXT, Names, Section, setting
+from trainlane.settings.fields import IMAGE, TEXT, Names, Parts, Section, setting
 
 
 class Model(Section):
     name: str = setting(
         "",
-        "For images: a torchvision classifier, `resnet8`, `resnet20`, `resnet56` or `mnist-cnn`. "
-        "For text: a name on the Hugging Face Hub, a folder, or a folder's `s3://` address.",
+        "A name on the Hugging Face Hub, such as `timm/NAME`, a folder, or a folder's `s3://` address. "
+        "For images also a torchvision classifier, `resnet8`, `resnet20`, `resnet56` or `mnist-cnn`.",
         old="MODEL_NAME_OR_PATH",
     )
     revision: str = setting(
         "",
         "A hub model's branch, tag or commit. Unset: the commit that this workspace met first.",
-        only=TEXT,
         free=True,
     )
     method: Literal["lora", "qlora", "full"] = setting(
         "lora", "Train adapters, adapters on a 4-bit model, or every weight.", only=TEXT, old="PEFT_METHOD"
+    )
+    adapter: str = setting(
+        "",
+        "A LoRA adapter to continue from: a run, a published model, a folder, `hf://OWNER/NAME` or an `s3://` address.",
+        only=TEXT,
+        free=True,
     )
     new_tokens: Names = setting([], "Tokens to add to the tokenizer, and to train.", only=TEXT, keyed=True)
     router_aux_loss_coef: float | None = setting(
@@ -32,6 +37,9 @@ class Model(Section):
         only=IMAGE,
         free=True,
         old="--pretrained_weights",
+    )
+    freeze: Parts = setting(
+        False, "`true` trains the head alone. A list, such as `[conv1, layer1]`, freezes those parts.", only=IMAGE
     )
     secret: str = setting("", "On a cluster, the secret with `HF_TOKEN`, or a data connection.", free=True)
 

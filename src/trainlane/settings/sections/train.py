@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ValidationError, WrapValidator, model_validator
+from pydantic import BeforeValidator, PositiveFloat, ValidationError, WrapValidator, model_validator
 
 from trainlane.settings.fields import IMAGE, TEXT, Names, Section, setting
 
@@ -21,6 +21,16 @@ def _switch(value: Any, validate: Callable[[Any], Any]) -> Any:
         return validate(value)
     except ValidationError:  # it has a line for each type
         raise ValueError("should be true, false or auto") from None
+
+
+def _class_weights(value: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate({str(name): value[name] for name in value} if isinstance(value, dict) else value)
+    except ValidationError:
+        raise ValueError("should be balanced, or a mapping from class names to weights above 0") from None
+
+
+ClassWeights = Annotated[Literal["balanced"] | dict[str, PositiveFloat], WrapValidator(_class_weights)]
 
 
 class Train(Section):
@@ -44,7 +54,7 @@ class Train(Section):
     optimizer: Literal["adamw", "sgd"] = setting("adamw", "The optimizer.")
     learning_rate: float = setting(
         1e-3,
-        "The peak learning rate. For text, 2e-4 by default, and 2e-5 with `full`.",
+        "The peak learning rate. For `causal-lm`, 2e-4 by default, and 2e-5 with `full`; for `dpo`, 2e-5 and 1e-6.",
         gt=0,
         old="--learning_rate LEARNING_RATE",
     )
@@ -56,6 +66,14 @@ class Train(Section):
     warmup: float = setting(0.05, "Warm-up: a share of the run if under 1, else a number of steps.", ge=0)
     clip_norm: float | None = setting(None, "Clip the gradient to this norm.", gt=0)
     label_smoothing: float = setting(0.0, "Label smoothing in training.", only=IMAGE, ge=0, lt=1)
+    mixup: float = setting(0.0, "Mixup's alpha, such as 0.2; 0 for none.", only=IMAGE, ge=0)
+    cutmix: float = setting(0.0, "CutMix's alpha, such as 1; 0 for none.", only=IMAGE, ge=0)
+    class_weights: ClassWeights = setting(
+        {}, "Weights in the training loss: `balanced`, or a mapping such as `{cat: 2}`, where others get 1.", only=IMAGE
+    )
+    ema: float = setting(
+        0.0, "Evaluate and export a moving average of the weights, with this decay; 0 for none.", ge=0, lt=1
+    )
     seed: int = setting(0, "Seeds the weights, the sample order, augmentation and dropout.", ge=0, lt=2**63, old="SEED")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto", "`auto` is bf16 on a GPU that has it, else fp32. On a GPU, fp32 multiplies as TF32.", old="TORCH_DTYPE"

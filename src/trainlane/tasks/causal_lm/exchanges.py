@@ -60,7 +60,7 @@ class Exchanges:
         spans = np.flatnonzero(np.diff(tokens[1] != IGNORED, prepend=False, append=False)).reshape(-1, 2).tolist()
         start, end = spans[0]
         has_no_prompt = start == 1 or (start == 2 and ids[0] == self._tokenizer.bos_token_id)  # a long row's later part
-        if details.shape == "text" or (details.shape == "tokens" and has_no_prompt):
+        if details.shape == "text" or (has_no_prompt and (details.shape == "tokens" or details.is_mixed)):
             start = max(start, min(_OPENING, end // 2))
             return [Exchange(ids[:start], ids[start:end], is_whole=False)]
         return [

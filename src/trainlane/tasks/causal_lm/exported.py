@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from trainlane import console
@@ -34,6 +35,7 @@ class Card(Record):
     trust_remote_code: bool
     data: TextDetails
     model_class: str = ""  # that the adapter fits. Version 0.1 took the one that AutoModelForCausalLM gives
+    started_from: list[dict[str, str]] = Field(default_factory=list)  # adapters by name and SHA-256, the nearest first
     embeddings: int = 0  # where new tokens have made them more than the base's
 
     def find_base(self, folder: Path) -> Path:

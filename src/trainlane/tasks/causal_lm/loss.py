@@ -7,6 +7,7 @@ import torch
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from trainlane.tasks.causal_lm.linear import compute_dtype, product
 
@@ -50,8 +51,10 @@ class _HeadLoss(torch.autograd.Function):
         targets: Tensor,
         scaling: Scaling,
         learn: bool,
+        each: bool,
     ) -> Tensor:
-        """`token_rows` take the place of the weight's rows at `token_ids`, and need no gradient for the others."""
+        """`token_rows` take the place of the weight's rows at `token_ids`, and need no gradient for the others.
+        `each` gives every target's loss. Only `hidden` may then need a gradient, as the others' are sums over them."""
         device = hidden.device.type
         grad_hidden, grad_weight, grad_bias, grad_tokens = (
             torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and learn and needed else None
@@ -61,14 +64,17 @@ class _HeadLoss(torch.autograd.Function):
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         if token_rows is not None and token_ids is not None:
             weight = weight.index_copy(0, token_ids, token_rows.to(dtype))
-        total = hidden.new_zeros((), dtype=torch.float32)
+        total = hidden.new_zeros(len(hidden) if each else (), dtype=torch.float32)
         size = max(CHUNK_LOGITS[device] // len(weight), 1)
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             wanted = targets[rows, None]
             logits = scaling.after(product(hidden[rows], weight, bias))
             scores = logits.log_softmax(1, dtype=torch.float32)
             right = scores.gather(1, wanted)
-            total -= right.sum()
+            if each:
+                total[rows] = -right[:, 0]
+            else:
+                total -= right.sum()
             if not learn:
                 continue
             # The smallest probabilities would be denormal numbers, on which a CPU is many times slower.
@@ -87,7 +93,8 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if gradient is None else gradient * factor for gradient in ctx.saved_tensors), *[None] * 4
+        factor = factor[:, None] if factor.ndim else factor
+        return *(None if gradient is None else gradient * factor for gradient in ctx.saved_tensors), *[None] * 5
 
 
 def plain_layer(head: Any) -> nn.Module:
@@ -96,24 +103,32 @@ def plain_layer(head: Any) -> nn.Module:
     return layer
 
 
-def head_loss(hidden: Tensor, head: Any, targets: Tensor, scaling: Scaling) -> Tensor:
-    """The summed cross-entropy of `head(hidden)`."""
+def head_loss(hidden: Tensor, head: Any, targets: Tensor, scaling: Scaling, *, each: bool = False) -> Tensor:
+    """The cross-entropy of `head(hidden)`, as a sum or for `each` target."""
     layer, rows, ids = plain_layer(head), None, None
     if layer is not head and not (adapter := head.token_adapter).disable_adapters and not adapter.merged:
         (name,) = adapter.active_adapters
         rows = adapter.trainable_tokens_delta[name]
         ids = torch.tensor(adapter.token_indices[name]).to(hidden.device, non_blocking=True)
     hidden, learn = scaling.before(hidden), torch.is_grad_enabled()
-    loss: Tensor = _HeadLoss.apply(hidden, layer.weight, layer.bias, rows, ids, targets, scaling, learn)
+    loss: Tensor = _HeadLoss.apply(hidden, layer.weight, layer.bias, rows, ids, targets, scaling, learn, each)
     return loss
 
 
 def target_losses(hidden: Tensor, head: nn.Module, targets: Tensor, scaling: Scaling) -> Tensor:
-    """The cross-entropy of each target, for evaluation."""
+    """The cross-entropy of each target. A head that is trained computes each chunk again in the backward pass."""
+    learns = torch.is_grad_enabled()
+    if learns and not any(weight.requires_grad for weight in head.parameters()):
+        return head_loss(hidden, head, targets, scaling, each=True)
+
+    def losses(rows: Tensor, wanted: Tensor) -> Tensor:
+        return functional.cross_entropy(scaling.after(head(rows)).float(), wanted, reduction="none")
+
     size = max(CHUNK_LOGITS[hidden.device.type] // len(plain_layer(head).get_parameter("weight")), 1)
-    logits = (scaling.after(head(rows)).float() for rows in scaling.before(hidden).split(size))
-    chunks = zip(logits, targets.split(size), strict=True)
-    return torch.cat([functional.cross_entropy(chunk, wanted, reduction="none") for chunk, wanted in chunks])
+    chunks = zip(scaling.before(hidden).split(size), targets.split(size), strict=True)
+    return torch.cat(
+        [checkpoint(losses, *chunk, use_reentrant=False) if learns else losses(*chunk) for chunk in chunks]
+    )
 
 
 def scaling_of(model: Any, body: nn.Module, ids: Tensor) -> Scaling | None:

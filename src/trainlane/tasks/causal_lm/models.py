@@ -12,6 +12,7 @@ import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer, ParamWrapper
+from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -219,6 +220,28 @@ def with_saved_adapters(model: Model, folder: Path) -> Model:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Found unexpected adapter keys")  # those for a multimodal model's text half
         return PeftModel.from_pretrained(model, folder, torch_device="cpu", local_files_only=True)
+
+
+def with_adapters_to_continue(model: Model, folder: Path, dropout: float) -> Model:
+    """peft would only warn of weights that are missing or left over."""
+    config: Any = LoraConfig.from_pretrained(str(folder))
+    config.task_type, config.lora_dropout = "CAUSAL_LM", 0.0 if config.target_parameters else dropout
+    is_multimodal = model.config.get_text_config() is not model.config
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out is set to")
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        warnings.filterwarnings("ignore" if is_multimodal else "error", "Found unexpected adapter keys")
+        try:
+            return PeftModel.from_pretrained(
+                model, folder, config=config, is_trainable=True, torch_device="cpu", local_files_only=True
+            )
+        except (UserWarning, RuntimeError, ValueError, IndexError, SafetensorError) as error:
+            if "memory" in str(error).lower():
+                raise
+            raise InputError(
+                f"model.adapter does not fit this base model: {' '.join(str(error).split()):.300}",
+                "Check model.name, and any model.new_tokens.",
+            ) from None
 
 
 def recompute_activations(model: Model) -> None:

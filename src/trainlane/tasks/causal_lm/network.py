@@ -86,7 +86,7 @@ class Network(nn.Module):
         compile_blocks(blocks(self.core), **options)
 
     def forward(self, documents: Documents, *, with_balancing: bool = False, each: bool = False) -> Tensor:
-        """The summed loss of the targets. With `each`, which is for evaluation, the loss of every one."""
+        """The summed loss of the targets. With `each`, the loss of every one."""
         if not self._is_checked:
             self._self_check(documents.ids.device)
         options = {"output_router_logits": True} if with_balancing and self._balancing else {}

@@ -1,7 +1,6 @@
 """Before fine-tuning: the base model (a folder, an address, or a name on the hub), and the tokenised dataset."""
 
 import importlib.util
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from trainlane.data.text.model_folder import CONFIG, context_length, needed_file
 from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.settings.text import MAX_BYTES
+from trainlane.tasks import model_names
 from trainlane.tasks.ask import ask
 from trainlane.tasks.causal_lm import exchanges
 from trainlane.workspace import Workspace
@@ -27,7 +27,7 @@ _PLAIN_TYPES = ("gemma2", "gemma3_text", "gpt2", "granite", "llama", "mistral", 
 
 
 @dataclass(frozen=True)
-class _TextWriter:
+class TextWriter:
     source: Source
     settings: Settings
     model: Path
@@ -61,22 +61,13 @@ def dataset(
     eval_source: Source | None = None,
     *,
     evaluation_only: bool = False,
-) -> _TextWriter:
-    return _TextWriter(source, settings, model, eval_source, evaluation_only)
+) -> TextWriter:
+    return TextWriter(source, settings, model, eval_source, evaluation_only)
 
 
 def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) -> Settings:
-    """A folder outranks the hub's model of the same name. Its path is written so that it cannot be taken for one."""
     check_options(settings.data)
-    name = settings.model.name.removeprefix("hf://")
-    is_folder = name == settings.model.name and any((folder / name).is_dir() for folder in folders)
-    if is_folder or not (hub.NAME.fullmatch(name) or is_remote(name)):
-        try:
-            name = os.path.join(".", workspace.portable(local_path(name, folders)))  # noqa: PTH118 (it keeps the dot)
-        except InputError as error:
-            raise InputError(f"model.name: {error}") from None
-    if settings.model.revision and not hub.NAME.fullmatch(name):
-        raise InputError(f"model.revision applies to a model on the hub, and {name} is not one. Remove it.")
+    name = model_names.located(settings.model, workspace, folders)
     template = _template(settings.data.chat_template, folders)
     return settings.replace(model={"name": name}, data={"chat_template": template})
 

@@ -4,25 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trainlane.data.sources import fetch, hub, hub_cache, is_remote
+from trainlane.data.sources import fetch, hub, is_remote
 from trainlane.data.sources.local import unwrap
 from trainlane.data.text.model_folder import CONFIG, read_config
 from trainlane.errors import InputError
 from trainlane.settings import Settings
+from trainlane.tasks import model_names
 from trainlane.tasks.causal_lm import preparation
 from trainlane.workspace import Workspace
 
 _ADAPTERS_ON_A_GPU = 6 << 30
 _BYTES_A_PARAMETER = 40  # weights, gradients, optimizer and their copies, with room for what the count misses
-
-
-def _at_hand(name: str, revision: str, workspace: Workspace) -> Path | None:
-    for file in sorted(workspace.downloads.glob(f"[!.]*/{hub.ORIGIN}")):
-        origin = hub.Origin.peek(file)
-        if origin and origin.name == name and revision in ("", origin.commit) and file.with_name(CONFIG).exists():
-            return file.parent
-    cached = hub_cache.snapshot_of(name, hub_cache.commit(name, revision) or revision)
-    return cached if (cached / CONFIG).exists() else None
 
 
 def configuration(settings: Settings, workspace: Workspace, folders: Sequence[Path], *, may_fetch: bool) -> Path | None:
@@ -43,7 +35,7 @@ def configuration(settings: Settings, workspace: Workspace, folders: Sequence[Pa
             raise InputError(f"model.name: {folder} is a file. Name the folder that holds the model's {CONFIG}.")
         return unwrap(folder)
     if not may_fetch:
-        return _at_hand(name, revision, workspace)
+        return model_names.at_hand(name, revision, workspace, CONFIG)
     repository = hub.Repository("model", name, workspace)
     commit = repository.commit(revision)
     # Planning fetches it under the first name, once it has seen that there are weights too.

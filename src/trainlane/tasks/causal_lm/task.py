@@ -42,6 +42,7 @@ from trainlane.tasks.causal_lm.generation import context_of
 from trainlane.tasks.causal_lm.models import Model
 from trainlane.tasks.causal_lm.network import Network
 from trainlane.workspace import RunFolder
+from trainlane.workspace.files import sha256_of
 
 
 class Layout(BaseModel):
@@ -128,6 +129,24 @@ class CausalLanguageModelling:
             self._note("lora.dropout applies to all adapters but the experts', for which peft has none")
         return model
 
+    def _continued(self, model: Model, adapter: Path, tokens: list[int]) -> Model:
+        model = models.with_adapters_to_continue(model, adapter, self._settings.lora.dropout)
+        own = model.peft_config["default"].trainable_token_indices or []
+        lacking = sorted(set(tokens).difference(*(own.values() if isinstance(own, dict) else [own])))
+        if lacking and self._verbose:
+            shown = console.some(self._tokenizer().convert_ids_to_tokens(lacking))
+            console.warn(
+                f"neither the base model nor the adapter has learnt {shown}, and this adapter cannot. "
+                "To train their embeddings, merge it and start a new one on the result"
+            )
+        return model
+
+    def _started_from(self) -> list[dict[str, str]]:
+        if not (adapter := self._context.adapter):
+            return []
+        earlier, digest = Card.peek(adapter / CARD), sha256_of(adapter / "adapter_model.safetensors")
+        return [{"name": self._settings.model.adapter, "sha256": digest}, *(earlier.started_from if earlier else [])]
+
     def build(self) -> nn.Module:
         model, settings = self._base_model(), self._settings
         if settings.train.gradient_checkpointing:
@@ -135,13 +154,19 @@ class CausalLanguageModelling:
         if self._context.dtype != torch.float32:  # the passes of a run in fp32 see what rounding would take away
             self._export_dtypes = {name: weight.dtype for name, weight in model.named_parameters()}
         balancing, tokens = self._balancing(model), self._tokens_to_train(model)
-        model = model.requires_grad_(True) if settings.model.method == "full" else self._with_adapters(model, tokens)
-        embeddings.set_apart(model, tokens)
+        if self._context.adapter:
+            model = self._continued(model, self._context.adapter, tokens)
+        else:
+            model = (
+                model.requires_grad_(True) if settings.model.method == "full" else self._with_adapters(model, tokens)
+            )
+            embeddings.set_apart(model, tokens)
         return Network(model, self._details.max_seq_length, balancing=balancing, verbose=self._verbose)
 
-    def baseline(self) -> nn.Module:
+    def baseline(self, adapter: Path | None = None) -> nn.Module:
         """The base that the scored model rests on, so that their difference is that of the training alone."""
-        return Network(self._base_model(as_published=self._settings.lora.merge), self._details.max_seq_length)
+        model = self._base_model(as_published=self._settings.lora.merge)
+        return Network(models.with_saved_adapters(model, adapter) if adapter else model, self._details.max_seq_length)
 
     def collate(self, samples: Samples, seeds: Seeds | None) -> Batch:
         tokens = np.hstack([sample.decode(samples.content(row)) for row in range(len(samples))])
@@ -198,6 +223,7 @@ class CausalLanguageModelling:
             trust_remote_code=self._trusted,
             data=self._details,
             model_class="" if self._layout.first_release else type(model.core).__name__.removeprefix("FSDP"),
+            started_from=self._started_from(),
             embeddings=self._grown if self._grown > self._vocabulary else 0,
         )
         if card.method == "full":

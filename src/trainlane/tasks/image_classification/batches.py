@@ -33,6 +33,8 @@ class Batcher:
         self._raw_shape = details.shape if is_ready else None
         self.at_once = _CACHED_BYTES // (math.prod(wanted.size) * details.channels) if self._raw_shape else 1
         self._crops, self._flips = (word in augmentation(data, details) for word in ("crop", "flip"))
+        self._is_trivial = data.augment == "trivial"
+        self.augments = self._crops or self._flips or self._is_trivial
         self._decodes_there = data.decoder == "gpu" and device.type == "cuda"
         self._must_warn = data.decoder == "gpu" and not (self._decodes_there and self._crops and not self._is_whole)
         if self._decodes_there and torch.version.hip:
@@ -45,6 +47,14 @@ class Batcher:
             console.warn(f"data.decoder=gpu has no effect, as {reason}. The host decodes the images")
 
     def __call__(self, samples: Samples, seeds: Seeds | None) -> Tensor:
+        batch = self._cropped(samples, seeds)
+        if seeds is None or not self._is_trivial:
+            return batch
+        from trainlane.tasks.image_classification import trivial_augment  # torchvision takes two seconds to import
+
+        return trivial_augment.augment(batch, seeds)
+
+    def _cropped(self, samples: Samples, seeds: Seeds | None) -> Tensor:
         if seeds is not None and self._must_warn:
             self._warn_of_unused_decoder()
         if seeds is not None and self._crops and not self._is_whole:
@@ -52,7 +62,7 @@ class Batcher:
         pixels = self._fitted(samples)
         if seeds is None or not (self._crops or self._flips):
             return torch.from_numpy(pixels)
-        if self._device.type != "cpu":
+        if self._device.type != "cpu" and not self._is_trivial:  # that works image by image
             there = on_device.upload(torch.from_numpy(pixels), self._device)
             return on_device.augment(there, seeds, crop=self._crops, flip=self._flips)
         pixels = transforms.pad_crop(pixels, seeds) if self._crops else pixels

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from trainlane import console
 from trainlane.errors import InputError
+from trainlane.settings import unsupported
 from trainlane.settings.load import suggest
 from trainlane.tasks.image_classification import BUILT_IN_MODELS, weight_files
 
@@ -68,16 +69,17 @@ def _torchvision_weights(name: str) -> Any:
 
     known = torchvision.models.list_models(torchvision.models)
     if name not in known:
+        unsupported.refuse(name)
         raise InputError(
             f"Unknown model.name '{name}'.{suggest(name, [*known, *BUILT_IN_MODELS])} "
-            f"Choose one of torchvision's classifiers, or {', '.join(BUILT_IN_MODELS)}."
-            + (" A hub model's weights go in model.weights, as hf://OWNER/NAME." if "/" in name else "")
+            f"Choose one of torchvision's classifiers, or {', '.join(BUILT_IN_MODELS)}; "
+            "or give timm/NAME, a transformers model's OWNER/NAME, or ./FOLDER."
         )
     return torchvision.models.get_model_weights(name)
 
 
 def smallest_input(name: str) -> int:
-    if name in BUILT_IN_MODELS:
+    if name in BUILT_IN_MODELS or "/" in name:
         return 6 if name == "mnist-cnn" else 4
     if name.startswith("vit_"):
         return 224
@@ -110,10 +112,9 @@ def create(name: str, channels: int, classes: int, size: tuple[int, int], *, pre
     return model
 
 
-def _head(model: nn.Module) -> str:
-    """What the keys of the last layer begin with."""
-    layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
-    return f"{layers[-1]}."
+def last_layer(model: nn.Module) -> str:
+    layers: list[str] = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
+    return layers[-1]
 
 
 def fitting_tensors(model: nn.Module, path: Path, *, by_shape: bool = True) -> tuple[dict[str, Tensor], str]:
@@ -121,7 +122,7 @@ def fitting_tensors(model: nn.Module, path: Path, *, by_shape: bool = True) -> t
     state = weight_files.read(path)
     for old in ("norm.1", "conv.1", "norm.2", "conv.2"):  # torchvision's DenseNet files predate a renaming
         state = {key.replace(old, old.replace(".", "")) if "denselayer" in key else key: state[key] for key in state}
-    own, head = model.state_dict(), _head(model)
+    own, head = model.state_dict(), f"{last_layer(model)}."
 
     def under(prefix: str) -> dict[str, Tensor]:
         return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
@@ -155,7 +156,7 @@ def load_starting_weights(model: nn.Module, path: Path, theirs: Sequence[str] = 
     `theirs` are the weights' classes, where those are known.
     """
     found, passed_over = fitting_tensors(model, path)
-    own, prefix, words = model.state_dict(), _head(model), ""
+    own, prefix, words = model.state_dict(), f"{last_layer(model)}.", ""
     head = [key for key in own if key.startswith(prefix)]
     are_named = bool(theirs) and not any(all(map(str.isdigit, names)) for names in (theirs, ours))
     if any(key not in found for key in head) or (are_named and sorted(theirs) != sorted(ours)):

@@ -14,8 +14,16 @@ from trainlane.data.sources.local import entries
 from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.settings.sections.data import Data
+from trainlane.tasks import model_names
 from trainlane.tasks.ask import ask
-from trainlane.tasks.image_classification import BUILT_IN_MODELS, CONFIG, WEIGHT_FILES, review
+from trainlane.tasks.image_classification import (
+    BUILT_IN_MODELS,
+    CONFIG,
+    WEIGHT_FILES,
+    class_weights,
+    library_files,
+    review,
+)
 from trainlane.workspace import Workspace
 
 _URL = f"{__package__}.models:weights_url"
@@ -27,6 +35,12 @@ def _is_torchvision_name(weights: str) -> bool:
 
 
 def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) -> Settings:
+    if settings.has_library_model:
+        name = model_names.located(settings.model, workspace, folders)
+        if untagged := re.fullmatch(r"timm/([^./]+)", name):
+            library_files.need_timm()
+            name = ask(f"{__package__}.timm_models:hub_name", untagged[1])
+        return settings.replace(model={"name": name})
     weights = settings.model.weights
     if _is_torchvision_name(weights):
         return settings
@@ -66,23 +80,31 @@ def check_model(settings: Settings, workspace: Workspace | None) -> Settings:
         settings = settings.replace(model={"weights": ask(_URL, name, settings.model.weights)})
     if settings.has_own_code:  # the name is the user's to interpret
         return settings
-    _refuse_another_resnet(name, settings.model.weights)
-    weights = download_model(settings, workspace) if workspace else None
-    has_batch_norm = name.startswith("resnet")
-    if weights or not is_built_in:  # asking takes seconds
-        file = str(weights.path) if weights else ""
-        has_batch_norm = ask(f"{__package__}.checks:check", name, file, settings.data.image_size)
+    has_batch_norm, wishes = name.startswith("resnet"), (settings.data.image_size, settings.model.freeze)
+    if not settings.has_library_model:
+        _refuse_another_resnet(name, settings.model.weights)
+        weights = download_model(settings, workspace) if workspace else None
+        if weights or not is_built_in:  # asking takes seconds
+            has_batch_norm = ask(f"{__package__}.checks:check", name, str(weights.path) if weights else "", *wishes)
+    elif workspace:
+        described = library_files.configuration(settings, workspace)
+        has_batch_norm = ask(f"{__package__}.checks:check_library", str(described.path), *wishes)
+        settings = settings.replace(model={"revision": described.digest})
     if has_batch_norm and (warning := settings.train.batch_norm_warning(settings.cluster.world_size)):
         console.warn(warning)
     return settings
 
 
 def download_model(settings: Settings, workspace: Workspace) -> Source | None:
+    if settings.has_library_model:
+        return library_files.download(settings, workspace)
     return _weights(settings.model.weights, workspace) if settings.model.weights else None
 
 
 class _ReviewedWriter(ImageWriter):
     def review(self, folder: Path, manifest: Manifest) -> None:
+        if isinstance(named := self._settings.train.class_weights, dict) and "train" in manifest.splits:
+            class_weights.of(named, folder, manifest)  # a misspelt class shows before any node starts
         for warning in review.of_dataset(self._settings, folder, manifest):
             console.warn(warning)
 

@@ -12,6 +12,7 @@ from trainlane.tasks.image_classification import BUILT_IN_MODELS, CONFIG, WEIGHT
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # ImageNet's
 
 Interpolation = Literal["bilinear", "bicubic"]
+Rounding = Literal["nearest", "down"]  # of a central crop's offset: torchvision's way, or transformers'
 
 _MAX_BYTES = 64 << 20
 
@@ -20,6 +21,7 @@ class Pretraining(BaseModel):
     origin: str  # in words
     size: tuple[PositiveInt, PositiveInt]
     crop_share: Annotated[float, Field(gt=0, le=1)] | None  # of the shorter side. None where the whole image was scaled
+    crop_rounding: Rounding = "nearest"
     interpolation: Interpolation = "bilinear"
     mean: list[float] = Field(MEAN, min_length=1)
     std: list[PositiveFloat] = Field(STD, min_length=1)
@@ -36,7 +38,7 @@ def _of_ours(config: dict[str, Any], origin: str) -> Pretraining:
     return Pretraining(origin=origin, crop_share=share, classes=config["classes"], **steps)
 
 
-def _of_timm(config: dict[str, Any], origin: str) -> Pretraining:
+def of_timm(config: dict[str, Any], origin: str) -> Pretraining:
     steps = config.get("pretrained_cfg", config)  # older files have them at the top
     names = config.get("label_names") or config.get("labels") or steps.get("label_names") or []
     return Pretraining(
@@ -61,7 +63,7 @@ def _beside(name: str, weights: Path) -> Pretraining | None:
         if is_theirs and "resize_shorter" in config.get("preprocessing", {}):
             return _of_ours(config, f"as their {CONFIG} says")
         if is_theirs and "input_size" in config.get("pretrained_cfg", config):
-            return _of_timm(config, f"as their {CONFIG} says")
+            return of_timm(config, f"as their {CONFIG} says")
     except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError, RecursionError):
         if is_theirs:
             raise InputError(

@@ -25,7 +25,7 @@ _MUCH_SMALLER = 8
 def augmentation(data: Data, details: ImageDetails) -> str:
     """Small grey images are mostly digits and letters, which a flip would turn into others."""
     is_small_grey = details.is_small and details.channels == 1 and data.source != SYNTHETIC
-    return data.augment if data.augment != "auto" else "none" if is_small_grey else "crop-flip"
+    return data.augment if data.augment not in ("auto", "trivial") else "none" if is_small_grey else "crop-flip"
 
 
 def _of_sizes(settings: Settings, details: ImageDetails, folder: Path) -> Iterator[str]:

@@ -1,6 +1,19 @@
 """Image classification, as the steps see it."""
 
+from typing import TYPE_CHECKING, Any
+
 from trainlane.tasks.spec import TaskSpec
+
+if TYPE_CHECKING:
+    from trainlane.settings import Settings
+
+
+def _card_metadata(settings: "Settings") -> dict[str, Any]:
+    name = settings.model.name
+    is_on_hub = settings.has_library_model and bool(settings.model.revision)
+    origin = {"base_model": name, "library_name": "timm" if name.startswith("timm/") else "transformers"}
+    return {"pipeline_tag": "image-classification", **(origin if is_on_hub else {})}
+
 
 SPEC = TaskSpec(
     modality="images",
@@ -17,5 +30,5 @@ SPEC = TaskSpec(
         "loss": "lower",
     },
     can_predict=True,
-    card_metadata=lambda settings: {"pipeline_tag": "image-classification"},
+    card_metadata=_card_metadata,
 )

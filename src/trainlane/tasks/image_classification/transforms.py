@@ -21,7 +21,7 @@ from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.tasks.base import Seeds
 from trainlane.tasks.image_classification import BUILT_IN_MODELS, models
-from trainlane.tasks.image_classification.pretraining import MEAN, STD, Interpolation, Pretraining
+from trainlane.tasks.image_classification.pretraining import MEAN, STD, Interpolation, Pretraining, Rounding
 
 _CROP_TRIES = 10
 _CACHED_VALUES = 1 << 18
@@ -42,6 +42,7 @@ class Preprocessing(BaseModel):
     mean: list[float]
     std: list[float]
     interpolation: Interpolation = "bilinear"
+    crop_rounding: Rounding = "nearest"
 
     @classmethod
     def choose(cls, settings: Settings, details: ImageDetails, known: Pretraining | None = None) -> Self:
@@ -54,7 +55,7 @@ class Preprocessing(BaseModel):
         side = wanted or max(details.longest_side if is_small else 32 if name in BUILT_IN_MODELS else 224, smallest)
         size = (side, side)
         # Blowing small images up would multiply the work, so that is left to the user unless the model needs it.
-        if known and not wanted and (not is_small or max(known.size) <= SMALL or smallest > SMALL):
+        if known and not wanted and (not is_small or max(known.size) <= SMALL or smallest > SMALL or "/" in name):
             size = known.size
         elif not wanted and is_small and details.shape and min(details.shape[:2]) >= smallest:
             size = details.shape[:2]
@@ -73,6 +74,7 @@ class Preprocessing(BaseModel):
             mean=mean,
             std=std,
             interpolation=known.interpolation if known else "bilinear",
+            crop_rounding=known.crop_rounding if known else "nearest",
         )
 
     def scale(self, batch: Pixels) -> Pixels:
@@ -84,7 +86,8 @@ class Preprocessing(BaseModel):
         if self.resize_shorter is None:
             return self.scale(pixels[None]).squeeze(0)
         height, width = (int(self.resize_shorter * side / min(pixels.shape[:2])) for side in pixels.shape[:2])
-        top, left = round((height - self.size[0]) / 2), round((width - self.size[1]) / 2)
+        whole: Callable[[float], int] = math.floor if self.crop_rounding == "down" else round
+        top, left = whole((height - self.size[0]) / 2), whole((width - self.size[1]) / 2)
         resized = resize(pixels[None], (height, width), self.interpolation)
         return resized[0, top : top + self.size[0], left : left + self.size[1]]
 

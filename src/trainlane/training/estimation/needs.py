@@ -49,6 +49,7 @@ class Needs:
         self._libraries = self.footprint.libraries + (_COMPILER if train.compile else 0)
         self._gradients = 4 * self._weights.whole.trained
         self._moments = 2 if train.optimizer == "adamw" else 1 if train.momentum else 0
+        self._moments += bool(train.ema)  # the average is kept and saved as one more
         self._keeps_whole_gradients = not self._is_sharded or self._weights.whole.trained <= WHOLE_GRADIENTS
 
     def _state(self) -> Parts:

@@ -1,13 +1,24 @@
-"""Finds the model that a name stands for."""
+"""Finds the run or the model that a name stands for."""
 
 import contextlib
 from pathlib import Path
 
-from trainlane.client.here import find_run
 from trainlane.errors import InputError
+from trainlane.settings.load import suggest
 from trainlane.stages.trained_model import TrainedModel, of_run, of_version
 from trainlane.workspace import RunFolder, Workspace, digests
+from trainlane.workspace.layout import EVALUATIONS
 from trainlane.workspace.models import PROVENANCE, ModelFolder, Provenance
+
+
+def find_run(run: str | Path, workspace: str | Path) -> RunFolder:
+    """A run or an evaluation by its name, or by its folder's path."""
+    space = Workspace.at(workspace)
+    for path in (space.root / "runs" / run, Path(run).resolve(), space.root / run, space.root / EVALUATIONS / run):
+        if (folder := RunFolder(path)).plan.exists():
+            return folder
+    hint = suggest(str(run), (folder.name for folder in space.runs()))
+    raise InputError(f"There is no run '{run}' in {space.root}.{hint}")
 
 
 def _published(name: str | Path, space: Workspace) -> Path | None:
