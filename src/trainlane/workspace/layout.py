@@ -225,8 +225,8 @@ class AttemptFolder:
         lease = None
         for pause in (0, 0.05, 0.2, 1):  # on NFS, a file that is being replaced can be missing or stale for an instant
             time.sleep(pause)
+            refresh(self.run.lease.parent)  # or the name may still lead to the file that it has replaced
             if lease := Lease.peek(self.run.lease):
                 break
-            refresh(self.run.lease.parent)
         if lease is None or lease.attempt != self.name:
             raise TrainlaneError(f"Attempt {self.name} has been replaced, and may no longer write to the run.")
