@@ -28,6 +28,7 @@ def start(attempt, signals, node=0, **variables):
 
 
 def until_started(signals, *processes):
+    deadline = time.monotonic() + 300
     while len(list(signals.glob("started-*"))) < len(processes):
-        assert all(process.poll() is None for process in processes)
+        assert all(process.poll() is None for process in processes) and time.monotonic() < deadline
         time.sleep(0.2)

@@ -121,7 +121,10 @@ def _end(process: "subprocess.Popen[str]", seconds: float) -> str:
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(seconds)
     process.kill()
-    return process.communicate()[0]
+    try:
+        return process.communicate(timeout=_SECONDS)[0]
+    except subprocess.TimeoutExpired as stuck:  # a process that is inside the driver cannot be killed
+        return (stuck.output or b"").decode(errors="replace")
 
 
 def _exchange(command: list[str]) -> str:
