@@ -238,8 +238,8 @@ def test_a_run_has_not_succeeded_until_its_gate_has_judged(moved, plain):
     assert (result(ran.run)["status"], status()) == ("unfinished", "waiting")
     assert "Not yet judged" in client.report("plain", workspace=moved.root).text
     client.stop("plain", workspace=moved.root)
-    assert status() == "unfinished"
-    assert ran.finish(1).result.status == status() == "failed" and ran.result.evaluation["accuracy"] >= 0
+    assert status() == "stopped"
+    assert (ran.finish(1).result.status, status()) == ("failed", "stopped") and ran.result.evaluation["accuracy"] >= 0
     assert steps.run(moved, "plain", *plain).result.status == status() == "succeeded"
 
 
