@@ -46,7 +46,10 @@ def test_the_wheel_holds_everything_and_runs_the_quickstart(tmp_path, space):
 def test_each_dependency_has_a_tested_version_within_its_range():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    needs = {need.name: need for need in map(Requirement, project["dependencies"] + extras["qlora"] + extras["s3"])}
+    needs = {
+        need.name: need
+        for need in map(Requirement, project["dependencies"] + extras["qlora"] + extras["s3"] + extras["timm"])
+    }
     pinned = dict(re.findall(r"(?m)^([\w-]+)==(\S+)$", (ROOT / "constraints.txt").read_text()))
     assert pinned.keys() == needs.keys() - {"torch", "torchvision"}
     assert [name for name, version in pinned.items() if version not in needs[name].specifier] == []

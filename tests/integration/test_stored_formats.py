@@ -35,7 +35,7 @@ def stored(request, space):
 def test_it_opens(stored, tmp_path):
     assert {run.name: run.status for run in client.runs(workspace=stored.root)} == {
         "finished": "succeeded",
-        "stopped": "stopped",
+        "stopped": "failed",
     }
     (model,) = client.models(workspace=stored.root)
     assert (model.version, model.current, model.run) == ("v0001", True, "finished")

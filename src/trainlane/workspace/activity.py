@@ -73,12 +73,11 @@ def status(run: RunFolder, result: Result | None = None) -> str:
     if is_followed(run):
         return "running"
     ending = _ending(run, result or Result.peek_brief(run.result))
-    is_stopped = run.stopped.exists() or run.stop_request.exists()
     if ending != "unfinished" and changed_at(run.result) >= changed_at(run.plan):
-        return "stopped" if is_stopped and ending == "failed" else ending
+        return "stopped" if run.stopped.exists() and ending == "failed" else ending
     if open_launcher(run):
         return "stopped" if _was_terminated(run) else "unattended"
-    if is_stopped:
+    if run.stopped.exists() or run.stop_request.exists():
         return "stopped"
     is_on_cluster = not run.pipeline_log.exists()
     if is_on_cluster and time.time() - last_change(run) < _BETWEEN_STEPS:
