@@ -127,6 +127,7 @@ def write(parts: Sequence[Part], into: Path) -> Manifest:
     classes = first.classes if is_alike else sorted({name for own in manifests for name in own.classes})
     splits = {split: _write_split(those, split, classes, into) for split, those in having.items() if those}
     notes, warnings = [], []
+    trained = [(part, identity.trained_ids(part.dataset.path)) for part in parts]
     for part, count in zip(parts, _in_an_epoch(parts), strict=True):
         times = count / part.samples("train")
         notes.append(f"{part.source}: {count / splits['train'].samples:.1%} of an epoch, in {times:.3g} passes over it")
@@ -134,7 +135,7 @@ def write(parts: Sequence[Part], into: Path) -> Manifest:
             warnings.append(f"an epoch repeats {part.source} {math.floor(times)} times, which the model may memorise")
         if lacking := [name for name in classes if name not in part.dataset.manifest.classes]:
             notes.append(f"{part.source} lacks {len(lacking)} of the classes, which go by name, such as '{lacking[0]}'")
-        others = np.concatenate([identity.trained_ids(other.dataset.path) for other in parts if other is not part])
+        others = np.concatenate([ids for other, ids in trained if other is not part])
         if seen := int(np.isin(identity.sample_ids(part.dataset.path, "eval"), others).sum()):
             warnings.append(f"other sources train on {seen:,} evaluation samples of {part.source}, which flatters it")
     details = (_of_images if classes else _of_text)([own.details for own in manifests])

@@ -21,6 +21,7 @@ from trainlane.workspace.files import exclusive, key_of, seal, sha256_of
 from trainlane.workspace.models import PROVENANCE
 
 _CONFIG, _WEIGHTS, _RECORD = "adapter_config.json", "adapter_model.safetensors", "trainlane.json"
+_PEFT_DEFAULTS = {"r": 8, "lora_alpha": 8}
 _PLAIN: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "bias": ("none", None),
@@ -65,9 +66,7 @@ def _config(folder: Path, address: str) -> dict[str, Any]:
     if not ((folder / _CONFIG).is_file() and (folder / _WEIGHTS).is_file()):
         raise InputError(f"model.adapter: {address} is not a folder with {_CONFIG} and {_WEIGHTS}.")
     try:
-        config: dict[str, Any] = {"r": 8, "lora_alpha": 8} | json.loads(
-            (folder / _CONFIG).read_bytes()
-        )  # peft's defaults
+        config: dict[str, Any] = _PEFT_DEFAULTS | json.loads((folder / _CONFIG).read_bytes())
     except (ValueError, TypeError) as error:
         raise InputError(f"model.adapter: {folder / _CONFIG} is not an adapter's configuration ({error}).") from None
     odd = [key for key, usual in _PLAIN.items() if config.get(key) not in usual] + list(filter(config.get, _VARIANTS))

@@ -12,6 +12,7 @@ from trainlane.data.sources import Source, fetch, hub, is_remote, local_path, te
 from trainlane.data.sources.local import unwrap
 from trainlane.data.text import prepare
 from trainlane.data.text.corpus import check_options
+from trainlane.data.text.documents import Documents
 from trainlane.data.text.model_folder import CONFIG, context_length, needed_files, read_config
 from trainlane.errors import InputError
 from trainlane.settings import Settings
@@ -33,6 +34,7 @@ class TextWriter:
     model: Path
     eval_source: Source | None
     evaluation_only: bool
+    kind: type[Documents] = Documents
 
     def key(self) -> str:
         key = prepare.dataset_key(self.source, self.settings, self.model)
@@ -44,9 +46,8 @@ class TextWriter:
         return [prepare.dataset_key(self.source, self.settings, self.model, old) for old in range(1, prepare.REVISION)]
 
     def write(self, into: Path) -> Manifest:
-        return prepare.write(
-            self.source, self.settings, self.model, into, self.eval_source, evaluation_only=self.evaluation_only
-        )
+        given = (self.source, self.settings, self.model, into, self.eval_source)
+        return prepare.write(*given, evaluation_only=self.evaluation_only, kind=self.kind)
 
     def review(self, folder: Path, manifest: Manifest) -> None:
         if self.settings.eval.metrics:

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainlane.data.shards.format import Manifest
 from trainlane.data.sources import Source
-from trainlane.data.text import prepare
 from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.settings.sections.evaluation import Eval
@@ -52,10 +50,6 @@ class _PairWriter(fine_tuning.TextWriter):
     def earlier_keys(self) -> list[str]:
         return []
 
-    def write(self, into: Path) -> Manifest:
-        given = (self.source, self.settings, self.model, into, self.eval_source)
-        return prepare.write(*given, evaluation_only=self.evaluation_only, kind=Pairs)
-
 
 def dataset(
     source: Source,
@@ -67,4 +61,4 @@ def dataset(
     evaluation_only: bool = False,
 ) -> _PairWriter:
     _refuse_what_does_not_apply(settings)  # `trainlane evaluate` locates nothing
-    return _PairWriter(source, settings.replace(data={"packing": False}), model, eval_source, evaluation_only)
+    return _PairWriter(source, settings.replace(data={"packing": False}), model, eval_source, evaluation_only, Pairs)

@@ -33,7 +33,7 @@ def without_weights(folder: Path, classes: int, size: tuple[int, int]) -> tuple[
     try:
         with torch.device("meta"):
             return library.create(folder, names, size, with_weights=False)
-    except (RuntimeError, NotImplementedError):  # some compute as they are built
+    except RuntimeError:  # some compute as they are built
         model, head = library.create(folder, names, size, with_weights=False)
         return model.to("meta"), head
 
