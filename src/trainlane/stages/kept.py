@@ -15,6 +15,7 @@ from trainlane.workspace.models import KEPT, Kept, ModelFolder, Provenance
 
 CODE = "code"
 PREDICTIONS = "predictions.jsonl"
+_OURS = (CODE, PREDICTIONS, MANIFEST, IDS, KEPT)
 
 
 def run_of(workspace: Workspace, made: Provenance) -> RunFolder | None:
@@ -61,7 +62,7 @@ def keep(models: ModelFolder, version: str, made: Provenance, trained: Trained, 
         if run:
             files[PREDICTIONS] = run.predictions
             files |= {f"{CODE}/{name}": path for name, path in own_code.copied(run).items()}
-    with staged(models.kept_folder(version), lambda name: True) as folder:
+    with staged(models.kept_folder(version), lambda name: name.split("/")[0] in _OURS) as folder:
         np.save(folder / IDS, trained.ids)
         for name, path in files.items():
             if path.is_file():

@@ -272,6 +272,7 @@ def test_a_killed_node_leaves_nothing(tmp_path):
 
 def counting_reads(handle, attempt, rank):
     os.environ[cache.HANDLE_VARIABLE] = handle
+    disks.free_bytes = lambda _: 900 * GIB  # the disk for which the node chose how much to leave free
     log = (attempt.path / "reads").open("a", buffering=1)
     note = functools.partial(print, file=log)
     Path.open = lambda *arguments, **options: counted_open(note, *arguments, **options)
