@@ -24,6 +24,7 @@ ROWS = {
     "lora-default": "lora.lora_default",
     "lora-tuned": "lora.lora_tuned",
     "dpo": "preferences.dpo",
+    "dpo-accuracy": "preferences.dpo_accuracy",
     "generate": "generating.generate",
     "overhead": "overhead.overhead",
     "prepare-lora": "overhead.prepare_lora",

@@ -35,9 +35,9 @@ class Exercise:
     scratch: Path
     on_gpu: bool = False
 
-    def rows(self) -> list[dict[str, str]]:
+    def rows(self, split: str = "train") -> list[dict[str, str]]:
         """As a peer needs them to see the tokens that we do."""
-        rows = map(json.loads, (self.data / "train.jsonl").read_text().splitlines())
+        rows = map(json.loads, (self.data / f"{split}.jsonl").read_text().splitlines())
         return [row | {"prompt": row["prompt"] + "\n"} for row in rows]
 
 
