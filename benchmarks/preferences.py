@@ -100,7 +100,9 @@ def trl_margins(scratch: Path) -> list[float]:
     }
     train, test = (datasets.Dataset.from_list(exercise.rows(split)) for split in ("train", "test"))
     config = DPOConfig(**fine_tuners.peer_options(exercise, options))
-    trainer = DPOTrainer(_MODEL, args=config, train_dataset=train, eval_dataset=test, peft_config=fine_tuners.adapters())
+    trainer = DPOTrainer(
+        _MODEL, args=config, train_dataset=train, eval_dataset=test, peft_config=fine_tuners.adapters()
+    )
     trainer.train()
     log = trainer.log
 

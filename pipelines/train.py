@@ -9,7 +9,16 @@ from typing import Any
 from kfp import compiler, dsl, kubernetes
 
 from trainlane.components import download, evaluate, plan, promote, shard, train
-from trainlane.workspace.layout import DEFAULT_IMAGE, DEFAULT_VOLUME, MOUNT
+from trainlane.components.base import use_workspace
+from trainlane.settings.sections.cluster import Cluster
+from trainlane.workspace.layout import DEFAULT_IMAGE, DEFAULT_VOLUME
+
+
+def _place(task: Any, cluster: Cluster) -> None:
+    for label, value in cluster.node_selector.items():
+        kubernetes.add_node_selector(task, label, value)
+    for toleration in cluster.tolerations:
+        kubernetes.add_toleration(task, **{key: toleration.get(key) for key in ("key", "operator", "value", "effect")})
 
 
 def build(
@@ -17,8 +26,12 @@ def build(
     fixed_image: str = "",
     fixed_volume: str = "",
     default_name: str = "",
+    beside: Cluster | None = None,
 ) -> Any:
-    """An image or a volume that is fixed here is no parameter, as older servers cannot take them as such."""
+    """An image or a volume that is fixed here is no parameter, as older servers cannot take them as such.
+
+    With `beside`, the steps run on a machine that suits those nodes.
+    """
 
     def pipeline(
         recipe: str = default_recipe,
@@ -42,7 +55,7 @@ def build(
             overrides: Settings as key=value, separated by spaces or lines. They outrank all other fields.
             name: The run's folder. The same name again continues that run. Empty, or ending in *, it is new each time.
             image: The Trainlane image for the steps and the training nodes.
-            volume: The ReadWriteMany PVC that holds the workspace.
+            volume: The PVC that holds the workspace. More than one node needs ReadWriteMany.
             dataset: A URL, or a path in the workspace. Empty keeps the recipe's.
             model: The model's name. Empty keeps the recipe's.
             nodes: The number of nodes. 0 keeps the recipe's.
@@ -73,11 +86,9 @@ def build(
         evaluated = evaluate.evaluate(ticket=ticket, dataset=data, model=trained.outputs["model"])
         promoted = promote.promote(ticket=ticket, dataset=data, model=trained.outputs["model"]).after(evaluated)
         for task in (planned, downloaded, sharded, trained, evaluated, promoted):
-            task.set_caching_options(False)  # KFP's cache cannot see what the volume holds; ours can
-            task.set_container_image(image)
-            # A pod that requests nothing stands still on a busy machine, and a step that does so loses its lease.
-            task.set_cpu_request("250m").set_memory_request("250M")
-            kubernetes.mount_pvc(task, volume, MOUNT)
+            use_workspace(task, image, volume)
+            if beside:
+                _place(task, beside)
 
     signature = inspect.signature(pipeline)
     fixed = {name: value for name, value in (("image", fixed_image), ("volume", fixed_volume)) if value}

@@ -556,7 +556,7 @@ root:
         parameterType: STRING
       volume:
         defaultValue: trainlane
-        description: The ReadWriteMany PVC that holds the workspace.
+        description: The PVC that holds the workspace. More than one node needs ReadWriteMany.
         isOptional: true
         parameterType: STRING
 schemaVersion: 2.1.0

@@ -62,10 +62,22 @@ def from_exit_code(code: int, message: str) -> TrainlaneError:
 _NO_SPACE = ("No space left on device", "Disk quota exceeded", "File too large")
 
 
+_NOT_IN_CLIENT = ("torch", "transformers", "huggingface_hub", "pyarrow", "safetensors")
+
+
+def needs_whole_install(missing: str) -> InputError:
+    return InputError(
+        f"This needs {missing}, which the light install leaves out. "
+        "Work on the cluster, with `trainlane submit` or --workspace pvc://CLAIM, or install all with `pip install .`"
+    )
+
+
 def explain(error: BaseException) -> TrainlaneError | None:
     """Give the user's view of an error, or None for a fault that needs its traceback."""
     if isinstance(error, TrainlaneError):
         return error
+    if isinstance(error, ModuleNotFoundError) and error.name in _NOT_IN_CLIENT:
+        return needs_whole_install(str(error.name))
     cause: BaseException | None = error
     while cause is not None:
         where = f" at {cause.filename}" if isinstance(cause, OSError) and cause.filename else ""

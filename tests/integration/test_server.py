@@ -191,7 +191,7 @@ def test_a_workbench_needs_no_arguments_and_keeps_its_token_from_other_servers(k
     for name, text in {"runtime.json": json.dumps(runtime), "token": "first\n", "namespace": "team"}.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(connection, "_RUNTIME", tmp_path / "runtime.json")
-    monkeypatch.setattr(connection, "_ACCOUNT", tmp_path)
+    monkeypatch.setattr(connection, "SERVICE_ACCOUNT", tmp_path)
     kfp_server.token = "first"
     run = Server().submit("quickstart", **IMAGE)
     assert run.url == f"{dashboard}/runs/{run.id}" and kfp_server.only("experiments")["namespace"] == "team"

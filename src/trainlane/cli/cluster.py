@@ -36,7 +36,7 @@ def setup(
     namespace: Annotated[str, typer.Option(help="Unset: that of `kubectl apply`.")] = "",
     volume: Annotated[str, typer.Option(help="The PVC's name.")] = DEFAULT_VOLUME,
     size: Annotated[str, typer.Option(help="The PVC's size.")] = "200Gi",
-    storage_class: Annotated[str, typer.Option(help="A class that offers ReadWriteMany.")] = "",
+    storage_class: Annotated[str, typer.Option(help="A class that offers the access mode.")] = "",
     service_account: Annotated[
         list[str] | None,
         typer.Option(
@@ -56,6 +56,8 @@ def setup(
     shell_image: Annotated[
         str, typer.Option(help="For the Job that makes a new PVC writable: any image that has sh and runs as root.")
     ] = "busybox",
+    image: Annotated[str, typer.Option(help="The Trainlane image, for pvc:// paths. It is noted on the PVC.")] = "",
+    access_mode: Annotated[str, typer.Option(help="Or ReadWriteOnce, which allows only one node.")] = "ReadWriteMany",
 ) -> None:
     """Print the PVC, the Job that prepares it, and the Role and binding that a namespace needs."""
     text = client.setup(
@@ -71,5 +73,7 @@ def setup(
         sriov_functions=sriov_functions,
         mtu=mtu,
         shell_image=shell_image,
+        image=image,
+        access_mode=access_mode,
     )
     print(text, end="")

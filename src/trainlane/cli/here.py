@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from trainlane import client, console
-from trainlane.cli.options import WORKSPACE, Json, Name, Overrides, Recipe, Workspace
+from trainlane.cli.options import MODEL, WORKSPACE, Json, Model, Name, Overrides, Recipe, Workspace
 from trainlane.escaping import printable
 from trainlane.settings import shipped_recipes
 from trainlane.stages.finding import find_run
@@ -19,7 +19,6 @@ from trainlane.workspace.models import superseded
 app = typer.Typer()
 
 _CUT = "warning: this answer was cut, at --max-tokens={} or at the end of the model's context"
-_MODEL = "A run or a published model: NAME, runs/NAME, models/NAME or NAME/VERSION."
 
 
 def _headline(result: client.Result) -> str:
@@ -68,7 +67,7 @@ def run(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = WORK
 
 @app.command()
 def evaluate(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)],
+    model: Model,
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as data.source=new-photos.")
     ] = None,
@@ -101,7 +100,7 @@ def prepare(recipe: Recipe, overrides: Overrides = None, workspace: Workspace = 
 
 @app.command()
 def predict(
-    run: Annotated[str, typer.Argument(metavar="RUN", help=_MODEL)],
+    run: Annotated[str, typer.Argument(metavar="RUN", help=MODEL)],
     inputs: Annotated[list[str], typer.Argument(help="Image files, or prompts.")],
     workspace: Workspace = WORKSPACE,
     max_tokens: Annotated[int, typer.Option(help="The longest answer to a prompt.")] = MAX_TOKENS,

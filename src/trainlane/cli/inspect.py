@@ -8,7 +8,7 @@ import typer
 
 from trainlane import console
 from trainlane.cli import estimate
-from trainlane.cli.options import WORKSPACE, Json, Overrides, Recipe, Run, Workspace
+from trainlane.cli.options import WORKSPACE, AnyWorkspace, Json, Overrides, Recipe, Run, Workspace
 from trainlane.client import inspect
 from trainlane.errors import TrainlaneError
 from trainlane.stages.doctor import Diagnosis
@@ -57,8 +57,10 @@ def doctor(
 @app.command()
 def report(
     run: Run,
-    workspace: Workspace = WORKSPACE,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Unset: report.html in the run.")] = None,
+    workspace: AnyWorkspace = WORKSPACE,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Unset: report.html in the run, or here for a PVC.")
+    ] = None,
 ) -> None:
     """Print a run's verdict, and write its report again."""
     page = inspect.report(run, workspace=workspace, output=output)
@@ -68,7 +70,7 @@ def report(
 @app.command()
 def compare(
     runs: Annotated[list[str], typer.Argument(metavar="RUN RUN...", help="Runs' names, or their folders.")],
-    workspace: Workspace = WORKSPACE,
+    workspace: AnyWorkspace = WORKSPACE,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Also write a page with curves.")] = None,
 ) -> None:
     """Set runs side by side."""

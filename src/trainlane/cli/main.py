@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from trainlane import __version__, host
-from trainlane.cli import cluster, here, inspect, migrate, server, workspace
+from trainlane.cli import cluster, here, inspect, migrate, server, serving, workspace
 from trainlane.data.text import tokenizer
 from trainlane.errors import explain
 
@@ -16,6 +16,7 @@ app.add_typer(server.app)
 app.add_typer(cluster.app)
 app.add_typer(workspace.app)
 app.add_typer(inspect.app)
+app.add_typer(serving.app)
 app.add_typer(migrate.app)
 
 

@@ -12,10 +12,11 @@ from typing import Annotated, Any
 import typer
 
 from trainlane import client, console
-from trainlane.cli.options import WORKSPACE, Json, Run, Workspace
+from trainlane.cli.options import WORKSPACE, AnyWorkspace, Json, Run
 from trainlane.cli.tables import print_table
 from trainlane.client.cleaning import clean as clean_workspace
 from trainlane.escaping import printable
+from trainlane.remote import address
 
 app = typer.Typer()
 
@@ -31,14 +32,16 @@ def _print_json(items: Sequence[Any]) -> None:
 
 
 @app.command()
-def runs(workspace: Workspace = WORKSPACE, as_json: Json = False) -> None:
+def runs(workspace: AnyWorkspace = WORKSPACE, as_json: Json = False) -> None:
     """List the workspace's runs."""
     found = client.runs(workspace=workspace)
     if as_json:
         _print_json(found)
         return
     rows = [(r.name, r.status, f"{r.step:,}", _when(r.changed), console.headline(r.evaluation)) for r in found]
-    print_table(("NAME", "STATUS", "STEP", "CHANGED", "EVALUATION"), rows, f"There are no runs in {workspace}.")
+    print_table(
+        ("NAME", "STATUS", "STEP", "CHANGED", "EVALUATION"), rows, f"There are no runs in {address.shown(workspace)}."
+    )
 
 
 @app.command()
@@ -46,7 +49,7 @@ def logs(
     run: Run,
     node: Annotated[int, typer.Option(help="Whose log to print.", min=0)] = 0,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
-    workspace: Workspace = WORKSPACE,
+    workspace: AnyWorkspace = WORKSPACE,
 ) -> None:
     """Print a node's log from each of a run's attempts."""
     for line in client.logs(run, node=node, follow=follow, workspace=workspace):
@@ -54,14 +57,14 @@ def logs(
 
 
 @app.command()
-def stop(run: Run, workspace: Workspace = WORKSPACE) -> None:
+def stop(run: Run, workspace: AnyWorkspace = WORKSPACE) -> None:
     """Have a run save and end. The same name continues it."""
     step = client.stop(run, workspace=workspace)
     print(f"stopped {run}" + (f"; step {step:,} is saved" if step else ""))
 
 
 @app.command()
-def models(workspace: Workspace = WORKSPACE, as_json: Json = False) -> None:
+def models(workspace: AnyWorkspace = WORKSPACE, as_json: Json = False) -> None:
     """List the published models."""
     found = client.models(workspace=workspace)
     if as_json:
@@ -77,14 +80,18 @@ def models(workspace: Workspace = WORKSPACE, as_json: Json = False) -> None:
         )
         for m in found
     ]
-    print_table(("NAME", "VERSION", "PUBLISHED", "RUN", "EVALUATION"), rows, f"Nothing is published in {workspace}.")
+    print_table(
+        ("NAME", "VERSION", "PUBLISHED", "RUN", "EVALUATION"),
+        rows,
+        f"Nothing is published in {address.shown(workspace)}.",
+    )
 
 
 @app.command()
 def rollback(
     name: Annotated[str, typer.Argument(metavar="MODEL", help="A published model's name.")],
     version: Annotated[str, typer.Argument(help="Unset: the one that the current one replaced.")] = "",
-    workspace: Workspace = WORKSPACE,
+    workspace: AnyWorkspace = WORKSPACE,
 ) -> None:
     """Make an earlier version of a published model the current one."""
     now = client.rollback(name, version, workspace=workspace)
@@ -95,7 +102,7 @@ def rollback(
 def clean(
     days: Annotated[float, typer.Option(help="Keep whatever has changed within this many days.", min=0)] = 30,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove without asking.")] = False,
-    workspace: Workspace = WORKSPACE,
+    workspace: AnyWorkspace = WORKSPACE,
 ) -> None:
     """Show old runs, unused datasets and outdated downloads, and remove them if you agree."""
 
@@ -109,3 +116,14 @@ def clean(
 
     if removed := clean_workspace(confirm, days=days, workspace=workspace):
         print(f"removed {console.count(len(removed), 'folder')}")
+
+
+@app.command()
+def cp(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A file or a folder, here or at pvc://CLAIM/PATH.")],
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="The copy's name. With a / at its end, its folder.")],
+) -> None:
+    """Copy to or from a PVC. Repeat it to go on after an interruption."""
+    made = client.cp(source, target)
+    had = f"; {console.size(made.bytes - made.transferred)} was there already" if made.transferred < made.bytes else ""
+    print(f"copied {console.count(made.files, 'file')} ({console.size(made.bytes)}) to {printable(made.target)}{had}")

@@ -1,6 +1,7 @@
 """The Python API. Each function does what the command of the same name does, and raises `TrainlaneError`."""
 
 from trainlane.client.cluster import compile, render, setup
+from trainlane.client.copying import cp
 from trainlane.client.estimating import estimate
 from trainlane.client.evaluating import evaluate
 from trainlane.client.here import prepare, run
@@ -9,11 +10,15 @@ from trainlane.client.predicting import predict
 from trainlane.client.published import ModelVersion, models, rollback
 from trainlane.client.running import RunSummary, logs, runs, stop
 from trainlane.client.server import PipelineRun, Schedule, Server
+from trainlane.client.serving import deploy, verify
 from trainlane.errors import InputError, Rejected, TrainlaneError
+from trainlane.evaluation.endpoints import Verification
+from trainlane.remote.transfer import Copy
 from trainlane.workspace.estimates import Estimate
 from trainlane.workspace.records import Result
 
 __all__ = [
+    "Copy",
     "Diagnosis",
     "Estimate",
     "InputError",
@@ -26,8 +31,11 @@ __all__ = [
     "Schedule",
     "Server",
     "TrainlaneError",
+    "Verification",
     "compare",
     "compile",
+    "cp",
+    "deploy",
     "doctor",
     "estimate",
     "evaluate",
@@ -42,4 +50,5 @@ __all__ = [
     "runs",
     "setup",
     "stop",
+    "verify",
 ]

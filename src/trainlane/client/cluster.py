@@ -10,6 +10,7 @@ from trainlane.data.sources import SYNTHETIC, credentials
 from trainlane.errors import InputError
 from trainlane.launch import sriov as networks
 from trainlane.launch.base import for_cluster, job_for
+from trainlane.launch.kubernetes import claims
 from trainlane.launch.kubernetes import setup as namespace_setup
 from trainlane.launch.kubernetes.api import as_yaml
 from trainlane.launch.registry import launcher_for
@@ -81,6 +82,7 @@ def for_pipeline(recipe: Recipe, overrides: Overrides, image: str, volume: str) 
                 if Path(path).expanduser().exists():  # else it may well be a folder of the image
                     raise InputError(f"{key} is {path}, which the steps cannot see. Give a URL, or a path in the PVC.")
     settings = settings.replace(cluster={"volume": cluster.volume or DEFAULT_VOLUME})
+    claims.refuse_more_nodes(settings)
     _manifest(settings, Workspace(Path(MOUNT)), "check")
     return settings
 
@@ -99,7 +101,9 @@ def recipe_text(settings: Settings) -> str:
 def write_pipeline(settings: Settings, output: Path, name: str = "") -> None:
     from trainlane.pipelines import train  # kfp takes a second to import
 
-    train.write(output, train.build(recipe_text(settings), settings.cluster.image, settings.cluster.volume, name))
+    cluster = settings.cluster
+    beside = cluster if cluster.access_mode == claims.ONCE else None
+    train.write(output, train.build(recipe_text(settings), cluster.image, cluster.volume, name, beside))
 
 
 @explained()
@@ -149,6 +153,8 @@ def setup(
     sriov_functions: int = 8,
     mtu: int = 9000,
     shell_image: str = "busybox",
+    image: str = "",
+    access_mode: str = "ReadWriteMany",
 ) -> str:
     """Render what a namespace needs: the PVC, a Job that prepares it, a Role and its binding. Nothing is contacted.
 
@@ -156,7 +162,7 @@ def setup(
         namespace: By default, that of `kubectl apply`.
         volume: The PVC's name.
         size: The PVC's size.
-        storage_class: A class that offers ReadWriteMany.
+        storage_class: A class that offers the access mode.
         service_accounts: Those that run the steps. By default a new one, `trainlane`.
         secrets: The secrets that the steps may read.
         trainjob: Whether to add a TrainingRuntime, for Kubeflow Trainer.
@@ -165,6 +171,8 @@ def setup(
         sriov_functions: Virtual functions for each port.
         mtu: The ports' MTU.
         shell_image: For the Job that makes a new PVC writable: any image that has `sh` and runs as root.
+        image: The Trainlane image, for the pods through which `pvc://` paths work. It is noted on the PVC.
+        access_mode: `ReadWriteMany`, or `ReadWriteOnce`, which allows only one node.
 
     Returns:
         YAML for `kubectl apply`.
@@ -181,6 +189,8 @@ def setup(
         secrets=secrets,
         runtime=trainjob,
         shell_image=shell_image,
+        image=image,
+        access_mode=access_mode,
     )
     parts = [as_yaml(*objects)]
     if sriov:

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 from trainlane.data.parallel import drain
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.launch.base import Unreachable
+from trainlane.rest import SERVICE_ACCOUNT
 
 TOKEN_VARIABLE = "TRAINLANE_TOKEN"
 
-_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _RUNTIME = Path("/opt/app-root/runtimes/odh_dsp.json")  # which OpenShift AI mounts into a workbench
 _TIMEOUT = 60
 
@@ -62,14 +62,14 @@ class Connection:
         self._dashboard = workbench.get("public_api_endpoint", "").rstrip("/") if is_workbench else ""
         self._pages = self._dashboard.replace("/external/elyra/", "/external/pipelinesSdk/") or self.endpoint
         # This pod's own token goes only to the server that this pod was given.
-        file = Path(variables.get("KF_PIPELINES_SA_TOKEN_PATH", _ACCOUNT / "token")) if is_ours else None
+        file = Path(variables.get("KF_PIPELINES_SA_TOKEN_PATH", SERVICE_ACCOUNT / "token")) if is_ours else None
         bearer = _Bearer(token or variables.get(TOKEN_VARIABLE, ""), file)
         ca_bundle = (
             ca_bundle or variables.get("KF_PIPELINES_SSL_SA_CERTS") or variables.get("PIPELINES_SSL_SA_CERTS", "")
         )
         if ca_bundle and not Path(ca_bundle).is_file():
             raise InputError(f"The CA bundle {ca_bundle} is not a file.")
-        self.namespace = namespace or _read(_ACCOUNT / "namespace") or "default"
+        self.namespace = namespace or _read(SERVICE_ACCOUNT / "namespace") or "default"
         self._options = {
             "host": self.endpoint,
             "ui_host": self._pages,  # for the links that it shows in a notebook

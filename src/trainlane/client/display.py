@@ -65,7 +65,7 @@ class Display:
             print(" " * indent + text, file=self._stream, flush=True)
 
     def _progress(self, event: Event) -> None:
-        is_bytes = event.text == "downloading"
+        is_bytes = event.text in ("downloading", "copying")
         amount = "" if is_bytes else f" {event.done:,}/{event.total:,}"
         is_done = event.done == event.total
         if is_done or (not self._terminal and time.monotonic() - self._last_plain >= _PLAIN_SECONDS):

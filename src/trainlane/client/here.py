@@ -1,5 +1,6 @@
 """What runs on this machine."""
 
+import importlib.util
 from pathlib import Path
 
 from filelock import Timeout
@@ -10,7 +11,7 @@ from trainlane.client.driver import drive
 from trainlane.client.reattach import run_for
 from trainlane.client.request import Overrides, Recipe, in_workspace, settings_of
 from trainlane.data.sources import credentials
-from trainlane.errors import InputError
+from trainlane.errors import InputError, needs_whole_install
 from trainlane.settings import Settings
 from trainlane.settings.load import as_parameter, find_recipe
 from trainlane.stages import download, gate, plan, shard
@@ -51,6 +52,8 @@ def run(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "w
     """
     space = Workspace.at(workspace)
     settings, file, variables = _resolve(recipe, overrides, space)
+    if settings.cluster.launcher in ("auto", "local") and not importlib.util.find_spec("torch"):
+        raise needs_whole_install("torch")
     folder = run_for(space, settings, name, file)
     is_new = not folder.path.exists()
     guard = lock(folder.pipeline_lock)

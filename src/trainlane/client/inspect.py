@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainlane.client.display import shown_on_stderr
+from trainlane.client.remotely import also_on_pvc
 from trainlane.client.request import Overrides, Recipe, explained, in_workspace, settings_of
 from trainlane.data.sources import credentials
 from trainlane.errors import InputError
+from trainlane.remote import address
 from trainlane.report import comparison, plain, verdict
 from trainlane.report.facts import Facts
 from trainlane.stages.doctor import Diagnosis, examine_here, examine_nodes
@@ -44,14 +46,30 @@ def _saved(text: str, page: str, path: Path | None) -> Page:
     return Page(text, page, path)
 
 
+@also_on_pvc
+def _report(run: str | Path, *, workspace: str | Path) -> Page:
+    from trainlane.report import page  # jinja2 would slow every other command
+
+    facts = Facts(find_run(run, workspace))
+    return Page(plain.statements(verdict.statements(facts)), page.of_run(facts), facts.run.report)
+
+
+@also_on_pvc
+def _comparison(runs: Sequence[str | Path], *, workspace: str | Path) -> Page:
+    from trainlane.report import page
+
+    found = [Facts(find_run(run, workspace)) for run in runs]
+    return Page(plain.tables(comparison.tables(found)), page.of_comparison(found), None)
+
+
 @in_workspace()
 def report(run: str | Path, *, workspace: str | Path = "workspace", output: str | Path | None = None) -> Page:
     """Write a run's report again, from what its folder now holds. The run may still be going.
 
     Args:
         run: A run's name, or its folder.
-        workspace: The folder for downloads, datasets, runs and published models.
-        output: The `.html` file to write. By default the run's `report.html`.
+        workspace: The folder for downloads, datasets, runs and published models, or `pvc://CLAIM`.
+        output: The `.html` file to write. By default the run's `report.html`, or for a PVC `RUN-report.html` here.
 
     Returns:
         The page.
@@ -59,11 +77,9 @@ def report(run: str | Path, *, workspace: str | Path = "workspace", output: str 
     Raises:
         InputError: There is no such run.
     """
-    from trainlane.report import page  # jinja2 would slow every other command
-
-    facts = Facts(find_run(run, workspace))
-    path = facts.run.report if output is None else Path(output)
-    return _saved(plain.statements(verdict.statements(facts)), page.of_run(facts), path)
+    made = _report(run, workspace=workspace)
+    usual = Path(f"{Path(run).name}-report.html") if address.parse(workspace) else made.path
+    return _saved(made.text, made.html, usual if output is None else Path(output))
 
 
 @explained()
@@ -74,7 +90,7 @@ def compare(
 
     Args:
         runs: Two or more runs' names or folders.
-        workspace: The folder for downloads, datasets, runs and published models.
+        workspace: The folder for downloads, datasets, runs and published models, or `pvc://CLAIM`.
         output: An `.html` file to write, if any.
 
     Returns:
@@ -83,12 +99,10 @@ def compare(
     Raises:
         InputError: A run does not exist, or fewer than two are named.
     """
-    from trainlane.report import page
-
     if isinstance(runs, str | Path) or len(runs) < 2:
         raise InputError("Name two or more runs to compare. `trainlane runs` lists them.")
-    found = [Facts(find_run(run, workspace)) for run in runs]
-    return _saved(plain.tables(comparison.tables(found)), page.of_comparison(found), Path(output) if output else None)
+    made = _comparison(list(runs), workspace=workspace)
+    return _saved(made.text, made.html, Path(output) if output else None)
 
 
 @in_workspace()

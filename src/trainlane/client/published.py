@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainlane.client.display import shown_on_stderr
+from trainlane.client.remotely import also_on_pvc
 from trainlane.client.request import explained, in_workspace
 from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.settings.load import suggest
+from trainlane.stages import registering
 from trainlane.stages.promote import make_current
 from trainlane.workspace import Workspace, activity
 from trainlane.workspace.models import ModelFolder
@@ -42,12 +44,13 @@ def _predecessor(folder: ModelFolder, version: str) -> str:
     return history[history.index(version) - 1] if version in history[1:] and version != history[0] else ""
 
 
+@also_on_pvc
 @explained()
 def models(*, workspace: str | Path = "workspace") -> list[ModelVersion]:
     """List the published models.
 
     Args:
-        workspace: The folder for downloads, datasets, runs and published models.
+        workspace: The folder for downloads, datasets, runs and published models, or `pvc://CLAIM`.
 
     Returns:
         Every version of each, the oldest first.
@@ -56,6 +59,7 @@ def models(*, workspace: str | Path = "workspace") -> list[ModelVersion]:
     return [_describe(folder, version) for folder in folders for version in folder.versions()]
 
 
+@also_on_pvc
 @in_workspace()
 def rollback(name: str, version: str = "", *, workspace: str | Path = "workspace") -> ModelVersion:
     """Make another version of a published model the current one.
@@ -63,14 +67,14 @@ def rollback(name: str, version: str = "", *, workspace: str | Path = "workspace
     Args:
         name: The model's name.
         version: Such as `v0002` or `2`. By default the one that the current version replaced.
-        workspace: The folder for downloads, datasets, runs and published models.
+        workspace: The folder for downloads, datasets, runs and published models, or `pvc://CLAIM`.
 
     Returns:
         The version that is now current.
 
     Raises:
         InputError: There is no such version, or it is damaged.
-        TrainlaneError: The copy to S3 failed, so nothing has changed.
+        TrainlaneError: The copy to S3 failed, so nothing has changed. Or a registry failed, and only it has not.
     """
     space = Workspace.at(workspace)
     known = {folder.name: folder for folder in ModelFolder.all_in(space)}
@@ -88,4 +92,6 @@ def rollback(name: str, version: str = "", *, workspace: str | Path = "workspace
         wanted = folder.verified(version)
         # The copy that is being served is the one that the version now current went to.
         make_current(folder, version, Settings.model_validate((leaving or wanted).settings))
+    with shown_on_stderr():
+        registering.after_rollback(folder, version)
     return _describe(folder, version)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainlane.client.remotely import also_on_pvc
 from trainlane.client.request import explained, in_workspace
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.launch.registry import launcher_for
@@ -41,12 +42,13 @@ def _summary(run: RunFolder) -> RunSummary:
     return RunSummary(run.name, status, step, activity.last_change(run), {})
 
 
+@also_on_pvc
 @explained()
 def runs(*, workspace: str | Path = "workspace") -> list[RunSummary]:
     """List the workspace's runs, and the evaluations that have not ended.
 
     Args:
-        workspace: The folder for downloads, datasets, runs and published models.
+        workspace: The folder for downloads, datasets, runs and published models, or `pvc://CLAIM`.
 
     Returns:
         Their summaries, the latest last.
@@ -56,6 +58,7 @@ def runs(*, workspace: str | Path = "workspace") -> list[RunSummary]:
     return sorted(map(_summary, folders), key=lambda run: run.changed)
 
 
+@also_on_pvc
 def logs(run: str | Path, *, node: int = 0, follow: bool = False, workspace: str | Path = "workspace") -> Iterator[str]:
     """Read a node's log from each of a run's attempts in turn.
 
@@ -63,7 +66,7 @@ def logs(run: str | Path, *, node: int = 0, follow: bool = False, workspace: str
         run: A run's name, or its folder.
         node: Whose log to read. Nodes count from 0.
         follow: Whether to go on until the run ends.
-        workspace: The folder for downloads, datasets, runs and published models.
+        workspace: The folder for downloads, datasets, runs and published models, or `pvc://CLAIM`.
 
     Returns:
         An iterator over the lines.
@@ -97,13 +100,14 @@ def logs(run: str | Path, *, node: int = 0, follow: bool = False, workspace: str
         yield "--- no node has started ---"
 
 
+@also_on_pvc
 @in_workspace()
 def stop(run: str | Path, *, workspace: str | Path = "workspace") -> int:
     """Have a run save and end, and wait for that.
 
     Args:
         run: A run's name, or its folder.
-        workspace: The folder for downloads, datasets, runs and published models.
+        workspace: The folder for downloads, datasets, runs and published models, or `pvc://CLAIM`.
 
     Returns:
         Its last saved step, or 0.

@@ -21,6 +21,7 @@ class LaunchJob:
     settings: Settings
     folder: AttemptFolder
     avoided: tuple[str, ...] = ()  # machines
+    machine: str = ""  # the only one that can mount the workspace
     is_placeholder: bool = False  # it only shows that a node can be had, and ends at once
 
 

@@ -29,6 +29,8 @@ _ALLOWED = {
 }
 _REASONS = {
     "gate": "it publishes nothing",
+    **dict.fromkeys(("export", "registry"), "it publishes nothing"),
+    "mlflow": "only runs are tracked",
     "train": "it trains nothing",
     "data.max_samples": "that limits training, as data.max_eval_samples does the samples that are scored",
     "data.eval_fraction": "it holds nothing out, and scores all of a source that has no splits",
@@ -77,7 +79,7 @@ def _is_same_place(trained: Settings, launcher: str) -> bool:
 def settings_for_evaluation(trained: Settings, items: Sequence[str], *, is_own_source: bool) -> Settings:
     """Data that the overrides name becomes `data.source`. `is_own_source` says that the model's settings fit it."""
     given = overrides_for_evaluation(items)
-    dropped = ["gate", "cluster.launcher"]
+    dropped = ["gate", "export", "mlflow", "registry", "cluster.launcher"]
     if not _is_same_place(trained, given.get("cluster.launcher") or "auto"):
         dropped += [*_MACHINES, *_FOR_SPEED]
     if named_source(given):

@@ -46,7 +46,7 @@ def parse_size(value: Any) -> Any:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
-def _parse_list(value: Any) -> Any:
+def parse_list(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
@@ -54,7 +54,7 @@ def _parse_parts(value: Any) -> Any:
     words = {"true": True, "backbone": True, "false": False, "": False}
     if isinstance(value, str) and value.lower() in words:
         return words[value.lower()]
-    if not isinstance(value := _parse_list(value), bool | list):
+    if not isinstance(value := parse_list(value), bool | list):
         raise ValueError("should be true, false, or a list of the model's parts")
     return value or False
 
@@ -72,7 +72,7 @@ def _parse_digest(value: Any) -> Any:
 
 
 Size = Annotated[int, BeforeValidator(parse_size)]
-Names = Annotated[list[str], BeforeValidator(_parse_list)]
+Names = Annotated[list[str], BeforeValidator(parse_list)]
 Parts = Annotated[bool | list[str], BeforeValidator(_parse_parts)]
 Digests = Annotated[str | dict[str, str], BeforeValidator(_parse_digest)]
 Document = Annotated[dict[str, Any], BeforeValidator(typed)]

@@ -17,6 +17,7 @@ from trainlane.settings.sections.data import Data
 from trainlane.settings.sections.dpo import Dpo
 from trainlane.settings.sections.evaluation import Eval, lm_eval_direction, metric_name
 from trainlane.settings.sections.gate import Gate
+from trainlane.settings.sections.handover import Export, Mlflow, Registry
 from trainlane.settings.sections.model import Lora, Model
 from trainlane.settings.sections.monitor import Monitor
 from trainlane.settings.sections.network import Network
@@ -45,7 +46,14 @@ _KEYED_WHEN_SET = (
     "train.ema",
     "dpo.beta",
 )
-_OF_OUR_TASKS = ("model.adapter", "model.freeze", "train.mixup", "train.cutmix", "train.class_weights")
+_OF_OUR_TASKS = (
+    "model.adapter",
+    "model.freeze",
+    "train.mixup",
+    "train.cutmix",
+    "train.class_weights",
+    "export.formats",
+)
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,9 @@ class Settings(Section):
     network: Network = setting(Network(), "", free=True)
     monitor: Monitor = setting(Monitor(), "", free=True)
     gate: Gate = setting(Gate(), "", free=True)
+    export: Export = setting(Export(), "", only=IMAGE, free=True)
+    mlflow: Mlflow = setting(Mlflow(), "", free=True)
+    registry: Registry = setting(Registry(), "", free=True)
 
     @field_validator("task")
     @classmethod

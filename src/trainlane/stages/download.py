@@ -44,7 +44,11 @@ def fetch_data(settings: Settings, workspace: Workspace) -> Downloads:
 
 
 def fetch_all(settings: Settings, workspace: Workspace) -> Downloads:
-    downloads = fetch_data(settings, workspace)
+    return with_model(fetch_data(settings, workspace), settings, workspace)
+
+
+def with_model(data: Downloads, settings: Settings, workspace: Workspace) -> Downloads:
+    downloads = data.model_copy(update={"base_model": "", "base_model_digest": "", "adapter": ""})
     with secrets_of(settings, settings.model.secret):
         weights = settings.spec.preparation.download_model(settings, workspace)
     if weights:

@@ -17,6 +17,12 @@ def settled(settings: Settings, recipe_file: Path | None) -> Settings:
     """Check the metrics before anything is trained for them, and name the model while its recipe's name is known."""
     gate = settings.gate
     if not (gate.metric or gate.require):
+        if settings.registry.url or settings.mlflow.register:
+            key = "registry.url" if settings.registry.url else "mlflow.register"
+            example = next(iter(settings.metrics), "loss")
+            raise InputError(
+                f"{key} takes only models that pass the gate, and there is none. Add gate.metric={example}."
+            )
         return settings
     metrics = settings.metrics if settings.spec.metrics else {}  # only a user's code knows its own
     gate = gate.model_copy(update={"metric": gate.metric or next(iter(metrics), "") or gate.requirements[0].metric})

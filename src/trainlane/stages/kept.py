@@ -36,7 +36,7 @@ def code(models: ModelFolder, version: str, made: Provenance) -> tuple[Path | No
     """The folder of the user's code that a version was trained with, and its files by name."""
     if folder := models.kept(version, CODE):
         return folder, {name: folder / name for name in files_in(folder) if "__pycache__" not in name}
-    return code_in_run(Workspace(models.path.parent.parent), made)
+    return code_in_run(models.workspace, made)
 
 
 def manifest(models: ModelFolder, version: str, made: Provenance) -> Manifest | None:
@@ -46,7 +46,7 @@ def manifest(models: ModelFolder, version: str, made: Provenance) -> Manifest | 
 
 
 def _own_manifest(models: ModelFolder, made: Provenance) -> Path:
-    return models.path.parent.parent / made.dataset / MANIFEST
+    return models.workspace.root / made.dataset / MANIFEST
 
 
 def is_whole(models: ModelFolder, version: str) -> bool:

@@ -14,7 +14,7 @@ from trainlane.launch import registry
 from trainlane.settings import Settings, dump, load
 from trainlane.settings.load import find_recipe
 from trainlane.settings.text import split_overrides
-from trainlane.stages import adapters, continuation, eval_settings, gate, sizing, stored
+from trainlane.stages import adapters, continuation, eval_settings, gate, sizing, stored, tracking
 from trainlane.stages.download import secrets_of
 from trainlane.stages.locate import locate
 from trainlane.stages.pointers import Ticket
@@ -62,6 +62,7 @@ def plan_run(workspace: Workspace, recipe: str, overrides: str, name: str, form:
     run = workspace.run(run_name(name, recipe_file))
     requirements.check(workspace.root, needs_links=bool(settings.gate.metric))
     settings = registry.resolve(settings, run)
+    tracking.check(settings)
     if settings.model.weights and not is_remote(settings.model.weights):
         stored.check(workspace, workspace.root / settings.model.weights)  # damage would pass for another model
     with secrets_of(settings, settings.model.secret):

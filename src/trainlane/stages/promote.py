@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from pathlib import Path
 
 from trainlane import __version__, console
 from trainlane.data.shards.format import MANIFEST, Manifest
@@ -10,7 +11,7 @@ from trainlane.errors import InputError, Rejected, explain
 from trainlane.redaction import redact
 from trainlane.report.card import model_card
 from trainlane.settings import Settings
-from trainlane.stages import adapters, comparing, gate, kept, results, stored
+from trainlane.stages import adapters, comparing, gate, kept, registering, results, stored, tracking
 from trainlane.stages.download import secrets_of
 from trainlane.stages.lineage import Lineage, Trained
 from trainlane.stages.pointers import DatasetPointer, ModelPointer
@@ -30,6 +31,7 @@ def promote_model(current: Step, data: DatasetPointer, trained: ModelPointer) ->
     run, settings = current.run, current.settings
     if not settings.gate.metric:
         console.note("nothing is published, as gate.metric is not set")
+        tracking.finish(run, settings)
         return
     models = ModelFolder(current.workspace, settings.gate.name)
     try:
@@ -38,6 +40,8 @@ def promote_model(current: Step, data: DatasetPointer, trained: ModelPointer) ->
             models.restore_link()
             verdict = _judge_and_publish(run, new, models, settings)
             verdict.current = models.current_version()
+            if version := Path(verdict.published or "").name:
+                registering.note(models, version, settings)
     except Exception as error:
         results.amend(run, status="failed", error=str(explain(error) or redact(repr(error))))
         raise
@@ -48,6 +52,8 @@ def promote_model(current: Step, data: DatasetPointer, trained: ModelPointer) ->
     results.amend(run, status="succeeded", error=None, gate=verdict)
     published = str(verdict.published)
     console.note(f"{verdict.reason}; published as {published}{superseded(current.workspace, published)}")
+    tracking.finish(run, settings, models if settings.mlflow.register else None)
+    registering.after_gate(models, version, settings)
 
 
 def _judge_and_publish(run: RunFolder, new: Provenance, models: ModelFolder, settings: Settings) -> Verdict:

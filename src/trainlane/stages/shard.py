@@ -51,14 +51,17 @@ def shard(ticket: str, downloads: str) -> DatasetPointer:
                 path=fetched.data, digest=fetched.data_digest, reused=True, train_samples=0, eval_samples=0
             )
         dataset = make_dataset(current.settings, current.workspace, fetched, begun=_begun(current.run))
-        splits = dataset.manifest.splits
-        return DatasetPointer(
-            path=current.workspace.portable(dataset.path),
-            digest=dataset.manifest.digest,
-            reused=dataset.reused,
-            train_samples=splits["train"].samples,
-            eval_samples=splits["eval"].samples,
-        )
+        return pointer_to(dataset, current.workspace)
+
+
+def pointer_to(dataset: store.Dataset, workspace: Workspace) -> DatasetPointer:
+    return DatasetPointer(
+        path=workspace.portable(dataset.path),
+        digest=dataset.manifest.digest,
+        reused=dataset.reused,
+        train_samples=dataset.manifest.splits["train"].samples,
+        eval_samples=dataset.manifest.splits["eval"].samples,
+    )
 
 
 def _write_in_a_job(settings: Settings, workspace: Workspace, spec: ShardSpec, key: str) -> bool:

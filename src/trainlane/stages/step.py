@@ -18,7 +18,7 @@ from trainlane.escaping import printable
 from trainlane.launch.kubernetes import here
 from trainlane.redaction import redact
 from trainlane.settings import Settings
-from trainlane.stages import results
+from trainlane.stages import results, tracking
 from trainlane.stages.pointers import Ticket
 from trainlane.workspace import RunFolder, Workspace
 from trainlane.workspace.files import lock, refresh
@@ -114,9 +114,10 @@ def step(name: str, ticket_text: str) -> Iterator[Step]:
             if plan.owner != ticket.owner:
                 raise RunConflict(f"A later pipeline run has taken over the name {run.name}, so this one ends.")
             run.stopped.unlink(missing_ok=True)
+            settings = Settings.model_validate(plan.settings)
             try:
                 with stoppable(run, at_any_time=name in ("download", "shard")):
-                    yield Step(workspace, run, Settings.model_validate(plan.settings))
+                    yield Step(workspace, run, settings)
             except Exception as error:
                 if not run.plan.exists():
                     raise run.vanished() from None
@@ -124,4 +125,5 @@ def step(name: str, ticket_text: str) -> Iterator[Step]:
                     if isinstance(error, Interrupted):
                         _note_stop(run)
                     results.write_failure(run, str(explain(error) or redact(repr(error))))
+                    tracking.finish(run, settings)
                 raise

@@ -11,7 +11,16 @@ from trainlane.launch.restarts import run_job
 from trainlane.report import inputs
 from trainlane.settings import Settings, dump
 from trainlane.settings.sections.train import Train
-from trainlane.stages import continuation, current_model, eval_settings, own_code, results, script_output, stored
+from trainlane.stages import (
+    continuation,
+    current_model,
+    eval_settings,
+    own_code,
+    results,
+    script_output,
+    stored,
+    tracking,
+)
 from trainlane.stages.pointers import DatasetPointer, Downloads, ModelPointer
 from trainlane.stages.step import Step, step
 from trainlane.workspace import RunFolder, activity, digests
@@ -22,7 +31,7 @@ _FEW_STEPS = 10
 
 
 def train(ticket: str, downloads: str, data: DatasetPointer) -> ModelPointer:
-    with step("train", ticket) as current:
+    with step("train", ticket) as current, tracking.following(current.run, current.settings):
         return train_model(current, Downloads.model_validate_json(downloads), data)
 
 
@@ -169,6 +178,14 @@ def _still_exported(run: RunFolder, settings: Settings, total: int) -> int | Non
                 f"step {exported:,}: restore train.export and train.best_metric to keep that, or choose another name."
             )
         return None
+    if missing := [name for name in settings.export.formats if not _has_format(run, name)]:
+        if exported not in kept:
+            raise InputError(
+                f"The run {run.name} cannot export {missing[0]}, as the checkpoint of its model is gone. "
+                f"Remove export.formats, or remove {run.model} to train again."
+            )
+        console.note(f"exporting the model again from its checkpoint, now also as {missing[0]}")
+        return None
     if problem := _damage(run):
         if exported not in kept:
             raise InputError(
@@ -182,6 +199,10 @@ def _still_exported(run: RunFolder, settings: Settings, total: int) -> int | Non
     if reason:
         console.note(f"it stopped early, as {reason}; raise train.early_stopping_patience to train on")
     return exported
+
+
+def _has_format(run: RunFolder, name: str) -> bool:
+    return any(file.startswith(f"{name}/") for file in run.state().model_files or ())
 
 
 def _is_chosen(run: RunFolder, train: Train, *, is_last: bool) -> bool:

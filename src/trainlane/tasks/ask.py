@@ -1,5 +1,6 @@
 """Answers questions that need torch, in a process of its own, so that the asker stays light."""
 
+import dataclasses
 import json
 import os
 import pkgutil
@@ -56,7 +57,7 @@ def _main() -> None:
         if not (known := explain(error)):
             raise
         reply = [known.exit_code, str(known)]
-    print("\n" + json.dumps(reply))
+    print("\n" + json.dumps(reply, default=dataclasses.asdict))
 
 
 if __name__ == "__main__":

@@ -36,5 +36,7 @@ def spec_for(task: str, data_kind: str = "auto", *, has_script: bool = False) ->
         metrics={},
         defaults=lambda given: like.defaults(given) | (named or like).defaults(given),
         can_predict=task.startswith("trainlane.") and not has_script,  # the drop-in's variant of a built-in task
+        served="",
+        verifier="",
         card_metadata=named.card_metadata if named else lambda settings: {},
     )

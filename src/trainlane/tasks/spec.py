@@ -80,6 +80,18 @@ class Sizing(Protocol):
 
 
 @dataclass(frozen=True)
+class Served:
+    """An exported model, as a model server and a registry take it."""
+
+    format: str
+    subfolder: str = ""
+    is_adapter: bool = False
+    arguments: Sequence[str] = ()  # for the server
+    obstacle: str = ""  # why no stock server takes it, and what to do
+    caveat: str = ""
+
+
+@dataclass(frozen=True)
 class TaskSpec:
     """Code is named rather than imported, so that checking a recipe stays quick and needs no torch.
 
@@ -97,6 +109,8 @@ class TaskSpec:
         can_predict: Whether the trainer has `predict`.
         loss_terms: The most terms that one sample adds to the loss.
         card_metadata: The model card's front matter.
+        served: The `module:function` from an export's folder to a `Served`. Empty if only the code knows its files.
+        verifier: The `module:function` that holds a server's answers to the model's.
     """
 
     modality: Modality
@@ -111,6 +125,8 @@ class TaskSpec:
     can_predict: bool = False
     loss_terms: Callable[[Settings], int] = lambda settings: 1
     card_metadata: Callable[[Settings], dict[str, Any]] = lambda settings: {}
+    served: str = ""
+    verifier: str = ""
 
     @property
     def preparation(self) -> Preparation:

@@ -16,6 +16,7 @@ from trainlane.workspace.records import Lease, RunState
 VARIABLE = "TRAINLANE_WORKSPACE"
 SHARED_HOST = "TRAINLANE_LOCAL_JOB"  # set for nodes that all run on one machine; it also marks their processes
 MOUNT = "/workspace"  # where pods see the PVC
+ON_PVC = re.compile("pvc://?")  # `Path` makes one slash of two
 DEFAULT_VOLUME = "trainlane"
 DEFAULT_IMAGE = "trainlane"
 EVALUATIONS = "evaluations"
@@ -28,6 +29,11 @@ class Workspace:
 
     @classmethod
     def at(cls, path: str | Path) -> Self:
+        if ON_PVC.match(str(path)):
+            raise InputError(
+                "This command works where its workspace is mounted, and takes no pvc:// path. "
+                "Start a run with `trainlane submit`, or fetch a model with `trainlane cp`."
+            )
         root = Path(path).expanduser().resolve()
         if any(part.is_file() for part in (root, *root.parents)):
             raise InputError(f"The workspace {root} is a file, or lies under one. Name a folder.")

@@ -60,9 +60,10 @@ class Kept(Record):
 
 class ModelFolder:
     def __init__(self, workspace: Workspace, name: str) -> None:
-        self.name = name
+        self.name, self.workspace = name, workspace
         self.path = workspace.models / name
         self.current = self.path / "current"
+        self.registries = self.path / "registries.json"
         self._history = self.path / _HISTORY
 
     @classmethod

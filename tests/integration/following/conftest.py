@@ -52,7 +52,7 @@ def server(tmp_path, monkeypatch, clock):
 def step(server, tmp_path, monkeypatch):
     """Makes this process a pipeline's step."""
     (tmp_path / "namespace").write_text(NAMESPACE)
-    monkeypatch.setattr(api, "_ACCOUNT", tmp_path)
+    monkeypatch.setattr(api, "SERVICE_ACCOUNT", tmp_path)
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KFP_POD_NAME", "step")
     mount = {"name": "v", "mountPath": str(tmp_path), "subPath": "ml"}

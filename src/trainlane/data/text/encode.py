@@ -20,7 +20,7 @@ from trainlane.settings.sections.data import Data
 Result = TypeVar("Result")
 
 
-def _start_ids(tokenizer: Tokenizer) -> list[int]:
+def start_ids(tokenizer: Tokenizer) -> list[int]:
     """What the tokenizer itself puts before a text."""
     whole: list[int] = tokenizer.encode("a")
     return whole[: whole.index(tokenizer.encode("a", add_special_tokens=False)[0])]
@@ -34,7 +34,7 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str, details: TextDetails) -> li
     if details.chat:
         start, text = [], Chat(tokenizer, Data(chat_template_kwargs=details.chat_template_kwargs)).prompt(asked)
     else:
-        start, text = _start_ids(tokenizer), asked.messages[0]["content"] + "\n" * (details.shape == "prompt-response")
+        start, text = start_ids(tokenizer), asked.messages[0]["content"] + "\n" * (details.shape == "prompt-response")
     ids: list[int] = token_ids(special.tokenizer_for(text), [Text(asked.where, text)])[0].tolist()
     return ids if ids[: len(start)] == start else start + ids
 
@@ -56,7 +56,7 @@ class Encoder:
         self.special = SpecialTokens(tokenizer, data.special_tokens, stops)
         self._answers: dict[int, Answers] = {}
         self._vocabulary = len(tokenizer)
-        self.start, self._end = _start_ids(tokenizer), tokenizer.eos_token_id
+        self.start, self._end = start_ids(tokenizer), tokenizer.eos_token_id
         if self._end is None and not is_chat and shape != "tokens":
             raise InputError("The model's tokenizer has no end token. Set eos_token in its tokenizer_config.json.")
         if data.chat_template_kwargs and not is_chat:

@@ -10,10 +10,10 @@ import yaml
 
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.launch.base import Unreachable
+from trainlane.rest import SERVICE_ACCOUNT
 
 Object = dict[str, Any]
 
-_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _TIMEOUT = (5, 30)
 _ROTATION_SECONDS = 3  # a token that is being rotated fails once or twice
 _START_SECONDS = 20  # a server that has just started denies everybody, until it has read the accounts and roles
@@ -38,7 +38,7 @@ def as_yaml(*documents: Object) -> str:
 
 def own_namespace() -> str:
     """Empty outside a pod."""
-    file = _ACCOUNT / "namespace"
+    file = SERVICE_ACCOUNT / "namespace"
     return file.read_text().strip() if "KUBERNETES_SERVICE_HOST" in os.environ and file.exists() else ""
 
 
@@ -66,9 +66,11 @@ def _connect() -> tuple[Any, str]:
 
 
 class Api:
-    def __init__(self, namespace: str = "") -> None:
+    def __init__(self, namespace: str = "", advice: str = "") -> None:
+        """`advice` is for a request that is denied."""
         self._client, default = _connect()
         self.namespace = namespace or default
+        self._advice = advice or f"Ask for the Role that `trainlane setup --namespace {self.namespace}` prints."
         self._granted: set[tuple[str, str]] = set()
         self._denied_since: dict[tuple[str, str], float] = {}
 
@@ -102,6 +104,20 @@ class Api:
         self._denied_since.pop((method, path), None)
         return content
 
+    def execute(self, pod: str, container: str, command: list[str]) -> Any:
+        """Start a command in a pod. Gives the WebSocket, on which each message starts with its stream's number."""
+        from kubernetes.client import ApiException, CoreV1Api
+        from kubernetes.stream import stream
+
+        streams = {"stdin": True, "stdout": True, "stderr": True, "_preload_content": False}
+        try:
+            connect = CoreV1Api(self._client).connect_get_namespaced_pod_exec
+            return stream(connect, pod, self.namespace, container=container, command=command, **streams).sock
+        except ApiException as error:
+            reason = str(error.reason).partition(" -+-+- ")[0]
+            advice = [self._advice] if "403" in reason else []
+            raise TrainlaneError(f"No command can be run in the pod {pod}: {reason}.", *advice) from None
+
     def _sort(self, error: Any, request: tuple[str, str]) -> Exception:
         try:
             answer = json.loads(error.body)
@@ -119,7 +135,7 @@ class Api:
         if error.status == 401:
             return Refused(401, "The API server does not accept our credentials (401). Log in again.")
         if is_denied:
-            message += f"\nAsk for the Role that `trainlane setup --namespace {self.namespace}` prints."
+            message += f"\n{self._advice}"
         return Refused(error.status, f"The API server refused ({error.status}): {message}", kind)
 
     def _may_pass(self, status: int, request: tuple[str, str]) -> bool:

@@ -81,7 +81,7 @@ def inherit(settings: Settings, workspace: Path) -> Settings:
     if not settings.cluster.volume:
         raise InputError(
             f"The nodes need the workspace {workspace}, and no PVC is known to hold it. "
-            "Keep it on a ReadWriteMany PVC, and name that in cluster.volume."
+            "Keep it on a PVC, and name that in cluster.volume."
         )
     return settings
 

@@ -16,7 +16,7 @@ from typing import Protocol
 from trainlane.errors import InputError, TrainlaneError
 from trainlane.launch.base import JobStatus, LaunchJob, NodeStatus, Unreachable, Waiting, for_cluster, job_for
 from trainlane.launch.follow import retry
-from trainlane.launch.kubernetes import here, pod, queues, states
+from trainlane.launch.kubernetes import claims, here, pod, queues, states
 from trainlane.launch.kubernetes.api import Api, Object, Refused, as_yaml, own_namespace
 from trainlane.settings import Settings
 from trainlane.workspace import RunFolder
@@ -136,6 +136,8 @@ class KubernetesLauncher:
         return self._ownership() | (self._kind.suspension() if job.settings.cluster.queue else {})
 
     def _create(self, job: LaunchJob, extra: Object, **query: object) -> Object:
+        if job.settings.cluster.access_mode == claims.ONCE and (own := here.own_pod(self._api)):
+            job = dataclasses.replace(job, machine=own["spec"]["nodeName"])
         try:
             self._kind.adapt(self._api, job)
             manifest = pod.merge(self.manifest(job), extra)
@@ -152,7 +154,7 @@ class KubernetesLauncher:
             raise
 
     def resolve(self, settings: Settings, run: RunFolder) -> Settings:
-        settings = here.inherit(for_cluster(settings), run.workspace.root)
+        settings = claims.settled(here.inherit(for_cluster(settings), run.workspace.root))
         job = job_for(run.attempt("train-1"), settings)
         trial = dataclasses.replace(job, name=f"{job.name.removesuffix('-1')}-0")  # no attempt has this name
         accepted = retry(lambda: self._create(trial, {}, dryRun="All"), 60)

@@ -167,13 +167,17 @@ def _check_patched(pod: Object, container_name: str) -> None:
         )
 
 
-def _avoiding(pod: Object, machines: tuple[str, ...]) -> Object:
+def _requiring(pod: Object, operator: str, machines: tuple[str, ...]) -> Object:
     """A machine need match only one term, so each gets the condition. A field's selector takes one value."""
     required = "requiredDuringSchedulingIgnoredDuringExecution"
-    ours = [{"key": "metadata.name", "operator": "NotIn", "values": [machine]} for machine in machines]
+    ours = [{"key": "metadata.name", "operator": operator, "values": [machine]} for machine in machines]
     terms = pod["spec"].get("affinity", {}).get("nodeAffinity", {}).get(required, {}).get("nodeSelectorTerms") or [{}]
     terms = [term | {"matchFields": [*term.get("matchFields", []), *ours]} for term in terms]
     return dict(merge(pod, {"spec": {"affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}}}))
+
+
+def on_machine(pod: Object, machine: str) -> Object:
+    return _requiring(pod, "In", (machine,))
 
 
 def template(job: LaunchJob, container_name: str) -> Object:
@@ -212,4 +216,6 @@ def template(job: LaunchJob, container_name: str) -> Object:
     metadata = {"labels": labels(job), "annotations": annotations}
     pod: Object = merge({"metadata": metadata, "spec": _given(spec)}, patch)
     _check_patched(pod, container_name)
-    return _avoiding(pod, job.avoided) if job.avoided else pod
+    if job.machine:
+        return on_machine(pod, job.machine)
+    return _requiring(pod, "NotIn", job.avoided) if job.avoided else pod

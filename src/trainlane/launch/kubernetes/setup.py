@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from trainlane.errors import InputError
-from trainlane.launch.kubernetes import pod, trainjob
+from trainlane.launch.kubernetes import claims, pod, trainjob
 from trainlane.launch.kubernetes.api import Object
 
 _NAME = "trainlane"
@@ -57,6 +57,8 @@ def objects(
     secrets: Sequence[str],
     runtime: bool = False,
     shell_image: str,
+    image: str = "",
+    access_mode: str = claims.MANY,
 ) -> list[Object]:
     """Without `accounts`, the Role is bound to a new one. Only the named secrets can be read.
 
@@ -71,7 +73,10 @@ def objects(
     def rule(group: str, resource: str, *verbs: str) -> Object:
         return {"apiGroups": [group], "resources": [resource], "verbs": list(verbs)}
 
-    claim: Object = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": size}}}
+    if access_mode not in (claims.MANY, claims.ONCE):
+        raise InputError(f"--access-mode is '{access_mode}'. It should be {claims.MANY} or {claims.ONCE}.")
+    notes = {claims.ACCOUNT: next(iter(accounts), _NAME)} | ({claims.IMAGE: image} if image else {})
+    claim: Object = {"accessModes": [access_mode], "resources": {"requests": {"storage": size}}}
     if storage_class:
         claim["storageClassName"] = storage_class
     rules = [
@@ -80,6 +85,7 @@ def objects(
         rule("trainer.kubeflow.org", "trainingruntimes", "get"),
         rule("", "pods", "get", "list"),
         rule("", "pods/log", "get"),
+        rule("", "persistentvolumeclaims", "get"),
         rule("", "events", "list"),
         rule("kueue.x-k8s.io", "workloads", "list"),
     ]
@@ -88,7 +94,7 @@ def objects(
     runtimes = [made(trainjob.VERSION, "TrainingRuntime", trainjob.OWN_RUNTIME, spec=trainjob.runtime_spec())]
     rbac = "rbac.authorization.k8s.io"
     return [
-        made("v1", "PersistentVolumeClaim", volume, spec=claim),
+        pod.merge(made("v1", "PersistentVolumeClaim", volume, spec=claim), {"metadata": {"annotations": notes}}),
         made("batch/v1", "Job", f"prepare-{volume}"[:52].rstrip(".-"), spec=_preparation(volume, shell_image)),
         *([] if accounts else [made("v1", "ServiceAccount", _NAME)]),
         made(f"{rbac}/v1", "Role", _NAME, rules=rules),

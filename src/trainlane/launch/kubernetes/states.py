@@ -50,6 +50,12 @@ def _unschedulable(message: str, cluster: Cluster) -> Waiting:
         return Waiting(f"{missing[0]}. {advice}", certain_after=10)
     if "unbound" in message:
         return Waiting(f"a PVC is unbound, so check that its storage class offers ReadWriteMany: {why}")
+    if cluster.access_mode == "ReadWriteOnce":
+        return Waiting(
+            f"unschedulable on the step's own machine, the only one that can mount the ReadWriteOnce PVC: {why}. "
+            "To have the steps run where the GPUs are, submit with cluster.access_mode=ReadWriteOnce and "
+            "cluster.node_selector"
+        )
     # The scheduler says this of a machine that would be too small even when empty.
     is_hopeless = re.search(r"0/(\d+) nodes are available: \1 Preemption is not helpful", message)
     if is_hopeless and "Insufficient" in why and not cluster.autoscaling:

@@ -68,6 +68,10 @@ class Cluster(Section):
     namespace: str = setting("", "Kubernetes: the job's namespace. Unset: this pod's, or the current context's.")
     volume: str = setting("", "Kubernetes: the PVC that holds the workspace. Unset: the one that this pod has it on.")
     volume_path: str = setting("", "Kubernetes: the workspace's folder within that PVC.")
+    access_mode: Literal["auto", "ReadWriteMany", "ReadWriteOnce"] = setting(
+        "auto",
+        "Kubernetes: that of the PVC, which `auto` asks. [ReadWriteOnce](openshift-ai.md#readwriteonce) has one node.",
+    )
     mount_path: str = setting(
         "/workspace", "Kubernetes: where the nodes see the workspace. It hides what the image has there."
     )

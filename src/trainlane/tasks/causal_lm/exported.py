@@ -18,12 +18,12 @@ from trainlane.errors import InputError
 from trainlane.settings.fields import TEXT
 from trainlane.tasks.causal_lm import embeddings, merging, models, portable
 from trainlane.tasks.causal_lm.models import Model
+from trainlane.tasks.causal_lm.serving import MERGED
 from trainlane.tasks.causal_lm.targets import LINEAR_EXPERTS
 from trainlane.tasks.causal_lm.weight_files import Reader, WeightFiles
 from trainlane.workspace.records import Record
 
 CARD = "trainlane.json"
-MERGED = "merged"
 
 
 class Card(Record):
@@ -137,7 +137,7 @@ def write_full(
     _write_beside_weights(model, tokenizer, base, folder)
 
 
-def _base_of(card: Card, base: Path, **options: Any) -> Model:
+def base_of(card: Card, base: Path, **options: Any) -> Model:
     model = models.load(base, trusted=card.trust_remote_code, text_only=not card.model_class, **options)
     embeddings.grow(model, card.embeddings)
     return model
@@ -147,7 +147,7 @@ def write_merged(
     base: Path, tokenizer: Tokenizer, card: Card, folder: Path, report_progress: Callable[[], None]
 ) -> None:
     """Into the weights as published, also after training on their 4-bit form."""
-    model = _base_of(card, base, defer=True, report_progress=report_progress)
+    model = base_of(card, base, defer=True, report_progress=report_progress)
     _set_stops(model, tokenizer, card.data)
     if getattr(model, "is_quantized", False):  # its quantiser saves it, and only whole
         models.with_saved_adapters(model, folder).merge_and_unload().save_pretrained(folder / MERGED)
@@ -163,4 +163,4 @@ def read(folder: Path, device: torch.device, dtype: torch.dtype, **options: Any)
     if card.method == "full":
         return models.load(folder, trusted=card.trust_remote_code, **options)
     four_bit = (device, dtype) if card.method == "qlora" else None
-    return models.with_saved_adapters(_base_of(card, card.find_base(folder), four_bit=four_bit, **options), folder)
+    return models.with_saved_adapters(base_of(card, card.find_base(folder), four_bit=four_bit, **options), folder)

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -50,6 +50,23 @@ def _generate(model: Model, prompts: list[list[int]], width: int, limit: int, st
             synced_gpus=False,  # `lockstep` does that
             **options,
         )
+
+
+def lead(
+    model: Model,
+    prompt: list[int],
+    limit: int,
+    stops: list[int],
+    choose: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    is_done: Callable[[], bool],
+) -> None:
+    """Generate with a logits processor, for what that sees on the way."""
+
+    def must_stop(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+        return torch.tensor([is_done()], device=ids.device)
+
+    limit = min(limit, context_of(model) - len(prompt))
+    _generate(model, [prompt], len(prompt), limit, stops, logits_processor=[choose], stopping_criteria=[must_stop])
 
 
 def _is_plain(model: Model, cache: object) -> bool:

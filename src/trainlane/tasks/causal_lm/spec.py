@@ -17,6 +17,8 @@ SPEC = TaskSpec(
     },
     has_base_model=True,
     can_predict=True,
+    served=f"{__package__}.serving:served",
+    verifier=f"{__package__}.verifying:verify",
     loss_terms=lambda settings: settings.data.max_seq_length,
     card_metadata=lambda settings: {
         "pipeline_tag": "text-generation",

@@ -37,10 +37,11 @@ from trainlane.tasks.causal_lm import (
 )
 from trainlane.tasks.causal_lm.documents import Documents
 from trainlane.tasks.causal_lm.exchanges import Exchanges
-from trainlane.tasks.causal_lm.exported import CARD, MERGED, Card
+from trainlane.tasks.causal_lm.exported import CARD, Card
 from trainlane.tasks.causal_lm.generation import context_of
 from trainlane.tasks.causal_lm.models import Model
 from trainlane.tasks.causal_lm.network import Network
+from trainlane.tasks.causal_lm.serving import MERGED
 from trainlane.workspace import RunFolder
 from trainlane.workspace.files import sha256_of
 

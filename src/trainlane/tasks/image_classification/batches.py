@@ -2,6 +2,7 @@
 
 import math
 import os
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,13 +13,14 @@ from trainlane import console
 from trainlane.data.images import codec, jpeg
 from trainlane.data.images.source import Pixels
 from trainlane.data.images.survey import ImageDetails
-from trainlane.data.shards.reader import Samples
+from trainlane.data.shards.format import MANIFEST, Manifest
+from trainlane.data.shards.reader import Samples, SplitReader
 from trainlane.errors import InputError
 from trainlane.settings.sections.data import Data
 from trainlane.tasks.base import Seeds
 from trainlane.tasks.image_classification import on_device, transforms
 from trainlane.tasks.image_classification.review import augmentation
-from trainlane.tasks.image_classification.transforms import Draws, Preprocessing
+from trainlane.tasks.image_classification.transforms import Draws, Normalise, Preprocessing
 
 _CACHED_BYTES = 1 << 20
 
@@ -111,3 +113,14 @@ class Batcher:
             ):
                 batch[row].copy_(image, non_blocking=True)
         return batch
+
+
+def evaluation_images(dataset: Path, steps: Preprocessing, count: int) -> Tensor:
+    """Some from all over the evaluation split, as the model was given them."""
+    details, reader = (
+        ImageDetails.model_validate(Manifest.load(dataset / MANIFEST).details),
+        SplitReader(dataset, "eval"),
+    )
+    ids = np.unique(np.linspace(0, reader.split.samples - 1, count).astype(np.int64))
+    pixels = Batcher(steps, details, Data(), torch.device("cpu"))(reader.read(ids), None)
+    return Normalise(steps, channels_last=False)(pixels)

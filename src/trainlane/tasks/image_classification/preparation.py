@@ -1,6 +1,7 @@
 """Before training an image model: its name is checked, its starting weights fetched, and its dataset written."""
 
 import contextlib
+import importlib.util
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -73,6 +74,9 @@ def _refuse_a_small_max_side(data: Data) -> None:
 def check_model(settings: Settings, workspace: Workspace | None) -> Settings:
     """Refuse an unknown model or weights that do not fit it. torchvision's name for weights becomes their address."""
     _refuse_a_small_max_side(settings.data)
+    has_onnx = all(map(importlib.util.find_spec, ("onnxscript", "onnxruntime")))
+    if workspace and settings.export.formats and not has_onnx and not settings.cluster.image:
+        raise InputError("export.formats needs the onnx extra. Install it with: pip install 'trainlane[onnx]'")
     name, is_built_in = settings.model.name, settings.model.name in BUILT_IN_MODELS
     if _is_torchvision_name(settings.model.weights):
         if is_built_in:

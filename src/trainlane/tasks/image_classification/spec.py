@@ -30,5 +30,7 @@ SPEC = TaskSpec(
         "loss": "lower",
     },
     can_predict=True,
+    served=f"{__package__}.serving:served",
+    verifier=f"{__package__}.verifying:verify",
     card_metadata=_card_metadata,
 )

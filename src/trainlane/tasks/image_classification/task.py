@@ -30,9 +30,10 @@ from trainlane.tasks.image_classification import (
     libraries,
     mixing,
     models,
+    onnx_export,
     pretraining,
 )
-from trainlane.tasks.image_classification.batches import Batcher
+from trainlane.tasks.image_classification.batches import Batcher, evaluation_images
 from trainlane.tasks.image_classification.exported import RECORD, Config
 from trainlane.tasks.image_classification.libraries import logits
 from trainlane.tasks.image_classification.transforms import Normalise, Preprocessing
@@ -216,9 +217,12 @@ class ImageClassification:
         if self._library and self._context.base_model:
             self._library.save(model, self._context.base_model, self._names, self._config.preprocessing, folder)
             self._config.save(folder / RECORD)
-            return
-        save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / "model.safetensors")
-        self._config.save(folder / CONFIG)
+        else:
+            save_file({name: tensor.contiguous() for name, tensor in weights.items()}, folder / "model.safetensors")
+            self._config.save(folder / CONFIG)
+        if "onnx" in self._context.settings.export.formats and self._context.dataset:
+            self._context.report_progress()
+            onnx_export.write(folder, evaluation_images(self._context.dataset, self._config.preprocessing, 8))
 
     def load(self, folder: Path) -> nn.Module:
         """From here on, batches are prepared as that model expects, whichever data it was trained on."""

@@ -1,0 +1,1 @@
+"""Hands a published model over: to registries, and to KServe."""
