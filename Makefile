@@ -17,10 +17,13 @@ KIT_CUDA ?= 13
 DEVICE ?= cuda
 RESULTS ?= gpu-results
 
-.PHONY: run install-dev install-beds test test-fast test-sweeps test-cluster test-slurm test-fabric test-vm lint format pipeline docs image bench gpu-kit test-gpu bench-gpu
+.PHONY: run install-client install-dev install-beds test test-fast test-sweeps test-cluster test-slurm test-fabric test-serving test-vm lint format pipeline docs image bench gpu-kit test-gpu bench-gpu
 
 run: $(VENV)/.installed
 	$(BIN)/trainlane run quickstart
+
+# The light install, without torch.
+install-client: .venv-client/.installed
 
 install-dev: $(VENV)/.installed-dev
 
@@ -29,6 +32,7 @@ install-beds:
 	tests/cluster/run.sh install
 	tests/slurm/run.sh install
 	tests/fabric/run.sh install
+	tests/serving/run.sh install
 
 # Three workers on two cores, as many tests wait for a while.
 test: $(VENV)/.installed-dev
@@ -41,8 +45,8 @@ test-fast: $(VENV)/.installed-dev
 test-sweeps: $(VENV)/.installed-dev
 	TRAINLANE_SWEEP=all $(BIN)/pytest tests/sweeps
 
-# These four need root. docs/testing.md says what each installs and starts.
-test-cluster: $(VENV)/.installed-dev
+# These five need root. docs/testing.md says what each installs and starts.
+test-cluster: $(VENV)/.installed-dev .venv-client/.installed
 	VENV=$(abspath $(VENV)) tests/cluster/run.sh
 
 test-slurm: $(VENV)/.installed-dev
@@ -50,6 +54,9 @@ test-slurm: $(VENV)/.installed-dev
 
 test-fabric: $(VENV)/.installed-dev
 	VENV=$(abspath $(VENV)) tests/fabric/run.sh
+
+test-serving: $(VENV)/.installed-dev
+	VENV=$(abspath $(VENV)) tests/serving/run.sh
 
 test-vm: $(VENV)/.installed-dev
 	VENV=$(abspath $(VENV)) tests/vm/run.sh
@@ -101,6 +108,12 @@ $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[dev]'
 	@$(COMPILE)
 	@touch $@ $(VENV)/.installed
+
+.venv-client/.installed: requirements-client.txt constraints.txt
+	$(PYTHON) -m venv .venv-client
+	.venv-client/bin/pip install -qq -c constraints.txt -r requirements-client.txt
+	.venv-client/bin/pip install -qq --no-deps -e .
+	@touch $@
 
 $(VENV)/.installed-bench: pyproject.toml | $(BIN)/pip
 	@echo "Installing into $(VENV), with the peers."

@@ -16,7 +16,12 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # idle threads would spin o
 
 # No client may go looking for a real endpoint.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", KUBECONFIG=os.devnull, NO_PROXY="*")
-for variable in ("KUBERNETES_SERVICE_HOST", "KFP_POD_NAME", "KF_PIPELINES_ENDPOINT", "TRAINLANE_TOKEN", "HF_TOKEN"):
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="", ORT_DISABLE_TELEMETRY="1")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
+for variable in (
+    *("KUBERNETES_SERVICE_HOST", "KFP_POD_NAME", "KF_PIPELINES_ENDPOINT", "TRAINLANE_TOKEN", "HF_TOKEN"),
+    *("MLFLOW_TRACKING_URI", "MLFLOW_RUN_ID", "TRAINLANE_IMAGE"),
+):
     os.environ.pop(variable, None)
 
 

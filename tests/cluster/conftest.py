@@ -16,7 +16,13 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """The longest start first. The failures, which are timed, come when those have freed the cores."""
-    turns = {"test_runs.py": 0, "test_portability.py": 1, "test_life_cycle.py": 2, "test_failures.py": 4}
+    turns = {
+        "test_runs.py": 0,
+        "test_laptop.py": 1,
+        "test_portability.py": 1,
+        "test_life_cycle.py": 2,
+        "test_failures.py": 4,
+    }
     items.sort(key=lambda item: (bool(item.get_closest_marker("alone")), turns.get(item.path.name, 3)))
 
 

@@ -31,6 +31,7 @@ def brief(log):
 
 class Project:
     policy, mode, annotations = "restricted", 0o2775, (("openshift.io/scc", "restricted-v2"),)
+    access_mode = "ReadWriteMany"
 
     def __init__(self, api):
         self.api = api
@@ -49,9 +50,8 @@ class Project:
 
     def set_up(self):
         """Apply what `trainlane setup` prints, and give its claim a folder."""
-        for thing in yaml.safe_load_all(
-            client.setup(namespace=self.name, secrets=[SECRET], trainjob=True, shell_image=BUSYBOX)
-        ):
+        options = {"trainjob": True, "shell_image": BUSYBOX, "image": IMAGE, "access_mode": self.access_mode}
+        for thing in yaml.safe_load_all(client.setup(namespace=self.name, secrets=[SECRET], **options)):
             if thing["kind"] == "PersistentVolumeClaim":
                 self.provide(thing)
             self.create(thing)
@@ -62,7 +62,7 @@ class Project:
         self.space.root.chmod(self.mode)
         spec = {
             "capacity": claim["spec"]["resources"]["requests"],
-            "accessModes": ["ReadWriteMany"],
+            "accessModes": [self.access_mode],
             "claimRef": {"namespace": self.name, "name": claim["metadata"]["name"]},
             "hostPath": {"path": str(self.space.root)},
         }
@@ -128,10 +128,10 @@ class Project:
         """What a pod under another UID, such as a model server, could not read."""
         return [path for path in self.space.root.rglob("*") if not path.stat().st_mode & stat.S_IRGRP]
 
-    def kubeconfig(self, path):
+    def kubeconfig(self, path, account=ACCOUNT):
         """Write a file with which a user outside the cluster has the rights of the service account, and no more."""
         request = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": {}}
-        token = self.api.send("POST", self.path("ServiceAccount", f"{ACCOUNT}/token"), request)["status"]["token"]
+        token = self.api.send("POST", self.path("ServiceAccount", f"{account}/token"), request)["status"]["token"]
         cluster = {"server": SERVER, "certificate-authority": str(state() / "pki/ca.crt")}
         config = {
             "current-context": "bed",

@@ -19,11 +19,12 @@ down() { "$BED/sandbox.sh" down; }
 
 check() {
   [ -n "${TRAINLANE_CRDS:-}" ] || die "Set TRAINLANE_CRDS to a folder with the CRDs that docs/testing.md lists."
-  for name in "${CRDS[@]}" trainjobs-v2.{1,3}; do
+  for name in "${CRDS[@]}" trainjobs-v2.{1,3} inferenceservices; do
     crd "$name" >/dev/null 2>&1 || die "$TRAINLANE_CRDS has no *$name*.yaml. docs/testing.md says where it is published."
   done
   TRAINLANE_CRDS=$(realpath "$TRAINLANE_CRDS")
   [ -x "$VENV/bin/pytest" ] || die "$VENV has no pytest. Set VENV to an environment with the dev extra."
+  [ -x "$REPO/.venv-client/bin/trainlane" ] || die "The light install is missing. Run \`make install-client\`."
   [ -d /sys/fs/cgroup/memory ] || die "The test bed needs cgroup v1."
 }
 

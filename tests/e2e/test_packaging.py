@@ -46,13 +46,16 @@ def test_the_wheel_holds_everything_and_runs_the_quickstart(tmp_path, space):
 def test_each_dependency_has_a_tested_version_within_its_range():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    needs = {
-        need.name: need
-        for need in map(Requirement, project["dependencies"] + extras["qlora"] + extras["s3"] + extras["timm"])
-    }
+    in_image = [need for name in ("mlflow", "onnx", "qlora", "s3", "timm") for need in extras[name]]
+    needs = {need.name: need for need in map(Requirement, project["dependencies"] + in_image)}
     pinned = dict(re.findall(r"(?m)^([\w-]+)==(\S+)$", (ROOT / "constraints.txt").read_text()))
     assert pinned.keys() == needs.keys() - {"torch", "torchvision"}
     assert [name for name, version in pinned.items() if version not in needs[name].specifier] == []
+
+
+def test_the_light_install_has_some_of_the_same_dependencies():
+    whole = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert set() < set(re.findall(r"(?m)^\w.*", (ROOT / "requirements-client.txt").read_text())) < set(whole)
 
 
 def test_the_command_and_the_steps_import_no_torch():

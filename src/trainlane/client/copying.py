@@ -56,6 +56,8 @@ def cp(source: str | Path, target: str | Path) -> Copy:
         TrainlaneError: The pod cannot start, or the connection was lost. The same call goes on where it was.
     """
     far_source, far_target = address.parse(source), address.parse(target)
+    if other := next((path for path in map(str, (source, target)) if "://" in path and not address.parse(path)), ""):
+        raise InputError(f"`trainlane cp` takes paths of this machine and pvc://CLAIM/PATH, and not {other}.")
     if far_source and far_target:
         raise InputError("Only one of the two may be on a PVC. Copy to this machine first.")
     start = Path(far_source.in_pod if far_source else Path(source).expanduser())

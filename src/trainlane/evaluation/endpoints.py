@@ -71,9 +71,8 @@ class OpenInference:
 
     def infer(self, image: NDArray[np.float32]) -> NDArray[np.float64]:
         tensor = {"name": self._input["name"], "datatype": "FP32", "shape": [1, *image.shape]}
-        reply = self._service.call(
-            "POST", f"{self._path}/infer", {"inputs": [tensor | {"data": image.ravel().tolist()}]}
-        )
+        body = {"id": "verify", "inputs": [tensor | {"data": image.ravel().tolist()}]}  # KServe's reply needs an id
+        reply = self._service.call("POST", f"{self._path}/infer", body)
         with rest.understood(self._service.url, "an Open Inference server with numbers for each class"):
             return np.array(reply["outputs"][0]["data"], np.float64).ravel()
 

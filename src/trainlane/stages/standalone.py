@@ -30,7 +30,7 @@ from trainlane.workspace import Workspace
 from trainlane.workspace.files import exclusive, key_of, staged
 from trainlane.workspace.records import Record, Result
 
-_RECORD = "trainlane-artifact.json"
+_PREPARED, _TRAINED = "trainlane-dataset.json", "trainlane-model.json"
 _HANDOVER = ("gate", "registry")
 
 
@@ -86,7 +86,7 @@ def _prepare(recipe: str, overrides: str, source: Artifact | None, workspace: Wo
 
 def _save(record: Record, artifact: Artifact, **metadata: Any) -> Path:
     (folder := Path(artifact.path)).mkdir(parents=True, exist_ok=True)
-    record.save(folder / _RECORD)
+    record.save(folder / (_TRAINED if isinstance(record, Trained) else _PREPARED))
     artifact.metadata.update(metadata)
     return folder
 
@@ -102,7 +102,7 @@ def prepare(recipe: str, overrides: str, source: Artifact | None, dataset: Artif
 def _for_training(
     recipe: str, overrides: str, dataset: Artifact | None, workspace: Workspace
 ) -> tuple[Prepared, Settings]:
-    prepared = Prepared.find(Path(dataset.path, _RECORD)) if dataset else None
+    prepared = Prepared.find(Path(dataset.path, _PREPARED)) if dataset else None
     if prepared is None:
         prepared = _prepare(recipe, overrides, dataset, workspace)
         return prepared, Settings.model_validate(prepared.settings)
@@ -155,7 +155,7 @@ def train(
 
 
 def _trained(model: Artifact, workspace: Workspace) -> Trained:
-    if (record := Trained.find(Path(model.path, _RECORD))) is None:
+    if (record := Trained.find(Path(model.path, _TRAINED))) is None:
         raise InputError("The model artifact is not from Trainlane's train component, so nothing says how to score it.")
     run = workspace.run(record.run)
     if not run.plan.exists() or stored.recorded_files(run) != record.files:
@@ -170,7 +170,7 @@ def score(model: Artifact, overrides: str, dataset: Artifact | None, report: Art
         found = find_model(f"runs/{record.run}", workspace.root)
         if here.is_step():  # on nodes like those of training, and not in this small pod
             given.append(f"cluster.launcher={found.settings['cluster']['launcher']}")
-        if dataset and (prepared := Prepared.find(Path(dataset.path, _RECORD))) is None:
+        if dataset and (prepared := Prepared.find(Path(dataset.path, _PREPARED))) is None:
             given.append(f"data.source={workspace.root / _imported(dataset, workspace)}")
         elif dataset and prepared and prepared.data.digest != record.data.digest:
             data = Settings.model_validate(prepared.settings).data

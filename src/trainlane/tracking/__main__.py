@@ -42,7 +42,7 @@ def _is_here(variables: dict[str, str]) -> bool:
     return all(variables.get(name) == os.environ.get(name) for name in (URI, "MLFLOW_WORKSPACE"))
 
 
-def _catch_up(client: MlflowClient, workspace: Workspace) -> None:
+def _catch_up_runs(client: MlflowClient, workspace: Workspace) -> None:
     """What ended while the server was away. One that fails again must not keep the others from it."""
     for run in workspace.runs():
         state = Tracked.peek(path_of(run))
@@ -51,6 +51,9 @@ def _catch_up(client: MlflowClient, workspace: Workspace) -> None:
                 tracked = MlflowRun(client, run)
                 tracked.finish()
                 tracked.send_files()
+
+
+def _catch_up_models(client: MlflowClient, workspace: Workspace) -> None:
     for models in ModelFolder.all_in(workspace):
         record = Registries.peek(models.registries)
         if record and record.mlflow_lacks and _is_here(record.mlflow_variables):
@@ -69,12 +72,13 @@ def main() -> None:
         elif action == "finish":
             tracked = MlflowRun(client, RunFolder(path))
             tracked.finish()
+        _catch_up_runs(client, workspace)  # first, as a version names its run
         for name in [path.name] if action == "register" else published:
             reply["version"] = mlflow_models.register(client, ModelFolder(workspace, name))
         if action == "finish":
             tracked.send_files()
             reply["run"] = tracked.id
-        _catch_up(client, workspace)
+        _catch_up_models(client, workspace)
     except Exception as error:
         reply["error"] = str(error) or repr(error)
     print("\n" + json.dumps(reply))

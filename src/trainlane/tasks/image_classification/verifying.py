@@ -1,6 +1,7 @@
 """Holds a server's answers to an image model's, and looks for the cause of a difference."""
 
 import contextlib
+import copy
 from collections.abc import Callable
 from pathlib import Path
 
@@ -90,8 +91,7 @@ def verify(folder: str, dataset: str, others: dict[str, str], url: str, name: st
     if distance <= _SAME:
         return Verification(True, "same", f"The server answers as the model does. {figures}", *counts)
 
-    with torch.autocast("cpu", torch.bfloat16):
-        rounding = max(_ROUNDING * _distance(_scores(model, images), ours), _SAME)
+    rounding = max(_ROUNDING * _distance(_scores(copy.deepcopy(model).bfloat16(), images.bfloat16()), ours), _SAME)
     few = images[:_FOR_CAUSES]
     nearest = min(rounding, _distance(served[: len(few)], ours[: len(few)]) / 2)
     versions = _of_others(others, few, served[: len(few)])
