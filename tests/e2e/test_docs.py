@@ -35,6 +35,9 @@ RUN_ELSEWHERE = {
     "evaluation.md": "test_evaluate",
     "own-code.md": "test_own_code",
     "migrating.md": "test_drop_in",
+    "laptop.md": "test_laptop",
+    "serving.md": "test_kserve",
+    "tracking.md": "test_mlflow",
 }
 
 
@@ -67,6 +70,7 @@ def small_run(arguments, variables, log):
         smaller += ["model.weights=", "data.image_size=32"]  # test_hub fetches such weights
     if "/" in recipe.get("model", {}).get("name", "") and not is_text:  # test_backbones has such models
         smaller += ["model.name=resnet8", "model.freeze=false", "data.image_size=32"]
+    smaller += ["mlflow.uri=", "mlflow.register="]  # test_mlflow has a server
     smaller += ["data.max_samples=20", "data.max_eval_samples=20", "train.save_epochs=0"]
     if not {"export", "early_stopping_patience"} & recipe.get("train", {}).keys():
         smaller += ["train.eval_epochs=0"]
@@ -76,12 +80,14 @@ def small_run(arguments, variables, log):
 def prepare(page):
     """What the page takes for granted."""
     samples.class_folders(Path("photos"), {"cat": 4, "dog": 4}, (32, 32), "jpg")
-    Path("questions.csv").write_text("question,answer\n" + "".join(f"Is {n} even?,{n % 2 == 0}\n" for n in range(30)))
+    turns = [zip(("user", "assistant"), (f"Is {n} even?", str(n % 2 == 0)), strict=True) for n in range(30)]
+    chats = [{"messages": [{"role": role, "content": text} for role, text in pair]} for pair in turns]
+    tiny_models.write_rows(Path("chats.jsonl"), chats)
     Path("pipelines").symlink_to(ROOT / "pipelines")
     Path("trainlane.sif").touch()
     shutil.copy(shipped_recipes()["quickstart"], "RECIPE")
     if any("lora" in command for command in commands(page)):
-        tiny_models.make(Path("workspace/tiny"))
+        tiny_models.make(Path("workspace/tiny"), chat_template=tiny_models.CHAT_TEMPLATE)
     if page == "report.md":
         for name in ("tcp", "roce"):
             client.run("quickstart", name=name)
@@ -106,6 +112,8 @@ def test_commands(page, tmp_path, monkeypatch, kfp_server):
         options = parse(list(arguments))
         if page in RUN_ELSEWHERE:
             assert list((ROOT / "tests").rglob(f"{RUN_ELSEWHERE[page]}.py"))
+        elif arguments[0] == "verify":  # test_kserve has a server
+            assert (Path("workspace/models") / options["model"]).exists()
         elif arguments[0] == "doctor" and not options["here"]:
             invoke("render", options["recipe"])
         elif arguments[0] == "run" and load(options["recipe"], options["overrides"] or ()).cluster.launcher != "auto":
@@ -131,6 +139,11 @@ def test_the_readmes_python(kfp_server, monkeypatch):
     assert "nodes: 4" in json.dumps(kfp_server.only("runs")["runtime_config"])
 
 
+def test_the_pipeline_of_ones_own_compiles(tmp_path):
+    (tmp_path / "mine.py").write_text(blocks("components.md", "python")[0])
+    assert len(runpy.run_path(tmp_path / "mine.py")["retrain"].pipeline_spec.root.dag.tasks) == 3
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_and_settings_exist(page):
     text = PAGES[page].read_text()
@@ -141,7 +154,9 @@ def test_links_and_settings_exist(page):
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
     known = {entry.key for entry in load("quickstart").entries()}
-    named = re.findall(r"`((?:data|model|lora|train|cluster|slurm|network|monitor|gate)\.[a-z_0-9]+)[`=]", text)
+    named = re.findall(
+        r"`((?:data|model|lora|train|cluster|slurm|network|monitor|gate|export|registry)\.[a-z_0-9]+)[`=]", text
+    )
     assert {
         key for key in named if not key.endswith((".py", ".csv", ".yaml", ".safetensors", ".jsonl", ".txt"))
     } <= known

@@ -46,14 +46,7 @@ _KEYED_WHEN_SET = (
     "train.ema",
     "dpo.beta",
 )
-_OF_OUR_TASKS = (
-    "model.adapter",
-    "model.freeze",
-    "train.mixup",
-    "train.cutmix",
-    "train.class_weights",
-    "export.formats",
-)
+_OF_OUR_TASKS = ("model.adapter", "model.freeze", "train.mixup", "train.cutmix", "train.class_weights")
 
 
 @dataclass(frozen=True)
@@ -112,6 +105,8 @@ class Settings(Section):
         replaced = (*_OF_OUR_TASKS, *(["train.ema"] if train.script else [])) if self.has_own_code else ()
         for key in (key for key in replaced if operator.attrgetter(key)(self)):
             raise InputError(f"{key} does not apply to your own task or script. Remove it, and do that in your code.")
+        if self.export.formats and not self.spec.served:
+            raise InputError("export.formats does not apply to this task or script, which writes its own files.")
         if train.script and (self.cluster.min_nodes or self.cluster.nodes) < self.cluster.nodes:
             raise InputError("cluster.min_nodes does not apply to train.script, whose global batch we cannot keep.")
         has_stray_code = (train.code or train.files) and not self.eval.functions

@@ -208,6 +208,9 @@ def verify(folder: str, dataset: str, others: dict[str, str], url: str, name: st
     if (problem := _miscounted(chats)) or not of_chats.holds:
         return failed("template", f"{template}: {problem or 'only its answers to chats differ'}.", of_chats)
     message = "The server answers as the model does" + ("." if exact == count else ", but for rounding.")
+    if near := of_plain.near + of_chats.near:
+        tokens = of_plain.tokens + of_chats.tokens
+        figures += f" In the others, {near} of all {tokens} tokens were nearly level with its first choice."
     if of_base and of_base.holds:
         figures += " The base model's are nearly the same, so these prompts cannot tell the two apart."
     if card.data.chat and not chats:

@@ -86,7 +86,8 @@ def verify(folder: str, dataset: str, others: dict[str, str], url: str, name: st
         return Verification(False, "model", message, len(images), 0)
     right, distance = int((served.argmax(1) == ours.argmax(1)).sum()), _distance(served, ours)
     figures = f"It gives the model's class for {right} of {len(images)} evaluated images"
-    figures += f", and its logits differ by {100 * distance:.2g}%." if distance < 1 else ", and wholly other logits."
+    size = f"under {_SAME:.1%}" if distance <= _SAME else f"{distance:.1%}" if distance < 1 else "over 100%"
+    figures += f", and its logits differ by {size}."
     counts = len(images), right / len(images)
     if distance <= _SAME:
         return Verification(True, "same", f"The server answers as the model does. {figures}", *counts)
@@ -108,7 +109,7 @@ def verify(folder: str, dataset: str, others: dict[str, str], url: str, name: st
         return Verification(True, "rounding", f"{message} {figures}", *counts)
     blank = torch.zeros_like(images[:1])  # no cropping, scaling or mixing of channels changes it
     if _distance(ask(blank), _scores(model, blank)) <= min(rounding, distance / 10):
-        message = "The server has these weights, as a blank image shows, but it crops, resizes or scales images."
+        message = "The server has these weights, as a blank image shows, but it crops, resizes, flips or scales images."
         return Verification(False, "preprocessing", f"{message} {figures}", *counts)
     message = (
         "The server has another model, or a quantised one: no usual change of the preprocessing gives its answers."
