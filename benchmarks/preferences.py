@@ -69,7 +69,7 @@ def our_margins(scratch: Path) -> list[float]:
         "lora.rank": fine_tuners.RANK,
         "lora.alpha": fine_tuners.ALPHA,
         "lora.dropout": 0,
-        "train.precision": "bf16" if lora.has_bf16() else "fp32",
+        "train.precision": "fp32",  # bf16 rounds this model's rewards by as much as an epoch changes them
         "train.epochs": 1,
         "train.batch_size": 2,
         "train.global_batch_size": _BATCH,
@@ -96,7 +96,7 @@ def trl_margins(scratch: Path) -> list[float]:
         "lr_scheduler_type": "cosine",
         "activation_checkpointing": False,
         "bf16": False,
-        "model_init_kwargs": {"dtype": "bfloat16" if lora.has_bf16() else "float32", "attn_implementation": "eager"},
+        "model_init_kwargs": {"dtype": "float32"},
     }
     train, test = (datasets.Dataset.from_list(exercise.rows(split)) for split in ("train", "test"))
     config = DPOConfig(**fine_tuners.peer_options(exercise, options))

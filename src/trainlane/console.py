@@ -108,6 +108,7 @@ def headline(evaluation: Mapping[str, Any]) -> str:
     """An evaluation's main figures in a few words."""
     forms = {
         "accuracy": "accuracy {:.4f}",
+        "reward_accuracy": "reward accuracy {:.4f}",
         "macro_f1": "macro F1 {:.4f}",
         "top5_accuracy": "top-5 {:.4f}",
         "perplexity": "perplexity {:.3f}",

@@ -62,7 +62,7 @@ def from_exit_code(code: int, message: str) -> TrainlaneError:
 _NO_SPACE = ("No space left on device", "Disk quota exceeded", "File too large")
 
 
-_NOT_IN_CLIENT = ("torch", "transformers", "huggingface_hub", "pyarrow", "safetensors")
+_NOT_IN_CLIENT = ("torch", "transformers", "huggingface_hub", "pyarrow", "safetensors", "tokenizers")
 
 
 def needs_whole_install(missing: str) -> InputError:

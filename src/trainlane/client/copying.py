@@ -19,7 +19,8 @@ from trainlane.workspace.layout import MOUNT
 @contextlib.contextmanager
 def _on_this_machine() -> Iterator[Channel]:
     command = host.python("trainlane.remote.agent", "serve")
-    with shown_on_stderr(), subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as agent:
+    agent = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+    with shown_on_stderr(), agent:
         assert agent.stdin and agent.stdout
         try:
             yield Channel(Pipes(agent.stdout.fileno(), agent.stdin.fileno()))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from trainlane import console, host
 from trainlane.client.display import output_shown_on_stderr, shown_on_stderr
-from trainlane.client.request import Overrides, in_workspace, override_items
+from trainlane.client.request import Overrides, in_workspace, override_items, require_torch
 from trainlane.stages import evaluation_folder
 from trainlane.stages.finding import find_model
 from trainlane.workspace import Workspace
@@ -32,5 +32,6 @@ def evaluate(model: str | Path, overrides: Overrides = (), *, workspace: str | P
     with host.interruptible(), shown_on_stderr():
         console.step("plan")
         evaluation = evaluation_folder.planned(find_model(model, workspace), override_items(overrides), space)
+    require_torch(evaluation.settings)
     with host.interruptible():
         return evaluation_folder.scored(evaluation, output_shown_on_stderr)

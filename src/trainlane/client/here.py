@@ -1,6 +1,5 @@
 """What runs on this machine."""
 
-import importlib.util
 from pathlib import Path
 
 from filelock import Timeout
@@ -9,9 +8,9 @@ from trainlane import console
 from trainlane.client.display import shown_on_stderr
 from trainlane.client.driver import drive
 from trainlane.client.reattach import run_for
-from trainlane.client.request import Overrides, Recipe, in_workspace, settings_of
+from trainlane.client.request import Overrides, Recipe, in_workspace, require_torch, settings_of
 from trainlane.data.sources import credentials
-from trainlane.errors import InputError, needs_whole_install
+from trainlane.errors import InputError
 from trainlane.settings import Settings
 from trainlane.settings.load import as_parameter, find_recipe
 from trainlane.stages import download, gate, plan, shard
@@ -52,8 +51,7 @@ def run(recipe: Recipe, overrides: Overrides = (), *, workspace: str | Path = "w
     """
     space = Workspace.at(workspace)
     settings, file, variables = _resolve(recipe, overrides, space)
-    if settings.cluster.launcher in ("auto", "local") and not importlib.util.find_spec("torch"):
-        raise needs_whole_install("torch")
+    require_torch(settings)
     folder = run_for(space, settings, name, file)
     is_new = not folder.path.exists()
     guard = lock(folder.pipeline_lock)

@@ -1,13 +1,14 @@
 """A recipe and overrides as callers give them, and errors as callers should get them."""
 
 import contextlib
+import importlib.util
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from trainlane.client.display import shown_on_stderr
-from trainlane.errors import explain
+from trainlane.errors import explain, needs_whole_install
 from trainlane.settings import Settings, load
 from trainlane.settings.text import split_overrides
 from trainlane.workspace.files import group_writable
@@ -28,6 +29,12 @@ def override_items(overrides: Overrides) -> list[str]:
 def settings_of(recipe: Recipe, overrides: Overrides, folders: Sequence[Path] = (Path(),)) -> Settings:
     with shown_on_stderr():  # standard output may be a manifest
         return load(str(recipe), override_items(overrides), folders=folders)
+
+
+def require_torch(settings: Settings) -> None:
+    """Where the ranks would be processes of this installation."""
+    if settings.cluster.launcher in ("auto", "local") and not importlib.util.find_spec("torch"):
+        raise needs_whole_install("torch")
 
 
 @contextlib.contextmanager

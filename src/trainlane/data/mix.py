@@ -130,7 +130,8 @@ def write(parts: Sequence[Part], into: Path) -> Manifest:
     trained = [(part, identity.trained_ids(part.dataset.path)) for part in parts]
     for part, count in zip(parts, _in_an_epoch(parts), strict=True):
         times = count / part.samples("train")
-        notes.append(f"{part.source}: {count / splits['train'].samples:.1%} of an epoch, in {times:.3g} passes over it")
+        passes = "1 pass" if times == 1 else f"{times:.3g} passes"
+        notes.append(f"{part.source}: {count / splits['train'].samples:.1%} of an epoch, in {passes} over it")
         if times >= _MANY_REPEATS:
             warnings.append(f"an epoch repeats {part.source} {math.floor(times)} times, which the model may memorise")
         if lacking := [name for name in classes if name not in part.dataset.manifest.classes]:

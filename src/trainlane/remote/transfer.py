@@ -66,7 +66,10 @@ def _hashed(file: BinaryIO, count: int, channel: Channel) -> xxh3_128:
 def send(channel: Channel, source: Path, progress: Progress = lambda *_: None) -> Message:
     if not (source.is_file() or source.is_dir()):
         raise InputError(f"There is no file or folder {source}.")
-    sizes = dict(_walk(source)) if source.is_dir() else {"": source.stat().st_size}
+    sizes = {}
+    for name, size in _walk(source) if source.is_dir() else [("", source.stat().st_size)]:
+        sizes[name] = size
+        channel.heartbeat()
     channel.send(sizes=sizes)
     offers, done, total = channel.receive()["has"], 0, sum(filter(None, sizes.values()))
     for name, size in sizes.items():

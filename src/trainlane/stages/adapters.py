@@ -36,16 +36,20 @@ def locate(settings: Settings, workspace: Workspace, folders: Sequence[Path]) ->
     name = settings.model.adapter
     if not name or is_remote(name):
         return settings
+    return settings.replace(model={"adapter": workspace.portable(_located(name, workspace, folders))})
+
+
+def _located(name: str, workspace: Workspace, folders: Sequence[Path]) -> Path:
     if any((folder / name / _CONFIG).exists() for folder in folders) or name.startswith((".", "/", "~")):
         path = workspace.root / settle_path("model.adapter", name, workspace, folders)
-        name = str(path) if (path / ".state").exists() or (path / "current").exists() else ""
-    if name:
-        try:
-            path = finding.find_model(name, workspace.root).folder
-        except InputError as error:
-            hint = [f"For the hub, write hf://{name}"] if "/" in name and hub.NAME.fullmatch(name) else []
-            raise InputError(f"model.adapter: {error}", *hint) from None
-    return settings.replace(model={"adapter": workspace.portable(path)})
+        if not ((path / ".state").exists() or (path / "current").exists()):
+            return path
+        name = str(path)
+    try:
+        return finding.find_model(name, workspace.root).folder
+    except InputError as error:
+        hint = [f"For the hub, write hf://{name}"] if "/" in name and hub.NAME.fullmatch(name) else []
+        raise InputError(f"model.adapter: {error}", *hint) from None
 
 
 def _folder(address: str, workspace: Workspace) -> Path:

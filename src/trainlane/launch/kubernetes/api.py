@@ -57,7 +57,7 @@ def _connect() -> tuple[Any, str]:
             namespace = own_namespace()
     except config.ConfigException as error:
         raise InputError(
-            f"No Kubernetes cluster is configured ({error}) Log in, set KUBECONFIG, or use cluster.launcher=local."
+            f"No Kubernetes cluster is configured ({error}) Log in, or set KUBECONFIG. To train here, set cluster.launcher=local."
         ) from None
     except (yaml.YAMLError, TypeError, KeyError, OSError) as error:  # its text may quote a token
         raise InputError(f"The kubeconfig {files} cannot be read ({type(error).__name__}). Log in again.") from None

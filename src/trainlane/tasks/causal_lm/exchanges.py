@@ -55,7 +55,7 @@ class Exchanges:
 
     def _turns(self, content: memoryview) -> list[Exchange]:
         """One for each run of targets. The turns before it are part of its prompt."""
-        tokens, details = sample.decode(content), self._details
+        tokens, details = sample.documents(content)[0], self._details  # of a preference pair, the chosen side
         ids = tokens[0].tolist()
         spans = np.flatnonzero(np.diff(tokens[1] != IGNORED, prepend=False, append=False)).reshape(-1, 2).tolist()
         start, end = spans[0]
