@@ -4,10 +4,12 @@
 """
 
 import sys
+from pathlib import Path
 
-from kfp import compiler, dsl
+from kfp import dsl
 
 from trainlane.components.standalone import prepare, publish, train, use_workspace
+from trainlane.pipelines.train import write
 
 TRIALS = ["train.learning_rate=0.001", "train.learning_rate=0.003", "train.learning_rate=0.01"]
 
@@ -37,4 +39,4 @@ def sweep(
 
 
 if __name__ == "__main__":
-    compiler.Compiler().compile(sweep, sys.argv[1])
+    write(Path(sys.argv[1]), sweep)

@@ -141,7 +141,7 @@ def test_the_readmes_python(kfp_server, monkeypatch):
 
 def test_the_pipeline_of_ones_own_compiles(tmp_path):
     (tmp_path / "mine.py").write_text(blocks("components.md", "python")[0])
-    assert len(runpy.run_path(tmp_path / "mine.py")["retrain"].pipeline_spec.root.dag.tasks) == 3
+    assert len(runpy.run_path(f"{tmp_path}/mine.py")["retrain"].pipeline_spec.root.dag.tasks) == 3
 
 
 @pytest.mark.parametrize("page", PAGES)

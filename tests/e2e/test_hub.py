@@ -14,6 +14,7 @@ from huggingface_hub.utils import _http
 from tests.support import samples, tiny_models
 from tests.support.command import ROOT, result, trainlane
 from tests.support.hub import Hub
+from tests.support.tuning import trained_logits, tuned
 from trainlane.data.sources import fetch
 from trainlane.data.sources import hub as client
 from trainlane.errors import InputError, TrainlaneError
@@ -214,3 +215,12 @@ def test_the_manuals_other_commands_and_recipes_are_valid():
     assert len(commands) > 2 and recipes
     for recipe, *rest in [*commands, *([recipe] for recipe in recipes)]:
         assert load(recipe, [word for word in rest if "=" in word]).task == "causal-lm"
+
+
+def test_an_adapter_is_continued_from_the_hub(hub, space, tmp_path):
+    base, rows = tiny_models.make(tmp_path / "base"), tiny_models.counting(tmp_path / "rows", 12)
+    first = tuned(space, base, rows, "train.max_steps=2", name="first")
+    hub.push("team/adapter", samples.files_of(first.run.model))
+    still = ["train.max_steps=1", "train.learning_rate=1e-12"]
+    second = tuned(space, base, rows, "model.adapter=hf://team/adapter", *still, name="second")
+    assert trained_logits(second).allclose(trained_logits(first), atol=1e-5) and "tokenizer.json" not in hub.sent

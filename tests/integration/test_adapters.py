@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from tests.support import stock, tiny_models
+from tests.support import architectures, stock, tiny_models
 from tests.support.tuning import trained_logits, tuned
 
 STILL = ["train.max_steps=1", "train.learning_rate=1e-12"]
@@ -67,3 +67,16 @@ def test_an_adapter_from_stock_peft_is_continued_or_refused(space, base, rows, t
     for name, message in (("dora", "only plain LoRA"), ("deeper", "does not fit this base model")):
         refused = tuned(space, base, rows, f"model.adapter={tmp_path}/{name}", *STILL, name=name, code=None)
         assert refused.code and message in refused.said("error")
+
+
+def test_an_adapter_of_a_mixture_of_experts_is_continued_again_and_again(space, rows, tmp_path):
+    base = architectures.make(tmp_path / "base", "qwen2_moe")
+    first = tuned(space, base, rows, "train.max_steps=2", name="first")
+    second = tuned(space, base, rows, "model.adapter=first", "train.max_steps=2", "lora.dropout=0.1", name="second")
+    third = tuned(space, base, rows, "model.adapter=second", *STILL, "lora.merge=true", name="third")
+    assert second.result.evaluation["loss"] < first.result.evaluation["loss"]
+    for model in (
+        *(stock.adapted(ran.run.model) for ran in (second, third)),
+        stock.published(third.run.model / "merged"),
+    ):
+        assert torch.allclose(stock.logits(model), trained_logits(second), atol=1e-4)

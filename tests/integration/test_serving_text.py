@@ -100,3 +100,13 @@ def test_an_adapter_with_embeddings_is_served_only_merged(space, tmp_path):
     assert "lora.merge=true" in served(folder).obstacle
     (folder / "merged").mkdir()
     assert dataclasses.astuple(served(folder))[:5] == ("vLLM", "merged", False, [], "")
+
+
+def test_a_model_tuned_on_preferences_is_asked_its_prompts_alone(space, verify, tmp_path):
+    pairs = [{"prompt": f"Count {n}", "chosen": "one two", "rejected": "ten"} for n in range(20)]
+    rows = tiny_models.write_rows(tmp_path / "pairs.jsonl", pairs)
+    folder = tuned(space, space.root / "base", rows, "task=dpo", "train.max_steps=2", name="dpo").run.model
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(space.root / "base"), folder)
+    with OpenAi(model, AutoTokenizer.from_pretrained(folder)) as server:
+        assert client.verify("dpo", server.url, workspace=space.root).passed
+    assert server.prompts and not any("one two" in prompt for prompt in server.prompts)

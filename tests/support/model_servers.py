@@ -59,6 +59,7 @@ class OpenAi(_Server):
     def __init__(self, model, tokenizer, routes=("completions", "chat/completions"), **options):
         super().__init__()
         self._model, self._tokenizer, self._routes, self._options = model, tokenizer, routes, options
+        self.prompts = []
 
     def serve(self, path, body):
         if path == "/v1/models":
@@ -68,6 +69,7 @@ class OpenAi(_Server):
         if "messages" in body:
             ids = self._tokenizer.apply_chat_template(body["messages"], add_generation_prompt=True, return_dict=False)
         else:
+            self.prompts.append(body["prompt"])
             ids = self._tokenizer.encode(body["prompt"])
         options = {"do_sample": False, "max_new_tokens": body["max_tokens"], "pad_token_id": 0, **self._options}
         made = self._model.generate(input_ids=torch.tensor([ids]), attention_mask=torch.ones(1, len(ids)), **options)

@@ -56,9 +56,7 @@ def _connect() -> tuple[Any, str]:
             config.load_incluster_config(configuration)
             namespace = own_namespace()
     except config.ConfigException as error:
-        raise InputError(
-            f"No Kubernetes cluster is configured ({error}) Log in, or set KUBECONFIG. To train here, set cluster.launcher=local."
-        ) from None
+        raise InputError(f"No Kubernetes cluster is configured ({error}) Log in, or set KUBECONFIG.") from None
     except (yaml.YAMLError, TypeError, KeyError, OSError) as error:  # its text may quote a token
         raise InputError(f"The kubeconfig {files} cannot be read ({type(error).__name__}). Log in again.") from None
     configuration.retries = False

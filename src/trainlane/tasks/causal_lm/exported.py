@@ -95,7 +95,9 @@ def write_adapter(model: Model, weights: dict[str, Tensor], tokenizer: Tokenizer
     model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # an empty form
     # Version 0.1 left peft to find the experts, at ranks of its choosing and with their routers.
-    if config.target_parameters and card.model_class and core.config.model_type in LINEAR_EXPERTS:
+    # On loading an adapter, peft joins each expert's gate and up layers at twice the rank, which cannot be undone.
+    is_plain = card.model_class and not config.rank_pattern
+    if config.target_parameters and is_plain and core.config.model_type in LINEAR_EXPERTS:
         portable.unstack_experts(model, folder)
     elif config.target_parameters and core.config.model_type not in portable.ALWAYS_STACKED:
         console.note(

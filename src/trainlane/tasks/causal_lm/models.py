@@ -210,10 +210,15 @@ def with_adapters(model: Model, lora: Lora, tokens: Sequence[int] = (), *, first
             ) from None
     if chosen.parameters:
         config.target_modules = set(chosen.modules)  # peft shortens a long list, to names that also fit the experts
-        for layer in adapted.modules() if lora.dropout else ():
-            if isinstance(layer, LoraLayer) and not isinstance(layer, ParamWrapper):
-                layer.lora_dropout["default"] = nn.Dropout(lora.dropout)
+        _set_dropout(adapted, lora.dropout)
     return adapted
+
+
+def _set_dropout(adapted: Model, dropout: float) -> None:
+    """For all but the experts' adapters."""
+    for layer in adapted.modules() if dropout else ():
+        if isinstance(layer, LoraLayer) and not isinstance(layer, ParamWrapper):
+            layer.lora_dropout["default"] = nn.Dropout(dropout)
 
 
 def with_saved_adapters(model: Model, folder: Path) -> Model:
@@ -225,14 +230,14 @@ def with_saved_adapters(model: Model, folder: Path) -> Model:
 def with_adapters_to_continue(model: Model, folder: Path, dropout: float) -> Model:
     """peft would only warn of weights that are missing or left over."""
     config: Any = LoraConfig.from_pretrained(str(folder))
-    config.task_type, config.lora_dropout = "CAUSAL_LM", 0.0 if config.target_parameters else dropout
+    config.task_type, config.lora_dropout = "CAUSAL_LM", 0.0  # with any, peft would refuse the experts' adapters
     is_multimodal = model.config.get_text_config() is not model.config
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out is set to")
         warnings.filterwarnings("error", "Found missing adapter keys")
         warnings.filterwarnings("ignore" if is_multimodal else "error", "Found unexpected adapter keys")
         try:
-            return PeftModel.from_pretrained(
+            adapted = PeftModel.from_pretrained(
                 model, folder, config=config, is_trainable=True, torch_device="cpu", local_files_only=True
             )
         except (UserWarning, RuntimeError, ValueError, IndexError, SafetensorError) as error:
@@ -242,6 +247,8 @@ def with_adapters_to_continue(model: Model, folder: Path, dropout: float) -> Mod
                 f"model.adapter does not fit this base model: {' '.join(str(error).split()):.300}",
                 "Check model.name, and any model.new_tokens.",
             ) from None
+    _set_dropout(adapted, dropout)
+    return adapted
 
 
 def recompute_activations(model: Model) -> None:
