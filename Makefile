@@ -32,7 +32,6 @@ install-beds:
 	tests/cluster/run.sh install
 	tests/slurm/run.sh install
 	tests/fabric/run.sh install
-	tests/serving/run.sh install
 
 # Three workers on two cores, as many tests wait for a while.
 test: $(VENV)/.installed-dev

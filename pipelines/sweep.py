@@ -14,7 +14,7 @@ from trainlane.pipelines.train import write
 TRIALS = ["train.learning_rate=0.001", "train.learning_rate=0.003", "train.learning_rate=0.01"]
 
 
-@dsl.pipeline(name="trainlane-sweep")
+@dsl.pipeline(name="trainlane-sweep")  # type: ignore[untyped-decorator]
 def sweep(
     image: str,
     recipe: str = "quickstart",

@@ -105,7 +105,8 @@ class Logging(Callback):
         self._count += count
         self._seconds += seconds
         mean, rate, epoch = self._loss / max(self._count, 1), self._count / self._seconds, state.step / state.per_epoch
-        self._progress.update(state.step, f"epoch {epoch:.1f}, loss {mean:.3f}, {rate:,.0f} {state.task.unit}/s")
+        speed = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
+        self._progress.update(state.step, f"epoch {epoch:.1f}, loss {mean:.3f}, {speed} {state.task.unit}/s")
         self._row = {
             "step": state.step,
             "epoch": epoch,
