@@ -19,7 +19,7 @@ from trainlane.stages.finding import find_model
 from trainlane.stages.trained_model import TrainedModel
 from trainlane.tasks.ask import ask
 from trainlane.workspace.layout import DEFAULT_VOLUME
-from trainlane.workspace.models import PROVENANCE, ModelFolder, Provenance
+from trainlane.workspace.models import ModelFolder
 
 _OTHER_VERSIONS = 3  # that `verify` tries: the latest
 
@@ -136,7 +136,6 @@ def verify(model: str | Path, url: str, *, name: str = "", workspace: str | Path
     if models := _published(found):
         versions = [version for version in models.versions() if version != found.folder.name][-_OTHER_VERSIONS:]
         others = {f"{models.name} {version}": str(models.path / version) for version in versions}
-    made = Provenance.peek(found.folder / PROVENANCE)
-    usual = inference_service.name_of((made.settings if made else found.settings)["gate"]["name"] or found.name)
+    usual = inference_service.name_of(found.settings["gate"]["name"] or found.name)
     dataset = str(space.root / found.dataset)
     return Verification(**ask(spec.verifier, str(found.folder), dataset, others, url, name, usual))

@@ -3,17 +3,16 @@
 import re
 from typing import Any
 
+from trainlane.launch.kubernetes.api import Object
+from trainlane.launch.kubernetes.pod import GPUS
 from trainlane.settings.sections.cluster import Cluster
 from trainlane.tasks.spec import Served
-
-Object = dict[str, Any]
 
 KEYS = (
     *("volume", "volume_path", "namespace", "runtime", "image", "accelerator", "procs_per_node", "cpus", "memory"),
     *("resources", "env", "node_selector", "tolerations", "affinity", "labels", "annotations", "service_account"),
     "pull_secrets",
 )
-_GPUS = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}
 _MODEL, _ADAPTER = "/mnt/models", "/mnt/adapter"
 
 
@@ -30,7 +29,7 @@ def _given(**fields: Any) -> Object:
 def _resources(cluster: Cluster, memory: int) -> Object:
     amounts = {"cpu": f"{cluster.node_cpus:g}", "memory": f"{-(-(cluster.memory or memory) // 2**20)}Mi"}
     if cluster.has_gpus:
-        amounts[_GPUS[cluster.accelerator]] = str(cluster.processes)
+        amounts[GPUS[cluster.accelerator]] = str(cluster.processes)
     amounts = {name: amount for name, amount in (amounts | cluster.resources).items() if amount != "0"}
     return {"requests": amounts, "limits": dict(amounts)}  # the runtime's own limits may be below these requests
 

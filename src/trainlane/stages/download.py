@@ -17,10 +17,8 @@ def download(ticket: str) -> str:
 
 
 def secrets_of(settings: Settings, name: str) -> contextlib.AbstractContextManager[None]:
-    """Provide a secret's keys as variables. Off a cluster, the same recipe uses the variables that are set."""
-    cluster = settings.cluster
-    applies = name and (here.is_step() or cluster.on_kubernetes)
-    return credentials.provided(here.secret_variables(cluster.namespace, name) if applies else {})
+    """Provide a secret's keys as variables."""
+    return credentials.provided(here.variables_of(settings, name))
 
 
 def fetch_data(settings: Settings, workspace: Workspace) -> Downloads:

@@ -31,11 +31,6 @@ def _is_installed() -> bool:
     return importlib.util.find_spec("mlflow") is not None
 
 
-def _secret(settings: Settings) -> dict[str, str]:
-    applies = settings.mlflow.secret and (here.is_step() or settings.cluster.on_kubernetes)
-    return here.secret_variables(settings.cluster.namespace, settings.mlflow.secret) if applies else {}
-
-
 def check(settings: Settings) -> None:
     """Refuse what can never work. The server is not asked, as it may be away for a while."""
     if not state.is_asked_for(settings):
@@ -47,12 +42,12 @@ def check(settings: Settings) -> None:
         raise InputError(f"No MLflow server is known. Set mlflow.uri, or {URI}, to its http:// or https:// URL.")
     if redact_url(uri) != uri:
         raise InputError(f"{URI} holds a password. Give that in MLFLOW_TRACKING_PASSWORD.")
-    _secret(settings)
+    here.variables_of(settings, settings.mlflow.secret)
 
 
 def _environment(settings: Settings, variables: Mapping[str, str]) -> dict[str, str]:
     ours = {name: value for name, value in os.environ.items() if name not in state.VARIABLES}
-    return _DEFAULTS | ours | _secret(settings) | dict(variables)
+    return _DEFAULTS | ours | here.variables_of(settings, settings.mlflow.secret) | dict(variables)
 
 
 def _begin(run: RunFolder, settings: Settings) -> Tracked | None:

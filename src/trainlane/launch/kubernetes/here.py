@@ -86,6 +86,12 @@ def inherit(settings: Settings, workspace: Path) -> Settings:
     return settings
 
 
+def variables_of(settings: Settings, secret: str) -> dict[str, str]:
+    """Empty off a cluster, where the same recipe uses the variables that are set."""
+    cluster = settings.cluster
+    return secret_variables(cluster.namespace, secret) if secret and (is_step() or cluster.on_kubernetes) else {}
+
+
 def secret_variables(namespace: str, name: str) -> dict[str, str]:
     """Read through the API, as old pipeline servers cannot mount a secret that is optional or a parameter."""
     api = Api(namespace)

@@ -22,7 +22,7 @@ CONTAINER_SECURITY = {
 
 _CONTAINER_NAMES = ("pytorch", "node")  # what PyTorchJob and TrainJob call the container that trains
 MOUNT_OPTIONS = ("subPath", "subPathExpr", "readOnly", "recursiveReadOnly", "mountPropagation")
-_GPUS = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}
+GPUS = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}
 # An arbitrary UID has no home and no name, and the root is read-only.
 WRITABLE = {
     "HOME": "/tmp",
@@ -59,7 +59,7 @@ def _resources(settings: Settings) -> Object:
     millis = round(cluster.node_cpus * 1000)
     amounts = {"cpu": f"{millis}m" if millis % 1000 else str(millis // 1000), "memory": _quantity(cluster.node_memory)}
     if cluster.has_gpus:
-        amounts[_GPUS[cluster.accelerator]] = str(cluster.processes)
+        amounts[GPUS[cluster.accelerator]] = str(cluster.processes)
     for name, _, count in (resource.partition("=") for resource in settings.network.rdma_resource):
         amounts[name] = count or "1"
     amounts = {name: amount for name, amount in (amounts | cluster.resources).items() if amount != "0"}

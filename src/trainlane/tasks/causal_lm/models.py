@@ -42,6 +42,20 @@ def unwrapped(model: Model) -> Model:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
+def inference_device() -> tuple[torch.device, torch.dtype]:
+    """Outside a job: a GPU if there is one, in bf16 if it has that."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    is_narrow = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return device, torch.bfloat16 if is_narrow else torch.float32
+
+
+def for_inference(model: Model) -> Model:
+    device, dtype = inference_device()
+    for parameter in model.parameters():  # and not the buffers, whose rotary angles need their precision
+        parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
+    return model.eval().to(device)
+
+
 def blocks(model: Model) -> list[nn.Module]:
     lists = (module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList))
     return list(next(lists, []))

@@ -256,13 +256,8 @@ class CausalLanguageModelling:
     @staticmethod
     def predict(folder: Path, inputs: list[str], max_tokens: int = MAX_TOKENS) -> list[dict[str, Any]]:
         card = Card.load(folder / CARD)
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        is_narrow = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        dtype = torch.bfloat16 if is_narrow else torch.float32
-        network = Network(exported.read(folder, device, dtype), card.data.max_seq_length).eval()
-        for parameter in network.parameters():  # and not the buffers, whose rotary angles need their precision
-            parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
-        network.to(device)
+        model = exported.read(folder, *models.inference_device())
+        network = models.for_inference(Network(model, card.data.max_seq_length))
         tokenizer = load_tokenizer(folder, trusted=card.trust_remote_code)
         stops, room, found = exported.stop_ids(network.core, tokenizer, card.data), context_of(network.core), []
         for text in inputs:

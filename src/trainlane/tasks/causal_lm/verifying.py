@@ -147,20 +147,12 @@ def _miscounted(asked: list[_Asked]) -> str:
     return f"a prompt of {len(wrong[0].prompt)} tokens has {wrong[0].reply.prompt_tokens} there" if wrong else ""
 
 
-def _on_device(model: Model) -> Model:
-    """In fp32 on a CPU. A GPU gets bf16, but for the buffers, whose rotary angles need their precision."""
-    is_narrow = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    for weight in (weight for weight in model.parameters() if weight.is_floating_point()):
-        weight.data = weight.data.to(torch.bfloat16 if is_narrow else torch.float32)
-    return model.eval().to("cuda" if torch.cuda.is_available() else "cpu")
-
-
 def _fit_of_base(folder: Path, card: Card, tokenizer: Tokenizer, stops: list[int], asked: list[_Asked]) -> _Fit | None:
     try:
         base = exported.base_of(card, card.find_base(folder))
     except InputError:  # only an adapter needs it kept
         return None
-    return _fit(_on_device(base), tokenizer, stops, asked)
+    return _fit(models.for_inference(base), tokenizer, stops, asked)
 
 
 @torch.no_grad()
@@ -170,12 +162,10 @@ def verify(folder: str, dataset: str, others: dict[str, str], url: str, name: st
     card = Card.load(path / CARD)
     tokenizer = load_tokenizer(path, trusted=card.trust_remote_code)
     if (path / MERGED).is_dir():
-        model = _on_device(models.load(path / MERGED, trusted=card.trust_remote_code))
+        model = models.load(path / MERGED, trusted=card.trust_remote_code)
     else:
-        model = _on_device(
-            exported.read(path, torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.float32)
-        )
-    model = models.unwrapped(model)
+        model = exported.read(path, models.inference_device()[0], torch.float32)
+    model = models.unwrapped(models.for_inference(model))
     stops = exported.stop_ids(model, tokenizer, card.data)
     plain, chats = _ask(server, tokenizer, card, Path(dataset), generation.context_of(model))
     of_plain, of_chats = (_fit(model, tokenizer, stops, asked) for asked in (plain, chats))
